@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test lint install peers
+
+run: $(INSTALLED)
+	$(BIN)/raysim run quickstart
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@
+
+# The other simulators, for benchmarks/speed.py. Flower pins its own Ray.
+peers:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --requirement benchmarks/peers/requirements.txt

@@ -1,0 +1,1 @@
+"""The typed schema, YAML loading, overrides and presets."""

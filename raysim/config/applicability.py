@@ -1,0 +1,123 @@
+"""Which keys apply under the chosen method, and the defaults that follow from that choice."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raysim.config.catalog import HUB_DATASETS, MODELS_WITH_NORM
+from raysim.config.methods import Traits
+from raysim.config.schema import SECTIONS, Config
+
+Values = Mapping[str, Any]
+
+_STEPPING = ("sgd", "proximal", "nova", "adam")
+_LOCAL_STEP_KEYS = ("lr", "epochs", "steps", "weight_decay", "clip", "lr_decay", "lr_milestones", "lr_gamma")
+_HETEROGENEITY = ("heterogeneity.fraction", "heterogeneity.min_epochs", "heterogeneity.max_epochs")
+_SYNTHETIC = ("iid", "dirichlet", "shards", "unbalanced_shards")
+
+# switch -> key -> the values of the switch under which the key applies
+_ONLY_WITH: dict[str, dict[str, tuple[str, ...]]] = {
+    "client.optimizer": {
+        **{f"client.{key}": _STEPPING for key in _LOCAL_STEP_KEYS},
+        **dict.fromkeys(_HETEROGENEITY, _STEPPING),
+        "client.momentum": ("sgd", "proximal", "nova"),
+        "client.mu": ("proximal", "nova"),
+        **{f"client.{key}": ("adam",) for key in ("beta1", "beta2", "eps")},
+    },
+    "server.optimizer": {
+        "server.momentum": ("momentum",),
+        **{f"server.{key}": ("adam", "yogi") for key in ("beta1", "beta2", "bias_correction")},
+        **{f"server.{key}": ("adam", "yogi", "adagrad") for key in ("eps", "initial_accumulator")},
+    },
+    "partition.kind": {
+        "partition.clients": _SYNTHETIC,
+        "partition.test_clients": _SYNTHETIC,
+        "partition.alpha": ("dirichlet",),
+        "partition.scheme": ("dirichlet",),
+        "partition.size_sigma": ("dirichlet",),
+        "partition.shards_per_client": ("shards", "unbalanced_shards"),
+    },
+    "partition.scheme": {"partition.size_sigma": ("balanced", "sequential")},
+    "model.name": {"model.norm": MODELS_WITH_NORM},
+}
+
+_DEFAULTS_WITH: dict[tuple[str, str], dict[str, Any]] = {
+    ("client.optimizer", "proximal"): {"client.mu": 0.01},
+    ("client.optimizer", "adam"): {"client.lr": 1e-3},
+    ("server.optimizer", "adam"): {"server.lr": 1e-3},
+    ("server.optimizer", "yogi"): {"server.lr": 1e-3},
+    ("server.optimizer", "adagrad"): {"server.lr": 1e-2},
+}
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """`key` has no effect because of the value of `cause`."""
+
+    key: str
+    cause: str
+    hint: str = ""
+
+
+def keys_of(section: str) -> list[str]:
+    return [f"{section}.{name}" for name in SECTIONS[section].model_fields]
+
+
+def schema_defaults() -> dict[str, Any]:
+    """Every standard key with its default, in the order of the schema."""
+    defaults: dict[str, Any] = {}
+    for name, field in Config.model_fields.items():
+        if name in SECTIONS:
+            defaults |= {f"{name}.{key}": inner.default for key, inner in SECTIONS[name].model_fields.items()}
+        else:
+            defaults[name] = field.default
+    return defaults
+
+
+def with_defaults(given: Values, traits: Traits) -> dict[str, Any]:
+    defaults = schema_defaults() | {"client.optimizer": traits.client_optimizers[0]} | dict(traits.defaults)
+    if traits.server_optimizers and "server.optimizer" not in traits.defaults:
+        defaults["server.optimizer"] = traits.server_optimizers[0]
+    for (switch, value), changes in _DEFAULTS_WITH.items():
+        if given.get(switch, defaults[switch]) == value:
+            defaults |= changes
+    named = HUB_DATASETS.get(str(given.get("data.source")))
+    if given.get("data.client") is not None or (named and named.client):
+        defaults["partition.kind"] = "natural"
+    return defaults | dict(given)
+
+
+def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
+    """The keys that `values`, with its defaults filled in, leaves without effect."""
+    yield from (Conflict(key, "algorithm.name") for key in _unread_by_method(traits))
+    for key, allowed in (
+        ("client.optimizer", traits.client_optimizers),
+        ("server.optimizer", traits.server_optimizers),
+    ):
+        if allowed and values[key] not in allowed:
+            yield Conflict(key, "algorithm.name", f"It takes: {', '.join(allowed)}.")
+    for switch, rules in _ONLY_WITH.items():
+        for key, allowed in rules.items():
+            if values[switch] not in allowed:
+                yield Conflict(key, switch, f"It applies to: {', '.join(allowed)}.")
+    if values["client.steps"] is not None:
+        yield from (Conflict(key, "client.steps") for key in ("client.epochs", *_HETEROGENEITY))
+    if not values["client.lr_milestones"]:
+        yield Conflict("client.lr_gamma", "client.lr_milestones")
+    if not values["heterogeneity.fraction"]:
+        yield from (Conflict(key, "heterogeneity.fraction") for key in _HETEROGENEITY[1:])
+
+
+def is_harmless(key: str, value: Any, traits: Traits) -> bool:
+    """Whether a key that does not apply only states what happens anyway."""
+    implied = {"model.norm": "batch", **traits.implies}
+    return value is None or (key in implied and implied[key] == value)
+
+
+def _unread_by_method(traits: Traits) -> list[str]:
+    unread = [*traits.ignores, *traits.implies]
+    if not traits.server_optimizers:
+        unread += [key for key in keys_of("server") if key not in ("server.cohort", "server.weighting")]
+    if not traits.federated:
+        unread += [*keys_of("partition"), *keys_of("server"), *_HETEROGENEITY]
+    return unread

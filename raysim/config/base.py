@@ -1,0 +1,34 @@
+"""What every section of settings has in common."""
+
+from typing import Annotated, Any, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+Count = Annotated[int, Field(ge=1, lt=2**53)]
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+# PyTorch refuses a factor that float32 cannot hold.
+Positive = Annotated[float, Field(gt=0, le=1e36)]
+NonNegative = Annotated[float, Field(ge=0, le=1e36)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Settings(BaseModel):
+    """Typed, frozen settings that refuse unknown keys. A method's own settings subclass this."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name:
+            annotation = cls.model_fields[info.field_name].annotation
+            if not {bool, Any} & {annotation, *get_args(annotation)}:
+                raise ValueError("this is not a true-or-false setting")
+        return value

@@ -1,0 +1,100 @@
+"""Turning files, presets, dicts and overrides into layers of dotted keys, with absolute paths."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from raysim import usercode
+from raysim.config import presets, yaml_io
+from raysim.config.catalog import DATASETS
+from raysim.config.schema import CODE_KEYS, SECTIONS, Config
+from raysim.errors import ConfigError
+
+Layer = dict[str, Any]
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+Overrides = Mapping[str, Any] | Sequence[str] | None
+
+MAX_BASES = 16
+# `model: mlp` is short for `model: {name: mlp}`.
+_MAIN_KEYS = {"data": "source", "partition": "kind", "model": "name", "algorithm": "name"}
+
+
+def layers_of(source: ConfigLike, folder: Path, depth: int = 0) -> list[Layer]:
+    """The layers of a config, those of its `base` first. Relative paths start at `folder`."""
+    if depth > MAX_BASES:
+        raise ConfigError(f"base: more than {MAX_BASES} configs build on each other. Is one its own base?")
+    if isinstance(source, Config):
+        source = source.model_dump(exclude_unset=True)
+    elif isinstance(source, str | os.PathLike):
+        path = presets.locate(source, folder)
+        source, folder = yaml_io.read_mapping(path), path.parent
+    elif not isinstance(source, Mapping):
+        raise ConfigError(f"a config (or its base) is a path, a preset's name or a mapping, not {source!r}.")
+    own = {key: value for key, value in source.items() if key != "base"}
+    inherited = layers_of(source["base"], folder, depth + 1) if "base" in source else []
+    return [*inherited, as_layer(own, folder)]
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Overrides as a mapping, whether they came as one or as `key=value` texts."""
+    if overrides is None or isinstance(overrides, Mapping):
+        return dict(overrides or {})
+    parsed = {}
+    for item in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = item.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"{item!r} is not an override. Write key=value, such as client.lr=0.1.")
+        if not text.strip():
+            raise ConfigError(f"{key}: the override has no value. Write {key}=null to clear a setting.")
+        parsed[key.strip()] = yaml_io.parse(text, key)
+    return parsed
+
+
+def as_layer(values: Mapping[Any, Any], folder: Path) -> Layer:
+    layer: Layer = {}
+    for name, value in values.items():
+        for key, inner in _expand(str(name), value).items():
+            if key in layer:
+                raise ConfigError(f"{key} is set twice.")
+            layer[key] = _anchored(key, inner, folder)
+    return layer
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, dot, name = key.partition(".")
+        if dot:
+            tree.setdefault(section, {})[name] = value
+        else:
+            tree[key] = value
+    return tree
+
+
+def _expand(name: str, value: Any) -> Layer:
+    if name not in SECTIONS:
+        return {name: value}
+    if isinstance(value, SECTIONS[name]):
+        value = value.model_dump(exclude_unset=True)
+    if value is None or isinstance(value, Mapping):
+        return {f"{name}.{key}": inner for key, inner in (value or {}).items()}
+    if name in _MAIN_KEYS:
+        return {f"{name}.{_MAIN_KEYS[name]}": value}
+    example = next(iter(SECTIONS[name].model_fields))
+    raise ConfigError(f"{name} is a section: it holds keys such as {name}.{example}, not {value!r}.")
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    if key == "data.source":
+        is_path = isinstance(value, str) and value and value not in DATASETS and "://" not in value
+        if is_path or isinstance(value, os.PathLike):
+            return _absolute(value, folder)
+    if key in CODE_KEYS and usercode.is_reference(value):
+        path, _, name = value.rpartition(":")
+        return f"{_absolute(path, folder)}:{name}"
+    return value
+
+
+def _absolute(path: str | os.PathLike[str], folder: Path) -> str:
+    return os.path.realpath(folder / os.path.expanduser(path))  # noqa: PTH111 (no error for an unknown ~user)

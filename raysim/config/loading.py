@@ -1,0 +1,127 @@
+"""Merging layers into one checked config that holds exactly the keys that apply."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from raysim import usercode
+from raysim.config import applicability
+from raysim.config.applicability import Conflict
+from raysim.config.catalog import MODELS, TASKS
+from raysim.config.layers import ConfigLike, Layer, Overrides, as_layer, layers_of, nested, parse_overrides
+from raysim.config.messages import unknown_key, validated
+from raysim.config.methods import BUILT_IN, Method, find_method
+from raysim.config.schema import Config
+from raysim.errors import ConfigError, suggest
+
+log = logging.getLogger("raysim")
+
+
+def load_config(source: ConfigLike, overrides: Overrides = None) -> Config:
+    """Read a file, a preset, a dict or a `Config`, apply the overrides, and check the result."""
+    here = Path.cwd()
+    return merge([*layers_of(source, here), as_layer(parse_overrides(overrides), here)])
+
+
+def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) -> Config:
+    given = {key: value for layer in layers for key, value in layer.items()}
+    set_in = {key: index for index, layer in enumerate(layers) for key in layer}
+    method = find_method(given.get("algorithm.name", "fedopt"))
+
+    dropped = _drop_outdated(given, set_in, method)
+    _check_keys(given, method)
+    values = _with_method_settings(applicability.with_defaults(given, method.traits), method)
+    _check_values(values)
+
+    unused = set()
+    for conflict in applicability.conflicts(values, method.traits):
+        key = conflict.key
+        if key in given and not applicability.is_harmless(key, given[key], method.traits):
+            raise ConfigError(_explain(conflict, values, method))
+        unused.add(key)
+    for cause, keys in dropped.items():
+        notify(f"Dropped {', '.join(keys)}: not used with {cause}={_shown(cause, values, method)}.")
+
+    config = validated(Config, nested({key: value for key, value in values.items() if key not in unused}))
+    if method.traits.federated and config.partition.clients is not None:
+        check_cohort(config, config.partition.clients)
+    return config
+
+
+def check_cohort(config: Config, population: int) -> None:
+    if (cohort := config.server.cohort_size(population)) > population:
+        raise ConfigError(
+            f"server.cohort: a cohort of {cohort} is above the population of {population} clients. "
+            "Lower it, or give a fraction such as 0.5."
+        )
+
+
+def _drop_outdated(given: Layer, set_in: dict[str, int], method: Method) -> dict[str, list[str]]:
+    """Remove the inherited keys that a later layer has made pointless. Returns them by their cause."""
+    dropped: dict[str, list[str]] = {}
+    while True:
+        values = applicability.with_defaults(given, method.traits)
+        candidates = [
+            *(Conflict(key, "algorithm.name") for key in _foreign_settings(given, method)),
+            Conflict("client.steps", "client.epochs"),
+            *applicability.conflicts(values, method.traits),
+        ]
+        outdated = (c for c in candidates if c.key in given and set_in[c.key] < set_in.get(c.cause, -1))
+        if (conflict := next(outdated, None)) is None:
+            return dropped
+        value = given.pop(conflict.key)
+        # A switch that falls back to its default counts as switched by the same layer.
+        set_in[conflict.key] = set_in[conflict.cause] if value is not None else -1
+        if not applicability.is_harmless(conflict.key, value, method.traits):
+            dropped.setdefault(conflict.cause, []).append(conflict.key)
+
+
+def _own_keys(method: Method) -> list[str]:
+    return [f"algorithm.{name}" for name in ("name", *method.settings.model_fields)]
+
+
+def _foreign_settings(given: Layer, method: Method) -> list[str]:
+    return [key for key in given if key.startswith("algorithm.") and key not in _own_keys(method)]
+
+
+def _check_keys(given: Layer, method: Method) -> None:
+    known = [*applicability.schema_defaults(), *_own_keys(method)]
+    for key in _foreign_settings(given, method):
+        owners = [other.name for other in BUILT_IN.values() if key in _own_keys(other)]
+        name = key.removeprefix("algorithm.")
+        hint = suggest(name, method.settings.model_fields) or "It has none."
+        raise ConfigError(
+            f"{key}: {method.name} has no setting {name!r}. "
+            + (f"It belongs to algorithm.name={owners[0]}." if owners else hint)
+        )
+    for key in given:
+        if key not in known:
+            raise unknown_key(key, known)
+
+
+def _with_method_settings(values: Layer, method: Method) -> Layer:
+    own = {name: value for name, value in nested(values)["algorithm"].items() if name != "name"}
+    settings = validated(method.settings, own, prefix="algorithm.")
+    return values | {f"algorithm.{name}": value for name, value in settings.model_dump(mode="json").items()}
+
+
+def _check_values(values: Layer) -> None:
+    validated(Config, nested(values))
+    for key, names, own in (("model.name", MODELS, "file.py:function"), ("task", TASKS, "file.py:Class")):
+        value = values[key]
+        if isinstance(value, str) and value not in names and not usercode.names_code(value):
+            raise ConfigError(f"{key}: unknown name {value!r}. {suggest(value, names)} Your own is {own}.")
+        if value is None or isinstance(value, int | float | list | dict):
+            raise ConfigError(f"{key}: should be a name or {own} (got {value!r:.80}).")
+
+
+def _explain(conflict: Conflict, values: Layer, method: Method) -> str:
+    return (
+        f"{conflict.key}: {values[conflict.key]!r:.80} would be ignored with "
+        f"{conflict.cause}={_shown(conflict.cause, values, method)}. {conflict.hint or 'Remove it.'}"
+    )
+
+
+def _shown(key: str, values: Layer, method: Method) -> Any:
+    return method.name if key == "algorithm.name" else getattr(values[key], "__name__", values[key])

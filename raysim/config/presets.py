@@ -1,0 +1,35 @@
+"""The config files that ship with raysim, found by name."""
+
+import os
+from pathlib import Path
+
+from raysim.errors import ConfigError, suggest
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def preset_files(folder: str = "configs") -> dict[str, Path]:
+    """Each preset's name, such as `challenges/centralized`, with its file."""
+    in_wheel = _PACKAGE / "presets" / folder
+    root = in_wheel if in_wheel.is_dir() else _PACKAGE.parent / folder
+    return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
+
+
+def summary(path: Path) -> str:
+    """A preset's first line is a comment that says what it is."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("#").strip()
+
+
+def locate(name: str | os.PathLike[str], base: Path, folder: str = "configs") -> Path:
+    """The file that `name` means: a path relative to `base`, or else a preset."""
+    path = base / Path(name).expanduser()
+    if os.path.isfile(path) or path.is_fifo():  # noqa: PTH113 (Path.is_file raises on an overlong name)
+        return path.absolute()
+    presets = preset_files(folder)
+    if str(name) in presets:
+        return presets[str(name)]
+    if path.is_dir():
+        raise ConfigError(f"{name} is a folder, not a YAML file or a preset.")
+    if Path(name).suffix:
+        raise ConfigError(f"{name}: no such file (looked for {path}).")
+    raise ConfigError(f"{name} is neither a file nor a preset. {suggest(str(name), presets)}")

@@ -1,0 +1,258 @@
+"""The config of a run. Which keys apply to which method is in `applicability`."""
+
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, PlainValidator, model_validator
+
+from raysim import usercode
+from raysim.config.base import Count, NonNegative, Positive, Settings, Share, Whole
+
+
+def _count_or_fraction(value: Any) -> int | float:
+    if isinstance(value, Integral) and int(value) >= 1:
+        return int(value)
+    if isinstance(value, Real) and 0 < float(value) <= 1:
+        return float(value)
+    raise ValueError("should be a whole number of clients, or a fraction above 0 and up to 1.0")
+
+
+Cohort = Annotated[Any, PlainValidator(_count_or_fraction, json_schema_input_type=int | float)]
+
+
+class DataConfig(Settings):
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # a column may be named 0
+
+    source: Annotated[str, Field(min_length=1)] = "digits"
+    """A name (digits, mnist, fashion_mnist, femnist, cifar10, cifar100), hf://OWNER/NAME, a file or a folder."""
+    input: str | None = None
+    """The column of images or vectors. Inferred where only one can be meant."""
+    label: str | None = None
+    """The column of labels. Inferred where only one can be meant."""
+    client: str | None = None
+    """The column that names each example's client."""
+    test: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """The share held out for testing when the source has no test split."""
+    validation: Share = 0.0
+    """The share of the training data held out for validation."""
+    holdout: Literal["examples", "clients"] = "examples"
+    """Hold out a share of each client's examples, or whole clients."""
+    limit: Count | None = None
+    """Use at most this many training examples; whole clients, if there is a client column."""
+    seed: Whole = 0
+    """Seeds the held-out data, the limits and the evaluated subsets, so that they stay as `seed` varies."""
+    normalize: bool = True
+    """Standardise each channel or feature by the training examples. Otherwise pixels are scaled to [0, 1]."""
+    augment: bool = False
+    """Pad training images by 4, crop at random and flip half of them."""
+
+
+class PartitionConfig(Settings):
+    kind: Literal["iid", "dirichlet", "shards", "unbalanced_shards", "natural"] = "iid"
+    """How examples go to clients. With `data.client` the default is `natural`."""
+    clients: Count | None = None
+    """The population. By default the number of natural clients, or else 10."""
+    alpha: Annotated[float, Field(gt=0)] = 0.5
+    """The Dirichlet concentration of each class."""
+    scheme: Literal["balanced", "sequential", "per_class", "per_client"] = "balanced"
+    """Which Dirichlet construction to use."""
+    size_sigma: Annotated[float, Field(ge=0, le=100)] = 0.0
+    """The σ of log-normal client sizes, for the balanced and sequential schemes."""
+    shards_per_client: Count = 2
+    """Label-sorted shards a client; the mean, for unbalanced shards."""
+    test_clients: Count | None = None
+    """Cut the test split into this many clients, by the same scheme."""
+    seed: Whole | None = None
+    """Seeds the partition. Null follows the run's `seed`."""
+
+
+class ModelConfig(Settings):
+    name: Any = "mlp"
+    """A model of the zoo, file.py:function, or a function from Python."""
+    init: Literal["random"] = "random"
+    """Where the weights start: as the model's constructor leaves them, under the seed."""
+    norm: Literal["batch", "group"] = "batch"
+    """The norm layers of the ResNets."""
+    trainable: Literal["all"] = "all"
+    """Which parameters train: all that have `requires_grad`."""
+
+
+class AlgorithmConfig(Settings):
+    """The method's name. Further keys are that method's own settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Any = "fedopt"
+    """fedopt, feddyn, scaffold, fedgkt, centralized, file.py:Class, or a class from Python."""
+
+
+class ClientConfig(Settings):
+    optimizer: Literal["sgd", "proximal", "nova", "gd", "adam"] = "sgd"
+    """The local solver."""
+    lr: Positive = 0.05
+    """The client rate; 0.001 by default with `adam`."""
+    epochs: Count = 1
+    """Passes over the client's data each round."""
+    steps: Count | None = None
+    """A fixed number of local steps, in place of epochs."""
+    batch_size: Count | Literal["full"] = 32
+    """Examples a step. The last short batch is kept."""
+    momentum: Share = 0.0
+    """Heavy-ball momentum."""
+    weight_decay: NonNegative = 0.0
+    """Adds this multiple of the weights to the gradient."""
+    clip: Positive | None = None
+    """Clips the gradient of the loss to this global norm, before any other term is added."""
+    mu: NonNegative = 0.0
+    """The proximal weight μ; 0.01 by default with `proximal`."""
+    beta1: Share = 0.9
+    """Adam's decay of the mean."""
+    beta2: Share = 0.999
+    """Adam's decay of the square."""
+    eps: Positive = 1e-8
+    """Adam's ε."""
+    lr_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Multiplies the rate after every round."""
+    lr_milestones: list[Count] = Field(default=[])
+    """The rate is multiplied by `lr_gamma` after each of these rounds."""
+    lr_gamma: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """The factor of the step schedule."""
+
+
+class HeterogeneityConfig(Settings):
+    fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The chance that a cohort member draws its epochs at random, afresh each round."""
+    min_epochs: Count = 1
+    """The fewest epochs drawn."""
+    max_epochs: Count = 5
+    """The most epochs drawn."""
+
+    @model_validator(mode="after")
+    def _range_is_in_order(self) -> "HeterogeneityConfig":
+        if self.min_epochs > self.max_epochs:
+            raise ValueError("heterogeneity.min_epochs is above heterogeneity.max_epochs")
+        return self
+
+
+class ServerConfig(Settings):
+    optimizer: Literal["sgd", "momentum", "adam", "yogi", "adagrad"] = "sgd"
+    """What the server does with the mean update."""
+    lr: Positive = 1.0
+    """The server rate; 0.001 by default with `adam` and `yogi`, and 0.01 with `adagrad`."""
+    cohort: Cohort | None = None
+    """Clients a round: a count, or a fraction (1 is one client, 1.0 is all). By default 10, or all if fewer."""
+    weighting: Literal["examples", "uniform"] = "examples"
+    """Weight each update by the client's examples, or equally."""
+    momentum: Share = 0.9
+    """β of the `momentum` optimizer."""
+    beta1: Share = 0.9
+    """The decay of the mean, in Adam and Yogi."""
+    beta2: Share = 0.999
+    """The decay of the square, in Adam and Yogi."""
+    eps: Positive = 1e-8
+    """ε, or τ: added to the root of the second moment."""
+    bias_correction: bool = True
+    """Correct the moments of Adam and Yogi for their start at zero."""
+    initial_accumulator: NonNegative = 0.0
+    """Where the second moment starts."""
+
+    def cohort_size(self, population: int) -> int:
+        if self.cohort is None:
+            return min(10, population)
+        if isinstance(self.cohort, float):
+            # In binary, 0.29 * 100 is just under 29.
+            return max(1, int(Fraction(str(self.cohort)) * population))
+        return int(self.cohort)
+
+
+class EvaluationConfig(Settings):
+    every: Whole = 10
+    """Rounds between evaluations. Round 0 and the last are always evaluated; 0 leaves only those."""
+    limit: Count | None = None
+    """Evaluate on at most this many examples of each split."""
+    train_limit: Whole | None = 1000
+    """The size of the evaluated subset of the training data: 0 for none, null for all."""
+    batch_size: Count = 256
+    """Examples a forward pass."""
+
+
+class DiagnosticsConfig(Settings):
+    every: Whole = 10
+    """Rounds between diagnostics, which the last round has too. 0 turns them off."""
+    distance: bool = True
+    """Keep a snapshot on those rounds, for the distance to the final model."""
+
+
+class CheckpointConfig(Settings):
+    every: Whole = 10
+    """Rounds between checkpoints. Round 0 and the last always have one; 0 leaves only those."""
+    keep: Count | Literal["all"] = 2
+    """How many of the newest checkpoints stay."""
+
+
+class ResourcesConfig(Settings):
+    workers: Whole | Literal["auto"] = "auto"
+    """Worker actors. 0 runs in the calling process; `auto` takes as many as fit and have work."""
+    gpus_per_worker: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    """A GPU or a share of one; 0 trains on CPUs. `auto` is 1 where there are GPUs."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
+    """PyTorch threads a process. `auto` is 1. Changes the bits."""
+    group_examples: Count | Literal["auto"] = "auto"
+    """The most examples in a group of several clients. `auto` is 512, or 65,536 on GPUs. Changes the bits."""
+    group_clients: Count | Literal["auto"] = "auto"
+    """The most clients in a group. `auto` is 32, or 1,024 on GPUs. Changes the bits."""
+    deterministic: bool = False
+    """Use only deterministic kernels, which GPUs need for repeatable bits."""
+    data_memory_mb: Count = 2048
+    """The budget for data blocks in the object store."""
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpus_per_worker in (0, "auto") else "cuda"
+
+
+class Config(Settings):
+    """One experiment."""
+
+    seed: Whole = 0
+    """Seeds the initial weights, cohorts, batches, augmentation and dropout."""
+    rounds: Whole = 50
+    """Rounds to train."""
+    task: Any = "classification"
+    """classification, regression, file.py:Class, or a task from Python."""
+    data: DataConfig = Field(default_factory=DataConfig)
+    partition: PartitionConfig = Field(default_factory=PartitionConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
+    client: ClientConfig = Field(default_factory=ClientConfig)
+    heterogeneity: HeterogeneityConfig = Field(default_factory=HeterogeneityConfig)
+    server: ServerConfig = Field(default_factory=ServerConfig)
+    evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
+    diagnostics: DiagnosticsConfig = Field(default_factory=DiagnosticsConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were set, which after loading are all that apply, fit to be written as YAML."""
+        values = self.model_dump(exclude_unset=True)
+        for holder, key in (
+            (values, "task"),
+            (values.get("model"), "name"),
+            (values.get("algorithm"), "name"),
+        ):
+            if holder and key in holder:
+                holder[key] = usercode.describe(holder[key])
+        return values
+
+    def filled(self, section: str, **values: Any) -> "Config":
+        """A copy with values that were worked out from the data or the cluster."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+
+SECTIONS: dict[str, type[Settings]] = {
+    name: field.annotation
+    for name, field in Config.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
+}
+CODE_KEYS = ("task", "model.name", "algorithm.name")
