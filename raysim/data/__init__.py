@@ -1,0 +1,1 @@
+"""Readers, the decoded cache, partitions and client blocks."""

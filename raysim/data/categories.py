@@ -1,0 +1,46 @@
+"""Numbering the classes and the clients of a data set."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raysim.data.columns import is_number, is_scalar
+from raysim.data.decode import Place
+from raysim.errors import DataError
+
+
+def as_categories(cells: pa.Array, place: Place) -> pa.Array:
+    """Cells as whole numbers or as text, so that files which store them differently agree."""
+    if not is_scalar(cells.type):
+        raise place.error(0, "a class is a number or a text; for vectors of targets set task: regression")
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    place.refuse_missing(cells)
+    if not is_number(cells.type):
+        return cells.cast(pa.large_string())
+    if pa.types.is_floating(cells.type):
+        values = cells.to_numpy()
+        problem = "the value is not a whole number; for continuous labels set task: regression"
+        place.refuse_any((values != np.round(values)) | (np.abs(values) > 2**53), problem)
+    return cells.cast(pa.int64(), safe=False)
+
+
+def number(chunks: list[pa.Array], column: str) -> tuple[np.ndarray, pa.Array]:
+    """Each cell's rank among the distinct values, and those values in order."""
+    if len({chunk.type for chunk in chunks}) > 1:
+        raise DataError(f"column {column!r} holds numbers in one file and text in another.")
+    cells = pa.chunked_array(chunks)
+    distinct = pc.unique(cells).sort()
+    return pc.index_in(cells, value_set=distinct).to_numpy().astype(np.int64), distinct
+
+
+def number_classes(chunks: list[pa.Array], column: str, names: list[str] | None) -> tuple[np.ndarray, list[str]]:
+    """Labels that already count from 0 keep their numbers. Others are ranked."""
+    ranks, distinct = number(chunks, column)
+    if pa.types.is_integer(distinct.type):
+        values = distinct.to_numpy()
+        if names:
+            return values[ranks], names
+        if values[0] == 0 and values[-1] < 2 * len(values):
+            return values[ranks], [str(value) for value in range(values[-1] + 1)]
+    return ranks, [str(value) for value in distinct.to_pylist()]

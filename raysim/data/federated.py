@@ -1,0 +1,168 @@
+"""From a config to clients: read, hold out, limit and partition."""
+
+import logging
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from raysim.config.loading import check_cohort
+from raysim.config.schema import Config
+from raysim.data import cache, grouping, partition, subsets
+from raysim.data.cache import NO_CLIENT, Decoded
+from raysim.data.columns import choose_columns
+from raysim.data.description import Description, describe
+from raysim.data.layout import Layout
+from raysim.data.sources import open_source
+from raysim.errors import ConfigError
+from raysim.randomness import generator
+
+log = logging.getLogger("raysim")
+
+DEFAULT_CLIENTS = 10
+
+
+@dataclass(frozen=True)
+class FederatedData:
+    config: Config
+    """The config, with what was inferred from the data filled in."""
+    description: Description
+    clients: Layout
+    evaluation: dict[str, Layout]
+    """By the prefix of their metrics: `test`, and where they exist `validation` and `train`."""
+    personal: dict[str, Layout]
+    """Held-out data cut by training client, for methods that keep a model for each."""
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [self.clients, *self.evaluation.values(), *self.personal.values()]
+
+
+def prepare(config: Config, *, regression: bool, federated: bool = True, personal: bool = False) -> FederatedData:
+    source = open_source(config.data.source)
+    columns = choose_columns(source, config.data, needs_client=federated and config.partition.kind == "natural")
+    _check_labels_suit_partition(config, regression)
+    data = cache.decoded(source, columns, regression)
+    config = config.filled("data", **asdict(columns))
+    if config.data.augment and not data.pixel_max:
+        raise ConfigError(f"data.augment: crops and flips need images, but {columns.input!r} holds vectors.")
+
+    training, held_out = _split(data, config)
+    if federated:
+        config = _with_population(config, data, training)
+        clients = _cut(data, training, config.partition.clients, config, "train")
+        check_cohort(config, clients.index.clients)
+        if config.server.cohort is None:
+            config = config.filled("server", cohort=config.server.cohort_size(clients.index.clients))
+    else:
+        clients = Layout.pooled(data, training)
+
+    evaluation = {split: Layout.pooled(data, rows) for split, rows in held_out.items()}
+    if federated:
+        evaluation["test"] = _test_clients(data, held_out["test"], config)
+    if config.evaluation.train_limit != 0:
+        limits = [limit for limit in (config.evaluation.train_limit, config.evaluation.limit) if limit]
+        rows = subsets.sample(training, min(limits, default=None), generator(config.data.seed, "evaluate", "train"))
+        evaluation["train"] = Layout.pooled(data, rows)
+    by_client = {split: _like(clients, rows, config, split) for split, rows in held_out.items() if personal}
+    return FederatedData(config, describe(data, training, config.data.normalize), clients, evaluation, by_client)
+
+
+def _check_labels_suit_partition(config: Config, regression: bool) -> None:
+    if regression and config.partition.kind not in ("iid", "natural"):
+        raise ConfigError(
+            f"partition.kind: {config.partition.kind} cuts by class, and a regression has none. Use iid or natural."
+        )
+
+
+def _split(data: Decoded, config: Config) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The training rows, and the evaluated rows of each held-out split."""
+    settings = config.data
+    training = data.rows("train")
+    held_out = {split: data.rows(split) for split in sorted(data.splits) if split != "train"}
+    if "test" not in held_out:
+        training, held_out["test"] = subsets.hold_out(training, data.clients, "test", settings)
+        whose = "the clients" if settings.holdout == "clients" else "each client's examples"
+        log.warning(
+            "%s has no test split, so a seeded %.4g%% of %s is held out for testing.",
+            settings.source,
+            100 * settings.test,
+            whose if data.has_clients else "its examples",
+        )
+    if settings.validation:
+        training, held_out["validation"] = subsets.hold_out(training, data.clients, "validation", settings)
+    evaluated = {
+        split: subsets.sample(rows, config.evaluation.limit, generator(settings.seed, "evaluate", split))
+        for split, rows in held_out.items()
+    }
+    return subsets.limit_training(training, data.clients, settings), evaluated
+
+
+def _with_population(config: Config, data: Decoded, training: np.ndarray) -> Config:
+    if config.partition.kind == "natural":
+        return config
+    clients = config.partition.clients or _natural_count(data, training) or DEFAULT_CLIENTS
+    if clients > len(training):
+        limited = " (see data.limit)" if config.data.limit else ""
+        raise ConfigError(
+            f"partition.clients: {clients:,} clients are more than the {len(training):,} training examples{limited}."
+        )
+    return config.filled("partition", clients=clients)
+
+
+def _natural_count(data: Decoded, rows: np.ndarray) -> int:
+    """0 where some of the rows have no client."""
+    if data.clients is None or (data.clients[rows] == NO_CLIENT).any():
+        return 0
+    return len(np.unique(data.clients[rows]))
+
+
+def _partition_generator(config: Config, *key: str) -> np.random.Generator:
+    return generator(config.seed if config.partition.seed is None else config.partition.seed, "partition", *key)
+
+
+def _cut(data: Decoded, rows: np.ndarray, clients: int | None, config: Config, split: str) -> Layout:
+    """Cut into `clients` by the config's scheme, or by the client column where that is None."""
+    if clients is None:
+        assert data.clients is not None
+        codes, owners = np.unique(data.clients[rows], return_inverse=True)
+        return Layout.by_owner(data, rows, owners, len(codes), codes)
+    owners = partition.assign(data.labels[rows], clients, config.partition, _partition_generator(config, split))
+    return Layout.by_owner(data, rows, owners, clients)
+
+
+def _test_clients(data: Decoded, rows: np.ndarray, config: Config) -> Layout:
+    natural = _natural_count(data, rows)
+    if natural and config.partition.kind == "natural":
+        return _cut(data, rows, None, config, "test")
+    clients = config.partition.test_clients or natural
+    if not clients:
+        return Layout.pooled(data, rows)
+    if clients > len(rows):
+        if len(rows) != config.evaluation.limit:
+            raise ConfigError(
+                f"partition.test_clients: {clients:,} clients are more than the {len(rows):,} test examples."
+            )
+        log.warning("evaluation.limit leaves room for only %d of the %d test clients.", len(rows), clients)
+    return _cut(data, rows, min(clients, len(rows)), config, "test")
+
+
+def _like(training: Layout, rows: np.ndarray, config: Config, split: str) -> Layout:
+    """Give each training client its own share of held-out rows."""
+    data, count = training.data, training.index.clients
+    if training.codes is not None and data.clients is not None:
+        rows = rows[np.isin(data.clients[rows], training.codes)]
+        if not rows.size:
+            raise ConfigError(
+                f"This method evaluates each client on its own {split} data, but no client has both training "
+                f"and {split} examples. Give data.source one file, with data.holdout: examples."
+            )
+        owners = np.searchsorted(training.codes, data.clients[rows])
+    else:
+        classes = data.labels if data.classes else np.zeros(len(data.labels), dtype=np.int64)
+        owners = partition.assign_alike(
+            classes[rows],
+            classes[training.rows],
+            grouping.owners_from_sizes(training.sizes),
+            _partition_generator(config, "personal", split),
+        )
+    return Layout.by_owner(data, rows, owners, count, training.codes)

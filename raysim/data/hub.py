@@ -1,0 +1,76 @@
+"""Parquet data sets from the Hugging Face Hub."""
+
+import logging
+from pathlib import Path, PurePosixPath
+
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from raysim.data.parquet import read_splits, split_of
+from raysim.data.tables import Source
+from raysim.errors import DataError
+
+log = logging.getLogger("raysim")
+
+TIMEOUT_SECONDS = 15
+
+
+def read_hub(address: str) -> Source:
+    """`address` is OWNER/NAME, or OWNER/NAME/FOLDER for one of a data set's several configurations."""
+    pieces = address.strip("/").removeprefix("datasets/").split("/", 2)
+    if len(pieces) < 2:
+        raise DataError(f"data.source: hf://{address} should have the form hf://OWNER/NAME.")
+    repository, subfolder = "/".join(pieces[:2]), "".join(pieces[2:])
+    try:
+        folder, names = _download(repository, subfolder)
+    except DataError:
+        raise
+    except (GatedRepoError, RepositoryNotFoundError):
+        raise DataError(
+            f"data.source: the Hub has no data set {repository}, or it needs a login (hf auth login)."
+        ) from None
+    except Exception as error:  # the hub library passes on its HTTP client's own errors
+        folder, names = _downloaded_before(repository, subfolder, error)
+    return read_splits(folder, names)
+
+
+def _download(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath]]:
+    info = HfApi().dataset_info(repository, timeout=TIMEOUT_SECONDS)
+    names = _choose([PurePosixPath(file.rfilename) for file in info.siblings or []], repository, subfolder)
+    folder = snapshot_download(repository, repo_type="dataset", allow_patterns=[str(n) for n in names])
+    # Lets a later offline run tell a whole download from an interrupted one.
+    (Path(folder) / _listing(subfolder)).write_text("\n".join(map(str, names)), encoding="utf-8")
+    return Path(folder), names
+
+
+def _downloaded_before(repository: str, subfolder: str, cause: Exception) -> tuple[Path, list[PurePosixPath]]:
+    try:
+        folder = Path(snapshot_download(repository, repo_type="dataset", allow_patterns=[], local_files_only=True))
+        listing = (folder / _listing(subfolder)).read_text(encoding="utf-8")
+    except (OSError, ValueError):
+        reason = str(cause).strip().partition("\n")[0]
+        raise DataError(
+            f"data.source: cannot download {repository} from the Hugging Face Hub ({reason}). "
+            "Check the connection, or set data.source to a folder with its Parquet files."
+        ) from None
+    log.warning("The Hub did not answer. Using the copy of %s that was downloaded before.", repository)
+    return folder, [PurePosixPath(line) for line in listing.splitlines()]
+
+
+def _listing(subfolder: str) -> str:
+    return f".raysim-files-{subfolder.replace('/', '-')}"
+
+
+def _choose(names: list[PurePosixPath], repository: str, subfolder: str) -> list[PurePosixPath]:
+    by_configuration: dict[PurePosixPath, list[PurePosixPath]] = {}
+    for name in names:
+        if name.is_relative_to(subfolder) and (split := split_of(name)):
+            folder = name.parent.parent if name.parent.name == split else name.parent
+            by_configuration.setdefault(folder, []).append(name)
+    if not by_configuration:
+        place = f"{repository}/{subfolder}".rstrip("/")
+        raise DataError(f"data.source: hf://{place} holds no Parquet files named by split.")
+    if len(by_configuration) > 1:
+        options = ", ".join(f"hf://{repository}/{folder}" for folder in sorted(by_configuration))
+        raise DataError(f"data.source: {repository} has several configurations. Choose one of: {options}.")
+    return next(iter(by_configuration.values()))

@@ -1,0 +1,27 @@
+"""From `data.source` to a reader."""
+
+import os
+from pathlib import Path
+
+from raysim.config.catalog import DATASETS, HUB_DATASETS
+from raysim.data.digits import read_digits
+from raysim.data.parquet import read_file, read_folder
+from raysim.data.tables import Source
+from raysim.errors import DataError, suggest
+
+
+def open_source(source: str) -> Source:
+    if source == "digits":
+        return read_digits()
+    if source in HUB_DATASETS or source.startswith("hf://"):
+        from raysim.data.hub import read_hub  # slow to import
+
+        named = HUB_DATASETS.get(source)
+        return read_hub(named.repository if named else source.removeprefix("hf://"))
+    if "://" in source:
+        raise DataError(f"data.source: {source} is not supported. Give a name, hf://OWNER/NAME or a path.")
+    path = Path(source)
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        hint = "" if path.suffix else f" If you meant a built-in data set: {suggest(path.name, DATASETS)}"
+        raise DataError(f"data.source: there is no file or folder {path}.{hint}")
+    return read_folder(path) if path.is_dir() else Source({"train": [read_file(path)]})
