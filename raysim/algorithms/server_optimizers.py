@@ -1,0 +1,51 @@
+"""The server's half of FedOpt (Reddi et al. 2021). The mean update G is treated as a gradient.
+
+sgd        x ← x − η·G
+momentum   v ← β·v + G;  x ← x − η·v
+adam       u ← β₁u + (1 − β₁)G;  v ← β₂v + (1 − β₂)G²;  x ← x − η·û/(√v̂ + ε)
+yogi       as adam, with v ← v − (1 − β₂)·G²·sign(v − G²)
+adagrad    v ← v + G²;  x ← x − η·G/(√v + ε)
+"""
+
+import torch
+from torch import Tensor
+
+from raysim.config.schema import ServerConfig
+from raysim.training.steps import Moments
+
+
+def step(server: ServerConfig, parameters: Tensor, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+    direction, moments = _DIRECTIONS[server.optimizer](server, gradient, moments)
+    return parameters.add(direction, alpha=-server.lr), moments
+
+
+def _sgd(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+    return gradient, moments
+
+
+def _momentum(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+    velocity = gradient if moments.first is None else gradient.add(moments.first, alpha=server.momentum)
+    return velocity, Moments(moments.steps + 1, velocity)
+
+
+def _adam(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+    steps, square, second = moments.steps + 1, gradient.square(), _second(server, gradient, moments)
+    first = (torch.zeros_like(gradient) if moments.first is None else moments.first).lerp(gradient, 1 - server.beta1)
+    if server.optimizer == "yogi":
+        second = second.addcmul(square, (second - square).sign_(), value=server.beta2 - 1)
+    else:
+        second = second.lerp(square, 1 - server.beta2)
+    bias1, bias2 = (1 - beta**steps if server.bias_correction else 1 for beta in (server.beta1, server.beta2))
+    return (first / bias1).div_((second / bias2).sqrt_().add_(server.eps)), Moments(steps, first, second)
+
+
+def _adagrad(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+    second = _second(server, gradient, moments).addcmul(gradient, gradient)
+    return gradient / second.sqrt().add_(server.eps), Moments(moments.steps + 1, second=second)
+
+
+def _second(server: ServerConfig, gradient: Tensor, moments: Moments) -> Tensor:
+    return torch.full_like(gradient, server.initial_accumulator) if moments.second is None else moments.second
+
+
+_DIRECTIONS = {"sgd": _sgd, "momentum": _momentum, "adam": _adam, "yogi": _adam, "adagrad": _adagrad}

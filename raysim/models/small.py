@@ -1,0 +1,60 @@
+"""Linear models, the 2NN and two small CNNs."""
+
+import math
+
+from torch import nn
+
+Shape = tuple[int, ...]
+
+
+def linear(input_shape: Shape, num_classes: int) -> nn.Module:
+    """Logistic or linear regression."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), num_classes))
+
+
+def mlp(input_shape: Shape, num_classes: int) -> nn.Module:
+    """The 2NN of McMahan et al. 2017."""
+    return nn.Sequential(nn.Flatten(), *_dense(math.prod(input_shape), 200, 200, num_classes))
+
+
+def small_cnn(input_shape: Shape, num_classes: int) -> nn.Module:
+    """The CNN of pfl-research's CIFAR-10 benchmark."""
+    channels, height, width = input_shape
+    model = nn.Sequential(
+        nn.Conv2d(channels, 32, 3),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.25),
+        nn.Flatten(),
+        nn.Linear(64 * ((height - 4) // 2) * ((width - 4) // 2), 128),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.Linear(128, num_classes),
+    )
+    for layer in model:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+    return model
+
+
+def feddyn_cnn(input_shape: Shape, num_classes: int) -> nn.Module:
+    """The CNN of Acar et al. 2021. Its convolutions are padded only on images that they would use up."""
+    channels, height, width = input_shape
+    padding = 0 if min(height, width) >= 16 else 2
+    layers: list[nn.Module] = []
+    for inputs in (channels, 64):
+        layers += [nn.Conv2d(inputs, 64, 5, padding=padding), nn.ReLU(), nn.MaxPool2d(2)]
+        height, width = ((side - 4 + 2 * padding) // 2 for side in (height, width))
+    return nn.Sequential(*layers, nn.Flatten(), *_dense(64 * height * width, 384, 192, num_classes))
+
+
+def _dense(inputs: int, first: int, second: int, outputs: int) -> list[nn.Module]:
+    return [
+        nn.Linear(inputs, first),
+        nn.ReLU(),
+        nn.Linear(first, second),
+        nn.ReLU(),
+        nn.Linear(second, outputs),
+    ]

@@ -1,0 +1,68 @@
+"""A task is a loss and some metrics."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.nn import functional
+
+from raysim import usercode
+from raysim.errors import ConfigError
+
+
+class Task(ABC):
+    """Subclass this for a loss and metrics of your own. Both give one value for each example."""
+
+    regression: ClassVar[bool] = False
+    """False: targets are class numbers, shaped [batch]. True: they are floats, shaped [batch, outputs]."""
+
+    @abstractmethod
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        """The loss of each example, as with ``reduction="none"``."""
+
+    def metrics(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        """Further values of each example. Their means are recorded as ``test_<name>`` and so on."""
+        return {}
+
+    def mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        return self.loss(outputs, targets).mean()
+
+
+class Classification(Task):
+    """Cross-entropy, and top-1 accuracy."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none")
+
+    def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"accuracy": outputs.argmax(dim=1) == targets}
+
+
+class Regression(Task):
+    """Squared error, and absolute error, each a mean over the outputs."""
+
+    regression = True
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs.reshape(targets.shape) - targets).square().mean(dim=1)
+
+    def metrics(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"mae": (outputs.reshape(targets.shape) - targets).abs().mean(dim=1)}
+
+
+_BUILT_IN = {"classification": Classification, "regression": Regression}
+
+
+def find_task(name: Any) -> Task:
+    found = _BUILT_IN[name] if isinstance(name, str) and name in _BUILT_IN else usercode.resolve(name, "task")
+    if isinstance(found, Task):
+        return found
+    shown = usercode.describe(name)
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise ConfigError(f"task: {shown} must be a subclass of raysim.Task, with a loss method.")
+    if missing := sorted(found.__abstractmethods__):
+        raise ConfigError(f"task: {shown} lacks the method {', '.join(missing)}.")
+    try:
+        return found()
+    except TypeError as error:
+        raise ConfigError(f"task: {shown} cannot be made without arguments: {error}.") from None

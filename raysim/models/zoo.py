@@ -1,0 +1,53 @@
+"""From `model.name` to a function that builds the model."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from raysim import usercode
+from raysim.config.catalog import MODELS_WITH_NORM
+from raysim.data.description import Description
+from raysim.errors import ConfigError
+
+Builder = Callable[[], nn.Module]
+
+MIN_IMAGE_SIDE = 8
+
+# Modules are imported on demand, because torchvision takes seconds to load.
+_HOMES = {
+    **dict.fromkeys(("linear", "mlp", "small_cnn", "feddyn_cnn"), "small"),
+    **dict.fromkeys(("squeezenet1_0", "resnet18"), "imagenet"),
+    **dict.fromkeys(("resnet50_cifar", "resnet8", "resnet49", "resnet55"), "bottleneck"),
+}
+
+
+def builder(name: Any, norm: str, data: Description) -> Builder:
+    arguments: dict[str, Any] = {"input_shape": data.input_shape, "num_classes": data.num_classes}
+    if not (isinstance(name, str) and name in _HOMES):
+        return functools.partial(_users_function(name, arguments), **arguments)
+    if name not in ("linear", "mlp") and not (data.is_image and min(data.input_shape[1:]) >= MIN_IMAGE_SIDE):
+        raise ConfigError(
+            f"model.name: {name} needs images of at least 8×8, but the inputs have the shape "
+            f"{data.input_shape}. mlp and linear take any shape."
+        )
+    if name in MODELS_WITH_NORM:
+        arguments["norm"] = norm
+    return functools.partial(getattr(importlib.import_module(f"raysim.models.{_HOMES[name]}"), name), **arguments)
+
+
+def _users_function(name: Any, arguments: dict[str, Any]) -> Callable[..., nn.Module]:
+    function: Callable[..., nn.Module] = usercode.resolve(name, "model.name")
+    try:
+        if isinstance(function, nn.Module):
+            raise TypeError("it is a model already")
+        inspect.signature(function).bind(**arguments)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(
+            f"model.name: {usercode.describe(name)} must be a function that takes the keywords "
+            f"input_shape and num_classes, and returns an nn.Module: {error}."
+        ) from None
+    return function

@@ -1,0 +1,142 @@
+"""One client in one round, as a method's `train_client` sees it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raysim.config.schema import Config
+from raysim.data.blocks import Examples
+from raysim.models.tasks import Task
+from raysim.randomness import derive_seed, generator
+from raysim.training import schedule
+from raysim.training.batches import Batch, Preprocessor, draw_moves
+from raysim.training.resident import Resident
+from raysim.training.steps import Loss, Moments, Solver, descend, mean_gradient
+from raysim.training.weights import Weights
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The outcome of local training."""
+
+    weights: Weights
+    delta: Tensor
+    """The server's parameters minus the trained ones. It points like a gradient."""
+    steps: int
+    loss: float
+    """The mean over the examples seen."""
+    moments: Moments
+    """The optimizer's memory. Keep it in the client's state to carry it to a later round."""
+
+
+@dataclass(frozen=True)
+class Equipment:
+    """What a worker lends to each client in turn."""
+
+    config: Config
+    task: Task
+    model: Resident
+    preprocessor: Preprocessor
+
+
+class Client:
+    def __init__(
+        self,
+        equipment: Equipment,
+        data: Examples,
+        client_id: int,
+        round_number: int,
+        weights: Weights,
+        message: Any = None,
+        reply: Any = None,
+    ) -> None:
+        self.id = client_id
+        self.round = round_number
+        self.examples = len(data)
+        self.mean_weight = 1 if equipment.config.server.weighting == "uniform" else len(data)
+        """Its weight in the cohort's mean, under `server.weighting`."""
+        self.weights = weights
+        """The server's model. Read it; never change it in place."""
+        self.message = message
+        """What `Algorithm.broadcast` returned."""
+        self.reply = reply
+        """What the server last addressed to this client, or None."""
+        self.lr = schedule.client_rate(equipment.config.client, round_number)
+        self._equipment, self._data = equipment, data
+        self._batch_size = schedule.batch_size(equipment.config.client, len(data))
+        self._passes = 0
+
+    def train(
+        self,
+        start: Weights | None = None,
+        *,
+        mu: float | None = None,
+        anchor: Tensor | None = None,
+        shift: Tensor | None = None,
+        loss: Loss | None = None,
+        moments: Moments | None = None,
+    ) -> Trained:
+        """Train as the config's `client` section says, from `start` or the server's model.
+
+        Each step's gradient gains ``mu·(y − anchor) + shift``; the anchor defaults to the server's
+        parameters. ``loss(module, batch)`` replaces the task's mean loss. Each call draws its own batches.
+        """
+        config, model = self._equipment.config, self._equipment.model
+        settings = config.client
+        solver = Solver(
+            self.lr,
+            settings.momentum,
+            settings.weight_decay,
+            settings.clip,
+            settings.mu if mu is None else mu,
+            self.weights.parameters if anchor is None else anchor,
+            shift,
+            (settings.beta1, settings.beta2, settings.eps) if settings.optimizer == "adam" else None,
+        )
+        seed = self._next_seed()
+        model.load(start or self.weights)
+        batches = self._shuffled(seed, schedule.local_steps(config, self.round, self.id, self.examples))
+        progress = descend(model, batches, loss or self._task_loss, solver, seed, moments)
+        weights = model.read()
+        delta = self.weights.parameters - weights.parameters
+        return Trained(weights, delta, progress.steps, progress.mean_loss, progress.moments)
+
+    def gradient(self, at: Weights | None = None, *, loss: Loss | None = None) -> Trained:
+        """No step: `delta` is the mean gradient over all the client's data, in train mode."""
+        model, seed = self._equipment.model, self._next_seed()
+        model.load(at or self.weights)
+        batches = self._shuffled(seed, -(-self.examples // self._batch_size))
+        gradient, mean_loss = mean_gradient(model, batches, loss or self._task_loss, seed)
+        return Trained(model.read(), gradient, 0, mean_loss, Moments())
+
+    def batches(self, augment: bool = False) -> Iterator[Batch]:
+        """The client's examples once, in their stored order."""
+        moves = draw_moves(self.examples, generator(self._next_seed(), "augment")) if augment else None
+        size = self._equipment.config.evaluation.batch_size
+        return self._equipment.preprocessor.batches(self._data, np.arange(self.examples), size, moves)
+
+    def module(self, weights: Weights) -> nn.Module:
+        """The worker's one model, holding `weights`, in eval mode, until the next call on this client."""
+        self._equipment.model.load(weights)
+        return self._equipment.model.module.eval()
+
+    def generator(self, purpose: str) -> torch.Generator:
+        """A generator on the client's device that depends on the seed, the round, the client and `purpose`."""
+        seed = derive_seed(self._equipment.config.seed, "method", purpose, self.round, self.id)
+        return torch.Generator(self._equipment.model.device).manual_seed(seed)
+
+    def _next_seed(self) -> int:
+        self._passes += 1
+        return derive_seed(self._equipment.config.seed, "local", self.round, self.id, self._passes)
+
+    def _shuffled(self, seed: int, steps: int) -> Iterator[Batch]:
+        augment = self._equipment.config.data.augment
+        return islice(self._equipment.preprocessor.shuffled_epochs(self._data, self._batch_size, seed, augment), steps)
+
+    def _task_loss(self, module: nn.Module, batch: Batch) -> Tensor:
+        return self._equipment.task.mean_loss(module(batch.inputs), batch.targets)

@@ -1,0 +1,61 @@
+"""The process-wide settings that decide the bits, set for a while and then put back."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from raysim.config.schema import ResourcesConfig
+
+CPU = torch.device("cpu")
+
+
+def seed_globals(seed: int, device: torch.device) -> None:
+    """For users' models, which draw from the global generators. Call it inside `isolated`."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def isolated(resources: ResourcesConfig, device: torch.device = CPU) -> Iterator[None]:
+    """Apply the run's threads and kernels, and leave the caller's settings and generators as they were."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    try:
+        torch.set_num_threads(1 if resources.threads == "auto" else resources.threads)
+        torch.set_default_dtype(torch.float32)
+        with (
+            torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+            torch.enable_grad(),
+            _kernels(resources.deterministic, device),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+
+@contextmanager
+def _kernels(deterministic: bool, device: torch.device) -> Iterator[None]:
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error" if deterministic else "default")
+    try:
+        if device.type != "cuda":
+            yield
+            return
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # cuDNN would otherwise round convolutions to TF32.
+        with torch.backends.cudnn.flags(
+            enabled=True, benchmark=not deterministic, deterministic=deterministic, allow_tf32=False
+        ):
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)

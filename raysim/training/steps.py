@@ -1,0 +1,131 @@
+"""The plain path: local steps on one resident model, with ordinary autograd."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from raysim.training.batches import Batch
+from raysim.training.resident import Resident
+
+Loss = Callable[[nn.Module, Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Moments:
+    """An optimizer's memory. The vectors appear at its first step."""
+
+    steps: int = 0
+    first: Tensor | None = None
+    second: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Steps along ``d = clip(g) + weight_decay·y + mu·(y − anchor) + shift``, by heavy ball or by Adam."""
+
+    lr: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    clip: float | None = None
+    mu: float = 0.0
+    anchor: Tensor | None = None
+    shift: Tensor | None = None
+    adam: tuple[float, float, float] | None = None
+    """β₁, β₂ and ε."""
+
+    @property
+    def is_bare_sgd(self) -> bool:
+        return not (self.momentum or self.weight_decay or self.clip or self.mu or self.adam) and self.shift is None
+
+
+@dataclass(frozen=True)
+class Progress:
+    steps: int
+    mean_loss: float
+    moments: Moments
+
+
+def descend(
+    model: Resident,
+    batches: Iterable[Batch],
+    loss: Loss,
+    solver: Solver,
+    seed: int,
+    moments: Moments | None = None,
+) -> Progress:
+    """One step for each batch, from the model's present weights. `moments` is left unchanged."""
+    moments = moments or Moments()
+    moments = Moments(moments.steps, *(v if v is None else v.clone() for v in (moments.first, moments.second)))
+    losses = _Losses()
+    for _, gradients in _gradients(model, batches, loss, seed, losses):
+        with torch.no_grad():
+            if solver.is_bare_sgd:
+                torch._foreach_add_([*model.parameters], gradients, alpha=-solver.lr)
+            else:
+                direction = _direction(model.flatten(gradients), model.flat, solver)
+                moments = _move(model.flat, direction, solver, moments)
+    return Progress(len(losses.sizes), losses.mean(), moments)
+
+
+def mean_gradient(model: Resident, batches: Iterable[Batch], loss: Loss, seed: int) -> tuple[Tensor, float]:
+    """The gradient and the loss over all the batches, each weighted by its examples."""
+    total = torch.zeros_like(model.flat)
+    losses = _Losses()
+    for size, gradients in _gradients(model, batches, loss, seed, losses):
+        total.add_(model.flatten(gradients), alpha=size)
+    return total.div_(sum(losses.sizes)), losses.mean()
+
+
+class _Losses:
+    """Keeps losses on the device, so that no step waits for the host."""
+
+    def __init__(self) -> None:
+        self.values: list[Tensor] = []
+        self.sizes: list[int] = []
+
+    def mean(self) -> float:
+        values = torch.stack(self.values).tolist()
+        return float(sum(value * size for value, size in zip(values, self.sizes, strict=True)) / sum(self.sizes))
+
+
+def _gradients(
+    model: Resident, batches: Iterable[Batch], loss: Loss, seed: int, losses: _Losses
+) -> Iterator[tuple[int, list[Tensor]]]:
+    model.module.train()
+    for step, batch in enumerate(batches):
+        model.dropout.begin_step(seed, step)
+        value = loss(model.module, batch)
+        losses.values.append(value.detach())
+        losses.sizes.append(len(batch))
+        yield len(batch), model.gradients(value)
+
+
+def _direction(gradient: Tensor, weights: Tensor, solver: Solver) -> Tensor:
+    if solver.clip:
+        norm = torch.linalg.vector_norm(gradient, dtype=torch.float64)
+        gradient.mul_((solver.clip / norm).clamp_(max=1))
+    if solver.weight_decay:
+        gradient.add_(weights, alpha=solver.weight_decay)
+    if solver.mu:
+        assert solver.anchor is not None
+        gradient.add_(weights - solver.anchor, alpha=solver.mu)
+    return gradient if solver.shift is None else gradient.add_(solver.shift)
+
+
+def _move(weights: Tensor, direction: Tensor, solver: Solver, moments: Moments) -> Moments:
+    steps = moments.steps + 1
+    if solver.adam:
+        beta1, beta2, eps = solver.adam
+        first, second = (torch.zeros_like(weights) if v is None else v for v in (moments.first, moments.second))
+        first.lerp_(direction, 1 - beta1)
+        second.mul_(beta2).addcmul_(direction, direction, value=1 - beta2)
+        spread = (second / (1 - beta2**steps)).sqrt_().add_(eps)
+        weights.addcdiv_(first, spread, value=-solver.lr / (1 - beta1**steps))
+        return Moments(steps, first, second)
+    if solver.momentum:
+        direction = direction.clone() if moments.first is None else moments.first.mul_(solver.momentum).add_(direction)
+        moments = replace(moments, steps=steps, first=direction)
+    weights.add_(direction, alpha=-solver.lr)
+    return moments
