@@ -1,0 +1,3 @@
+# challenges/centralized with GroupNorm.
+base: centralized.yaml
+model: {norm: group}

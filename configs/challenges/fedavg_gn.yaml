@@ -1,0 +1,3 @@
+# challenges/fedavg with GroupNorm.
+base: fedavg.yaml
+model: {norm: group}

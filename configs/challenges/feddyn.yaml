@@ -1,0 +1,4 @@
+# Cagnasso et al.: FedDyn with ResNet-50 and the settings of Acar et al.
+base: fedavg.yaml
+algorithm: {name: feddyn, alpha: 0.01}
+client: {lr: 0.1, momentum: 0, weight_decay: 1e-3, clip: 10, epochs: 5, batch_size: 128}

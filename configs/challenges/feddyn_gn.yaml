@@ -1,0 +1,3 @@
+# challenges/feddyn with GroupNorm.
+base: feddyn.yaml
+model: {norm: group}

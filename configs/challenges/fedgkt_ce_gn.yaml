@@ -1,0 +1,3 @@
+# challenges/fedgkt_ce with GroupNorm.
+base: fedgkt_ce.yaml
+model: {norm: group}

@@ -1,0 +1,80 @@
+"""raysim: a fast, bit-for-bit repeatable federated-learning simulator on Ray.
+
+Names are imported on first use, so that ``import raysim`` loads neither PyTorch nor Ray.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raysim.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from raysim.algorithms.base import Algorithm, Candidate, ClientUpdate, Round, ServerUpdate
+    from raysim.api import load, partition, resume, run
+    from raysim.config.base import Settings
+    from raysim.config.loading import load_config
+    from raysim.config.methods import Traits
+    from raysim.config.schema import Config
+    from raysim.engine.sessions import session
+    from raysim.errors import ConfigError, DataError, DivergedError, RaysimError, TrainingError
+    from raysim.models.tasks import Task
+    from raysim.runs.run import Run
+    from raysim.training.batches import Batch
+    from raysim.training.client import Client, Trained
+    from raysim.training.weights import Weights
+
+_MODULES = {
+    "algorithms.base": ("Algorithm", "Candidate", "ClientUpdate", "Round", "ServerUpdate"),
+    "api": ("load", "partition", "resume", "run"),
+    "config.base": ("Settings",),
+    "config.loading": ("load_config",),
+    "config.methods": ("Traits",),
+    "config.schema": ("Config",),
+    "engine.sessions": ("session",),
+    "errors": ("ConfigError", "DataError", "DivergedError", "RaysimError", "TrainingError"),
+    "models.tasks": ("Task",),
+    "runs.run": ("Run",),
+    "training.batches": ("Batch",),
+    "training.client": ("Client", "Trained"),
+    "training.weights": ("Weights",),
+}
+
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "Candidate",
+    "Client",
+    "ClientUpdate",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "DivergedError",
+    "RaysimError",
+    "Round",
+    "Run",
+    "ServerUpdate",
+    "Settings",
+    "Task",
+    "Trained",
+    "TrainingError",
+    "Traits",
+    "Weights",
+    "__version__",
+    "load",
+    "load_config",
+    "partition",
+    "resume",
+    "run",
+    "session",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"raysim.{module}"), name)
+    raise AttributeError(f"module 'raysim' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,115 @@
+"""Running, resuming and loading. PyTorch and Ray are imported only once a config has passed its checks."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raysim.config.layers import ConfigLike, Overrides
+from raysim.config.loading import load_config
+from raysim.errors import DivergedError
+from raysim.runs.directory import PathLike, RunDirectory, default_out
+from raysim.runs.run import Run
+
+if TYPE_CHECKING:
+    from raysim.data.summary import PartitionSummary
+    from raysim.engine.driver import Driver
+
+Callback = Callable[[dict[str, Any]], object]
+
+
+def run(
+    config: ConfigLike,
+    overrides: Overrides = None,
+    *,
+    out: PathLike | None = None,
+    address: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    report: bool = True,
+    callback: Callback | None = None,
+) -> Run:
+    """Train, and return the finished run.
+
+    `config` is a YAML file, a preset's name, a dict or a `Config`. `overrides` maps dotted keys to values,
+    or lists ``key=value`` texts. `report=False` skips `report.html`. `callback` gets each round's metrics.
+    """
+    checked = load_config(config, overrides)
+    directory = RunDirectory(default_out(config) if out is None else out)
+    directory.check_available(overwrite)
+    from raysim.engine.driver import Driver
+    from raysim.reporting.progress import showing_notices
+
+    with showing_notices(progress):
+        return _drive(Driver.for_new_run(checked, directory, overwrite), address, progress, report, callback)
+
+
+def resume(
+    path: PathLike,
+    overrides: Overrides = None,
+    *,
+    address: str | None = None,
+    progress: bool = True,
+    report: bool = True,
+    callback: Callback | None = None,
+) -> Run:
+    """Continue from the last checkpoint. The override ``rounds`` extends a run."""
+    directory = RunDirectory(path)
+    directory.record()
+    from raysim.engine.driver import Driver
+    from raysim.engine.resuming import resumed_config
+    from raysim.reporting.progress import showing_notices
+
+    config = resumed_config(directory, overrides)
+    stored = Run(path, config=config)
+    if stored.status == "finished" and stored.settings["rounds"] == config.rounds and directory.model_file.exists():
+        if report and not directory.report.exists():
+            _write_report(stored)
+        return stored
+    with showing_notices(progress):
+        return _drive(Driver.for_stored_run(config, directory), address, progress, report, callback)
+
+
+def load(path: PathLike, overrides: Overrides = None) -> Run:
+    """Open a stored run. `overrides` can say where its model or method is now."""
+    return Run(path, overrides)
+
+
+def partition(
+    config: ConfigLike, overrides: Overrides = None, *, out: PathLike, overwrite: bool = False
+) -> "PartitionSummary":
+    """Write `clients.csv` and `partition.png` for a config's partition, without training."""
+    checked = load_config(config, overrides)
+    from raysim.reporting.partition import write_partition
+
+    return write_partition(checked, Path(out), overwrite)
+
+
+def _drive(driver: "Driver", address: str | None, progress: bool, report: bool, callback: Callback | None) -> Run:
+    from raysim.engine.sessions import backend_for
+    from raysim.reporting.progress import RoundProgress
+
+    try:
+        with (
+            backend_for(driver.config.resources, address) as backend,
+            RoundProgress(driver.config.rounds, progress) as display,
+            contextlib.closing(driver.steps(backend)) as steps,
+        ):
+            for step in steps:
+                display.show(step.round, step.row)
+                if callback and step.row:
+                    callback(step.row)
+    except DivergedError as error:
+        if report:
+            _write_report(Run(driver.directory.path))
+        raise DivergedError(f"{error} Its metrics and last good checkpoint are in {driver.directory.path}.") from None
+    finished = Run(driver.directory.path, config=driver.config)
+    if report:
+        _write_report(finished)
+    return finished
+
+
+def _write_report(stored: Run) -> None:
+    from raysim.reporting.run_report import write_run_report
+
+    write_run_report(stored)

@@ -1,0 +1,100 @@
+"""Starting a private local Ray, or joining one."""
+
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from raysim.errors import ConfigError
+
+log = logging.getLogger("raysim")
+
+CONNECT_SECONDS = 5
+
+_LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Ray's head asks cloud metadata addresses where it runs, whatever the usage setting. This proxy is closed.
+_DEAD_END = {"http_proxy": "http://127.0.0.1:9", "no_proxy": "127.0.0.1,localhost"}
+
+
+@contextmanager
+def connected(address: str | None, min_cpus: int = 0) -> Iterator[None]:
+    """Use the Ray that is connected, the one at `address`, or a new local one. Only that last is shut down."""
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if address not in ("local", "auto", os.environ.get("RAY_ADDRESS")):
+            log.warning("Ray is already connected, so the address %s is not used.", address)
+        yield
+        return
+    try:
+        if address == "local":
+            _start_local(min_cpus)
+        else:
+            _join(address)
+        yield
+    finally:
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
+
+
+def _start_local(min_cpus: int) -> None:
+    proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _DEAD_END}
+    with _environment(_LOCAL_ONLY | _DEAD_END):
+        import ray
+        from ray._private.utils import get_num_cpus
+
+        cores = get_num_cpus(override_docker_cpu_warning=True)
+        if min_cpus > cores:
+            log.warning("The workers ask for %d cores and will share this machine's %d.", min_cpus, cores)
+        ray.init(
+            address="local",
+            num_cpus=max(int(cores), min_cpus),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": proxies},
+        )
+
+
+def _join(address: str) -> None:
+    if "://" in address:
+        raise ConfigError(
+            f"--address: {address} is not the address of a Ray head. Give HOST:PORT (the port is usually 6379) "
+            "or auto, from a node of the cluster."
+        )
+    if address != "auto":
+        check_reachable(f"//{address}", "--address")
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ConfigError(f"--address: cannot join Ray at {address}: {error}") from None
+
+
+def check_reachable(url: str, key: str) -> None:
+    """Ray itself keeps trying a wrong address for minutes."""
+    shown = url.removeprefix("//")
+    try:
+        parts = urlsplit(url)
+        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+        if not (parts.hostname and port):
+            raise ValueError("it needs a host and a port")
+        socket.create_connection((parts.hostname, port), CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{key}: nothing answers at {shown}: {error}.") from None
+
+
+@contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,1 @@
+"""The driver, the coordinator, the workers and their pools."""

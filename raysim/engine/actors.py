@@ -1,0 +1,112 @@
+"""The Ray actors: thin shells around `Worker` and `Coordinator`. They outlive a run, and forget it."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+
+from raysim import usercode
+from raysim.data.blocks import BlockReader
+from raysim.engine.block_store import fetch_blocks
+from raysim.engine.coordinator import Coordinator, Indexes, Step
+from raysim.engine.experiment import Experiment
+from raysim.engine.pool import execute
+from raysim.engine.ray_pool import RayPool, Roster
+from raysim.engine.wire import Packed, carrying_modules_of, pack, unpack
+from raysim.engine.worker import Worker
+from raysim.errors import ConfigError
+from raysim.runs.journal import Journal
+from raysim.runs.ownership import Generation
+from raysim.training.environment import isolated
+from raysim.training.trees import to_device
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """An experiment, packed for a process that may have none of the user's files."""
+
+    key: str
+    experiment: Packed
+    sources: tuple[usercode.Source, ...]
+    search_path: list[str]
+    store: ray.actor.ActorHandle
+    worker_cache_bytes: int
+
+    @classmethod
+    def of(cls, experiment: Experiment, store: ray.actor.ActorHandle, worker_cache_bytes: int) -> "Briefing":
+        config = experiment.config
+        with carrying_modules_of([config.task, config.model.name, config.algorithm.name]):
+            packed = pack(experiment)
+        return cls(experiment.key, packed, experiment.sources, list(sys.path), store, worker_cache_bytes)
+
+    def open(self) -> Experiment:
+        sys.path += [folder for folder in self.search_path if folder not in sys.path]
+        try:
+            usercode.install(self.sources)
+            experiment: Experiment = unpack(self.experiment)
+        except ImportError as error:
+            raise ConfigError(f"the model, task or method cannot be loaded on the cluster: {error}.") from None
+        return experiment
+
+
+class WorkerActor:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._key: str | None = None
+        self._worker: Worker | None = None
+        self._shared: tuple[str | None, Any] = (None, None)
+
+    def prepare(self, key: str, briefings: list[ray.ObjectRef]) -> None:
+        """The briefing comes in a list, so that Ray fetches it only when it is new."""
+        if key != self._key:
+            self.forget()
+            briefing: Briefing = ray.get(briefings[0])
+            experiment = briefing.open()
+            resources = experiment.config.resources
+            if resources.device == "cuda":
+                torch.cuda.set_per_process_memory_fraction(float(resources.gpus_per_worker))
+            blocks = BlockReader(partial(fetch_blocks, briefing.store), briefing.worker_cache_bytes)
+            self._worker, self._key = Worker(experiment, blocks), key
+
+    def run(
+        self,
+        key: str,
+        briefings: list[ray.ObjectRef],
+        shared_key: str,
+        shared: Packed,
+        job: Packed,
+        *parcels: Packed,
+    ) -> tuple[Packed, Packed]:
+        self.prepare(key, briefings)
+        worker = self._worker
+        assert worker is not None
+        with isolated(worker.config.resources, worker.device):
+            if shared_key != self._shared[0]:
+                self._shared = (shared_key, to_device(unpack(shared), worker.device))
+            result, parcel = execute(unpack(job), worker, self._shared[1], [unpack(p) for p in parcels])
+        return pack(result), pack(parcel)
+
+
+class CoordinatorActor:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._run: tuple[Experiment, Coordinator] | None = None
+
+    def start(self, briefing: Briefing, indexes: Indexes, roster: Roster, generation: Generation) -> Step:
+        experiment = briefing.open()
+        with isolated(experiment.config.resources):
+            self._run = (experiment, Coordinator(experiment, indexes, RayPool(roster), Journal(generation)))
+            return self._run[1].start()
+
+    def advance(self) -> Step:
+        assert self._run is not None
+        experiment, coordinator = self._run
+        with isolated(experiment.config.resources):
+            return coordinator.advance()

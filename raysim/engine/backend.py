@@ -1,0 +1,77 @@
+"""Where a run's coordinator and workers live. The backend of `workers: 0` is here too."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+import torch
+
+from raysim.cluster.plan import resolve
+from raysim.config.schema import Config
+from raysim.data.blocks import BlockKey, BlockReader
+from raysim.data.federated import FederatedData
+from raysim.data.layout import Block
+from raysim.engine.coordinator import Coordinator, Indexes, Step
+from raysim.engine.experiment import Experiment
+from raysim.engine.pool import LocalPool, Pool
+from raysim.engine.worker import Worker
+from raysim.runs.journal import Journal
+from raysim.runs.ownership import Generation
+from raysim.training.environment import isolated
+
+
+class Stepper(Protocol):
+    """A coordinator, wherever it runs."""
+
+    def start(self, generation: Generation) -> Step: ...
+
+    def advance(self) -> Step: ...
+
+
+class Backend(Protocol):
+    def resolve(self, config: Config) -> Config:
+        """Fill in the resources, and refuse those that cannot be had."""
+        ...
+
+    def host(self, experiment: Experiment, data: FederatedData) -> AbstractContextManager[Stepper]: ...
+
+
+def indexes_of(data: FederatedData) -> Indexes:
+    return Indexes(
+        data.clients.index,
+        {split: layout.index for split, layout in data.evaluation.items()},
+        {split: layout.index for split, layout in data.personal.items()},
+    )
+
+
+class InProcess:
+    """A coordinator in this process. Between rounds the caller's threads and generators are its own."""
+
+    def __init__(self, experiment: Experiment, data: FederatedData, pool: Pool, device: str) -> None:
+        self._experiment, self._indexes, self._pool = experiment, indexes_of(data), pool
+        self._settings = (experiment.config.resources, torch.device(device))
+
+    def start(self, generation: Generation) -> Step:
+        with isolated(*self._settings):
+            self._coordinator = Coordinator(self._experiment, self._indexes, self._pool, Journal(generation))
+            return self._coordinator.start()
+
+    def advance(self) -> Step:
+        with isolated(*self._settings):
+            return self._coordinator.advance()
+
+
+class LocalBackend:
+    def resolve(self, config: Config) -> Config:
+        return resolve(config, torch.cuda.is_available())
+
+    @contextmanager
+    def host(self, experiment: Experiment, data: FederatedData) -> Iterator[Stepper]:
+        layouts = {layout.index.layout: layout for layout in data.layouts}
+
+        def fetch(keys: list[BlockKey]) -> list[Block]:
+            return [layouts[layout].block(number) for layout, number in keys]
+
+        resources = experiment.config.resources
+        worker = Worker(experiment, BlockReader(fetch, resources.data_memory_mb << 20))
+        yield InProcess(experiment, data, LocalPool(worker), resources.device)

@@ -1,0 +1,26 @@
+"""Who trains in a round, and in which groups. Neither depends on the workers."""
+
+from raysim.config.schema import Config, ResourcesConfig
+from raysim.data.layout import Index
+from raysim.randomness import generator
+
+
+def draw_cohort(config: Config, population: int, round_number: int) -> list[int]:
+    """Uniformly, without replacement, in time that follows the cohort."""
+    size = config.server.cohort_size(population)
+    drawn = generator(config.seed, "cohort", round_number).choice(population, size, replace=False, shuffle=False)
+    return sorted(drawn.tolist())
+
+
+def cut_into_groups(cohort: list[int], index: Index, resources: ResourcesConfig) -> list[list[int]]:
+    """The groups in the order of dispatch, largest first."""
+    sizes = {client: len(index.client_span(client)) for client in cohort}
+    groups: list[list[int]] = []
+    room = 0
+    for client in sorted(cohort, key=lambda client: -sizes[client]):
+        if sizes[client] > room or len(groups[-1]) == resources.group_clients:
+            groups.append([])
+            room = int(resources.group_examples)
+        groups[-1].append(client)
+        room -= sizes[client]
+    return sorted(groups, key=lambda group: -sum(sizes[client] for client in group))

@@ -1,0 +1,189 @@
+"""The server's side of a run: cohorts, aggregation, evaluation and checkpoints. It knows no method by name."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raysim.algorithms.base import Round, ServerUpdate
+from raysim.algorithms.diagnostics import cosine
+from raysim.data.layout import Index
+from raysim.engine.cohorts import cut_into_groups, draw_cohort
+from raysim.engine.evaluation import Values, score_models, score_personal_models
+from raysim.engine.experiment import Experiment
+from raysim.engine.pool import Pool
+from raysim.engine.totals import Totals
+from raysim.engine.training_jobs import Broadcast, Member, TrainGroup, UpdateServer
+from raysim.errors import DivergedError, blaming
+from raysim.randomness import derive_seed
+from raysim.runs import codec
+from raysim.runs.checkpoints import Checkpoint
+from raysim.runs.journal import Journal
+from raysim.runs.metrics import Row, finite
+from raysim.training.environment import CPU, seed_globals
+from raysim.training.trees import map_tensors
+from raysim.training.weights import Weights
+
+
+@dataclass(frozen=True)
+class Indexes:
+    clients: Index
+    evaluation: dict[str, Index]
+    personal: dict[str, Index]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the driver hears after each call."""
+
+    round: int
+    row: Row | None
+    """None where the coordinator has only gone back to a checkpoint."""
+    by_client: dict[str, Values] = field(default_factory=dict)
+    """In the last round, the results by client."""
+    notices: list[str] = field(default_factory=list)
+
+
+class Coordinator:
+    def __init__(self, experiment: Experiment, indexes: Indexes, pool: Pool, journal: Journal) -> None:
+        self._config, self._algorithm = experiment.config, experiment.algorithm
+        self._indexes, self._pool, self._journal = indexes, pool, journal
+        self._client_start = experiment.client_model.weights if experiment.client_model else None
+        initial = experiment.model.weights
+        # A buffer may hold infinities on purpose, as an attention mask does.
+        self._finite_statistics = initial.statistics.isfinite()
+        seed_globals(derive_seed(self._config.seed, "globals", 0, "server"), CPU)
+        self._template = self._algorithm.init_server(initial)
+        self._now = map_tensors(Tensor.clone, Checkpoint(0, initial, self._template, None))
+
+    def start(self) -> Step:
+        """Continue from the newest checkpoint, or record round 0."""
+        checkpoint, problems = self._journal.restore(self._template)
+        if checkpoint is None:
+            return self._close_round({"round": 0, "seconds": 0.0, "cohort": [], "bytes_up": 0, "bytes_down": 0})
+        self._now = checkpoint
+        notices = [f"{problem} Going back to round {checkpoint.round}." for problem in problems]
+        if checkpoint.round < self._config.rounds:
+            return Step(checkpoint.round, None, notices=notices)
+        # A resume can make a round the last that was not evaluated when it ran.
+        measured, by_client = self._evaluate()
+        return Step(checkpoint.round, self._journal.amend_last(measured), by_client, notices)
+
+    def advance(self) -> Step:
+        began = time.perf_counter()
+        number, before = self._now.round + 1, self._now
+        cohort = draw_cohort(self._config, self._indexes.clients.clients, number)
+        diagnose = self._diagnoses(number)
+        totals, parcels = self._train(number, cohort, diagnose)
+        if not math.isfinite(totals.metrics().get("local_loss", 0)):
+            raise _diverged(number, "the clients' training loss")
+
+        aggregate = totals.mean_delta()
+        similarity = cosine(aggregate, before.aggregate) if diagnose and before.aggregate is not None else None
+        gathered = Round(number, cohort, before.weights, aggregate.clone(), totals.weight, totals.sums, {})
+        update = self._update_server(UpdateServer(gathered, before.state), parcels)
+        self._now = Checkpoint(number, self._new_weights(number, update, totals), update.state, aggregate)
+        replies = {client: codec.encode(reply, None, "a reply") for client, reply in update.replies.items()}
+        self._journal.store_for_clients("reply", number, replies)
+
+        is_sent = self._algorithm.traits.federated
+        row: Row = {"round": number, "cohort": cohort}
+        row |= {"bytes_up": totals.bytes_up * is_sent, "bytes_down": totals.bytes_down * is_sent}
+        row |= totals.metrics()
+        row |= {name: value if isinstance(value, int) else float(value) for name, value in update.metrics.items()}
+        if totals.spread:
+            row["gradient_diversity"] = totals.spread.gradient_diversity()
+            row["pairwise_cosine"] = totals.spread.pairwise_cosine()
+            row["consecutive_cosine"] = similarity
+        return self._close_round(row | {"seconds": time.perf_counter() - began})
+
+    def _train(self, number: int, cohort: list[int], diagnose: bool) -> tuple[Totals, list[Any]]:
+        index, stored = self._indexes.clients, self._journal.client_value
+        with blaming(f"in round {number}, on the server"):
+            seed_globals(derive_seed(self._config.seed, "globals", number, "broadcast"), CPU)
+            message = self._algorithm.broadcast(self._now.state)
+        shared = Broadcast(number, None if self._client_start else self._now.weights, message, diagnose)
+        groups = cut_into_groups(cohort, index, self._config.resources)
+        jobs = (
+            TrainGroup([Member(c, index.client_span(c), stored("state", c), stored("reply", c)) for c in group])
+            for group in groups
+        )
+        totals, parcels = Totals.zero(self._client_start or self._now.weights, diagnose), []
+        for outcome in self._pool.map(jobs, len(groups), shared):
+            totals.merge(outcome.result.totals)
+            self._journal.store_for_clients("state", number, outcome.result.states)
+            if outcome.result.has_uploads:
+                parcels.append(outcome.parcel)
+        return totals, parcels
+
+    def _update_server(self, job: UpdateServer, parcels: list[Any]) -> ServerUpdate:
+        if self._algorithm.server_trains:
+            (outcome,) = self._pool.map([job], 1, parcels=parcels)
+            return outcome.result
+        return job.apply(self._algorithm, [self._pool.open(parcel) for parcel in parcels])
+
+    def _new_weights(self, number: int, update: ServerUpdate, totals: Totals) -> Weights:
+        weights, before = update.model, self._now.weights
+        if isinstance(weights, Tensor):
+            weights = (
+                before.with_parameters(weights) if self._client_start else totals.with_mean_buffers(weights, before)
+            )
+        if not (_all_finite(weights.parameters) and _all_finite(weights.statistics[self._finite_statistics])):
+            raise _diverged(number, "a weight")
+        return weights
+
+    def _close_round(self, row: Row) -> Step:
+        config, number = self._config, self._now.round
+        by_client: dict[str, Values] = {}
+        if self._is_due(config.evaluation.every, number):
+            measured, by_client = self._evaluate()
+            row |= measured
+        keeps_snapshot = config.diagnostics.distance and self._diagnoses(number)
+        self._journal.record(row, self._now.weights.parameters if keeps_snapshot else None)
+        if self._is_due(config.checkpoint.every, number):
+            self._journal.checkpoint(self._now, self._template, config.checkpoint.keep)
+        return Step(number, finite(row), by_client)
+
+    def _evaluate(self) -> tuple[Row, dict[str, Values]]:
+        began, now = time.perf_counter(), self._now
+        with blaming(f"in round {now.round}, choosing the models to evaluate"):
+            candidates = self._algorithm.evaluated_models(now.weights, now.state)
+        scores = score_models(self._pool, self._config, now.round, candidates, self._indexes.evaluation)
+        for split, index in self._indexes.personal.items():
+            scores[f"personal_{split}"] = score_personal_models(
+                self._pool,
+                now.round,
+                now.weights,
+                index,
+                lambda client: self._journal.client_value("state", client),
+            )
+        row: Row = {}
+        for prefix, score in scores.items():
+            row |= score.metrics(prefix)
+            if not math.isfinite(row[f"{prefix}_loss"]):
+                raise _diverged(now.round, f"{prefix}_loss")
+        is_last = now.round == self._config.rounds
+        by_client = {name: score.by_client() for name, score in scores.items() if is_last and score.index.clients > 1}
+        return row | {"evaluation_seconds": time.perf_counter() - began}, by_client
+
+    def _diagnoses(self, number: int) -> bool:
+        every = self._config.diagnostics.every
+        # Clients with a model of their own send no update to compare.
+        return bool(every) and not self._client_start and self._is_due(every, number)
+
+    def _is_due(self, every: int, number: int) -> bool:
+        return number in (0, self._config.rounds) or (every > 0 and number % every == 0)
+
+
+def _all_finite(vector: Tensor) -> bool:
+    """The extremes show any NaN or infinity, in one pass and without a mask."""
+    return not vector.numel() or all(map(math.isfinite, torch.aminmax(vector)))
+
+
+def _diverged(number: int, what: str) -> DivergedError:
+    return DivergedError(
+        f"The run diverged in round {number}: {what} is not finite. Try a lower client.lr or server.lr."
+    )

@@ -1,0 +1,114 @@
+"""Everything that the coordinator and the workers need to know, checked before Ray starts."""
+
+import inspect
+import uuid
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from raysim import usercode
+from raysim.algorithms.base import Algorithm, Setup
+from raysim.config.methods import find_method
+from raysim.config.schema import Config
+from raysim.data.federated import FederatedData, prepare
+from raysim.errors import ConfigError, blaming
+from raysim.models.building import build_seeded, tensors_of
+from raysim.models.tasks import find_task
+from raysim.models.zoo import Builder, builder
+from raysim.runs import codec
+from raysim.training.environment import isolated
+from raysim.training.resident import FlatModel
+from raysim.training.weights import Weights
+
+_HOOKS = {
+    "init_server": ("weights",),
+    "init_client": ("weights",),
+    "broadcast": ("state",),
+    "train_client": ("client", "state"),
+    "update_server": ("round", "state"),
+    "personal_model": ("weights", "state"),
+}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model's constructor and its initial values."""
+
+    build: Builder
+    weights: Weights
+    frozen: dict[str, Tensor]
+    """The parameters that do not train. A worker gets them once."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    algorithm: Algorithm
+    model: Blueprint
+    client_model: Blueprint | None
+    """None where the clients train the run's model."""
+    client_bytes: int
+    """The disk that one client's state takes."""
+    sources: tuple[usercode.Source, ...]
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def setup(self) -> Setup:
+        return self.algorithm.setup
+
+    def with_config(self, config: Config) -> "Experiment":
+        self.algorithm.setup = replace(self.setup, config=config)
+        return replace(self, config=config)
+
+
+def prepare_data(config: Config) -> FederatedData:
+    method = find_method(config.algorithm.name)
+    algorithm: type[Algorithm] = method.load()
+    return prepare(
+        config,
+        regression=find_task(config.task).regression,
+        federated=method.traits.federated,
+        personal=algorithm.is_personal(),
+    )
+
+
+def assemble(data: FederatedData) -> Experiment:
+    config, index = data.config, data.clients.index
+    method = find_method(config.algorithm.name)
+    setup = Setup(config, find_task(config.task), data.description, index.clients, index.examples)
+    with isolated(config.resources), blaming(f"while setting up {method.name}"):
+        algorithm: Algorithm = method.load()(method.settings(**config.algorithm.model_extra or {}), setup)
+        _check_hooks(algorithm)
+        name, client_name = algorithm.model_names()
+        model = _blueprint(name, setup)
+        client_model = None if client_name is None else _blueprint(client_name, setup)
+        server_state = algorithm.init_server(model.weights)
+        codec.encode(server_state, server_state, f"{method.name}'s server state")
+        state = algorithm.init_client((client_model or model).weights)
+        size = 0 if state is None else len(codec.encode(state, state, f"{method.name}'s client state"))
+    sources = usercode.sources_of(config.task, config.model.name, config.algorithm.name)
+    return Experiment(config, algorithm, model, client_model, size + algorithm.stored_bytes(), sources)
+
+
+def _blueprint(name: Any, setup: Setup) -> Blueprint:
+    build = builder(name, setup.config.model.norm, setup.data)
+    module = build_seeded(build, setup.config.seed, setup.data)
+    frozen = {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
+    values = {name: value for name, value in tensors_of(module).items() if name in frozen}
+    return Blueprint(build, FlatModel(module).read(), values)
+
+
+def _check_hooks(algorithm: Algorithm) -> None:
+    kind = type(algorithm)
+    for hook, arguments in _HOOKS.items():
+        try:
+            inspect.signature(getattr(algorithm, hook)).bind(*arguments)
+        except TypeError:
+            raise ConfigError(
+                f"algorithm.name: {kind.__name__}.{hook} must take (self, {', '.join(arguments)})."
+            ) from None
+    if kind.init_server is not Algorithm.init_server and kind.update_server is Algorithm.update_server:
+        raise ConfigError(
+            f"algorithm.name: {kind.__name__} has a server state of its own, but lacks the method update_server."
+        )

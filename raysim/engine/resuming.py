@@ -1,0 +1,68 @@
+"""What may differ between a stored run and its continuation."""
+
+import logging
+
+from raysim import usercode
+from raysim.config import yaml_io
+from raysim.config.layers import Overrides, as_layer
+from raysim.config.loading import load_config
+from raysim.config.schema import CODE_KEYS, Config
+from raysim.data.federated import FederatedData
+from raysim.engine.experiment import Experiment
+from raysim.engine.results import code_digests, library_versions
+from raysim.errors import ConfigError, DataError
+from raysim.runs.checkpoints import Checkpoints
+from raysim.runs.directory import RunDirectory
+
+log = logging.getLogger("raysim")
+
+# None of these changes the model. A moved data source is held to its fingerprint.
+CHANGEABLE = (
+    "rounds",
+    "data.source",
+    "evaluation.every",
+    "diagnostics.every",
+    "diagnostics.distance",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "resources.workers",
+    "resources.data_memory_mb",
+)
+
+
+def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
+    config = load_config(directory.config_file, overrides)
+    before = as_layer(yaml_io.read_mapping(directory.config_file), directory.path)
+    for key, value in as_layer(config.to_dict(), directory.path).items():
+        if key in before and value != before[key] and not _may_change(key, before[key], value):
+            raise ConfigError(
+                f"{key}: a resumed run keeps its value, {before[key]!r}. Start a new run to change it. "
+                f"A resume may change: {', '.join(CHANGEABLE)}."
+            )
+    reached = max(Checkpoints(directory.checkpoints).rounds(), default=0)
+    if config.rounds < reached:
+        raise ConfigError(f"rounds: {config.rounds} is below round {reached}, which this run has reached.")
+    return config
+
+
+def _may_change(key: str, before: object, after: object) -> bool:
+    if key in CODE_KEYS:  # the user's code may have moved, or be given again from Python
+        return usercode.names_code(str(before)) and usercode.names_code(str(after))
+    if key == "resources.gpus_per_worker":
+        return bool(before and after) and after != "auto"
+    return key in CHANGEABLE
+
+
+def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: FederatedData) -> None:
+    record = directory.record()
+    if record["data_fingerprint"] != data.clients.data.fingerprint:
+        raise DataError(f"data.source: {data.config.data.source} is not the data that this run began on.")
+    if record["parameters"] != (count := len(experiment.model.weights.parameters)):
+        raise ConfigError(f"model.name: the model has {count:,} parameters, and the run's {record['parameters']:,}.")
+    changed = [name for name, version in library_versions().items() if record["versions"].get(name) != version]
+    changed += [path for path, digest in code_digests(experiment).items() if digest not in record["code"].values()]
+    if changed:
+        log.warning(
+            "Changed since this run began: %s. Its bits may differ from an uninterrupted run's.",
+            ", ".join(changed),
+        )

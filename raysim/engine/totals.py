@@ -1,0 +1,84 @@
+"""A sum of client updates. Workers add clients to one; the coordinator adds up those of the groups."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raysim.algorithms.base import ClientUpdate
+from raysim.algorithms.diagnostics import Spread
+from raysim.training.client import Client
+from raysim.training.weights import Weights
+
+
+@dataclass
+class Totals:
+    delta: Tensor
+    statistics: Tensor
+    """In float64, so that a buffer which no client changes comes back exactly."""
+    counters: Tensor
+    spread: Spread | None
+    weight: float = 0.0
+    buffer_weight: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    sums: dict[str, Any] = field(default_factory=dict)
+    metric_sums: dict[str, Any] = field(default_factory=dict)
+    metric_weights: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def zero(cls, like: Weights, diagnose: bool) -> "Totals":
+        return cls(
+            torch.zeros_like(like.parameters),
+            torch.zeros_like(like.statistics, dtype=torch.float64),
+            torch.full_like(like.counters, torch.iinfo(torch.int64).min),
+            Spread.like(like.parameters) if diagnose else None,
+        )
+
+    def include(self, client: Client, update: ClientUpdate) -> None:
+        trained = update.trained
+        weight = client.mean_weight if update.weight is None else float(update.weight)
+        self.delta.add_(trained.delta, alpha=weight * update.scale)
+        self.weight += weight
+        self.statistics.add_(trained.weights.statistics, alpha=client.mean_weight)
+        self.buffer_weight += client.mean_weight
+        self.counters = torch.maximum(self.counters, trained.weights.counters)
+        if self.spread:
+            self.spread.include(trained.delta)
+        _add(self.sums, update.sums)
+        _add(self.metric_sums, {"local_loss": trained.loss * client.examples})
+        _add(self.metric_sums, {name: float(value) for name, value in update.metrics.items()})
+        self.metric_weights.update({"local_loss": client.examples, **dict.fromkeys(update.metrics, 1)})
+
+    def merge(self, other: "Totals") -> None:
+        self.delta += other.delta
+        self.weight += other.weight
+        self.statistics += other.statistics
+        self.buffer_weight += other.buffer_weight
+        self.counters = torch.maximum(self.counters, other.counters)
+        if self.spread and other.spread:
+            self.spread.merge(other.spread)
+        self.bytes_up += other.bytes_up
+        self.bytes_down += other.bytes_down
+        _add(self.sums, other.sums)
+        _add(self.metric_sums, other.metric_sums)
+        self.metric_weights.update(other.metric_weights)
+
+    def mean_delta(self) -> Tensor:
+        return self.delta / (self.weight or 1)
+
+    def with_mean_buffers(self, parameters: Tensor, like: Weights) -> Weights:
+        if not self.buffer_weight:
+            return like.with_parameters(parameters)
+        return Weights(parameters, (self.statistics / self.buffer_weight).to(like.statistics.dtype), self.counters)
+
+    def metrics(self) -> dict[str, float]:
+        return {name: total / self.metric_weights[name] for name, total in self.metric_sums.items()}
+
+
+def _add(sums: dict[str, Any], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        sums[name] = sums.get(name, 0) + value

@@ -1,0 +1,142 @@
+"""The jobs of a round: training a group of clients, and the server's step where that needs a worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from raysim.algorithms.base import Algorithm, ClientUpdate, Round, ServerUpdate
+from raysim.data.layout import Span
+from raysim.engine.totals import Totals
+from raysim.engine.worker import Worker
+from raysim.errors import ConfigError, blaming
+from raysim.randomness import derive_seed
+from raysim.runs import codec
+from raysim.training.client import Client, Trained
+from raysim.training.environment import CPU, seed_globals
+from raysim.training.trees import leaves, map_tensors, nbytes, to_device
+from raysim.training.weights import Weights
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    round: int
+    weights: Weights | None
+    """None where the clients have a model of their own."""
+    message: Any
+    diagnose: bool
+
+
+@dataclass(frozen=True)
+class Member:
+    """One client of a group, with its stored state and reply as bytes."""
+
+    id: int
+    span: Span
+    state: np.ndarray | None
+    reply: np.ndarray | None = None
+
+    def open_state(self, worker: Worker, weights: Weights) -> tuple[Any, Any]:
+        """The client's state, and the initial state that is the template for storing it."""
+        template = worker.algorithm.init_client(weights)
+        if self.state is None:
+            # A copy, since the initial state may be the very tensors that the server sent.
+            return map_tensors(Tensor.clone, template), template
+        return to_device(codec.decode(self.state.tobytes(), template), worker.device), template
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    totals: Totals
+    states: dict[int, np.ndarray]
+    has_uploads: bool
+
+
+@dataclass(frozen=True)
+class TrainGroup:
+    members: list[Member]
+
+    def __str__(self) -> str:
+        return f"training client{'s' * (len(self.members) > 1)} {', '.join(str(m.id) for m in self.members)}"
+
+    def run(self, worker: Worker, shared: Broadcast, parcels: Sequence[Any]) -> tuple[GroupResult, dict[int, Any]]:
+        weights = shared.weights or worker.client_start
+        assert weights is not None
+        totals = Totals.zero(weights, shared.diagnose)
+        states, uploads = {}, {}
+        for member in self.members:
+            data = worker.blocks.examples(member.span)
+            with blaming(f"in round {shared.round}, on client {member.id}"):
+                seed_globals(derive_seed(worker.config.seed, "globals", shared.round, member.id), worker.device)
+                reply = None if member.reply is None else codec.decode(member.reply.tobytes(), None)
+                client = Client(
+                    worker.client_model,
+                    data,
+                    member.id,
+                    shared.round,
+                    weights,
+                    shared.message,
+                    to_device(reply, worker.device),
+                )
+                state, template = member.open_state(worker, weights)
+                update = _train(worker.algorithm, client, state)
+                totals.include(client, update)
+                _count_traffic(totals, update, shared, reply)
+                if (state := state if update.state is None else update.state) is not None:
+                    name = f"{type(worker.algorithm).__name__}'s client state"
+                    states[member.id] = np.frombuffer(codec.encode(state, template, name), np.uint8)
+                if update.upload is not None:
+                    uploads[member.id] = update.upload
+        return GroupResult(totals, states, bool(uploads)), uploads
+
+
+def _train(algorithm: Algorithm, client: Client, state: Any) -> ClientUpdate:
+    name = type(algorithm).__name__
+    sent = [leaf for leaf in leaves((client.weights, client.message)) if isinstance(leaf, Tensor)]
+    versions = [tensor._version for tensor in sent]
+    update = algorithm.train_client(client, state)
+    if versions != [tensor._version for tensor in sent]:
+        raise ConfigError(
+            f"{name}.train_client changed client.weights or client.message in place. Other clients share them."
+        )
+    if not (isinstance(update, ClientUpdate) and isinstance(update.trained, Trained)):
+        raise ConfigError(f"{name}.train_client must return raysim.ClientUpdate(client.train(), ...).")
+    return update
+
+
+def _count_traffic(totals: Totals, update: ClientUpdate, shared: Broadcast, reply: Any) -> None:
+    totals.bytes_down += nbytes((shared.weights, shared.message, reply))
+    # An update is as large as the model that it updates.
+    sent = nbytes((shared.weights, update.sums, update.upload))
+    totals.bytes_up += sent if update.bytes_up is None else update.bytes_up
+
+
+@dataclass(frozen=True)
+class UpdateServer:
+    round: Round
+    state: Any
+
+    def __str__(self) -> str:
+        return "the server's update"
+
+    def run(self, worker: Worker, shared: None, parcels: Sequence[Any]) -> tuple[ServerUpdate, None]:
+        on_device, state = to_device((self.round, self.state), worker.device)
+        job = UpdateServer(replace(on_device, model=worker.run_model.model), state)
+        return job.apply(worker.algorithm, parcels), None
+
+    def apply(self, algorithm: Algorithm, parcels: Sequence[dict[int, Any]]) -> ServerUpdate:
+        number, name = self.round.number, type(algorithm).__name__
+        uploads = {client: upload for parcel in parcels for client, upload in parcel.items()}
+        device = self.round.model.device if self.round.model else CPU
+        with blaming(f"in round {number}, on the server"):
+            seed_globals(derive_seed(algorithm.setup.config.seed, "globals", number, "server"), device)
+            update = algorithm.update_server(replace(self.round, uploads=dict(sorted(uploads.items()))), self.state)
+        if not (isinstance(update, ServerUpdate) and isinstance(update.model, Tensor | Weights)):
+            raise ConfigError(f"{name}.update_server must return raysim.ServerUpdate(parameters, ...).")
+        new = update.model.parameters if isinstance(update.model, Weights) else update.model
+        old = self.round.weights.parameters
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ConfigError(f"{name}.update_server must return {len(old)} parameters as one vector of {old.dtype}.")
+        return replace(update, state=self.state) if update.state is None else update

@@ -1,0 +1,31 @@
+"""What a worker holds for a run. All of it can be rebuilt from the experiment."""
+
+import torch
+
+from raysim.data.blocks import BlockReader
+from raysim.engine.experiment import Blueprint, Experiment
+from raysim.models.building import build_seeded
+from raysim.training.batches import Preprocessor
+from raysim.training.client import Equipment
+from raysim.training.resident import Resident
+from raysim.training.trees import to_device
+
+
+class Worker:
+    def __init__(self, experiment: Experiment, blocks: BlockReader) -> None:
+        self.config = experiment.config
+        self.algorithm = experiment.algorithm
+        self.blocks = blocks
+        self.device = torch.device(self.config.resources.device)
+        self.run_model = self._equip(experiment.model)
+        own = experiment.client_model
+        self.client_model = self._equip(own) if own else self.run_model
+        self.client_start = to_device(own.weights, self.device) if own else None
+        """The clients' initial weights, where they have a model of their own."""
+
+    def _equip(self, blueprint: Blueprint) -> Equipment:
+        setup = self.algorithm.setup
+        module = build_seeded(blueprint.build, self.config.seed, setup.data)
+        module.load_state_dict(blueprint.frozen, strict=False)
+        model = Resident(module, self.device)
+        return Equipment(self.config, setup.task, model, Preprocessor(setup.data, self.device, model.flat.dtype))

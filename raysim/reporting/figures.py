@@ -1,0 +1,63 @@
+"""The look of raysim's figures, and their way into files and pages."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "grid.color": "#e6e6e6",
+    "font.size": 9.5,
+    "legend.frameon": False,
+    "text.parse_math": False,  # a class named $x$ stays text
+    "axes.formatter.use_mathtext": False,
+    "svg.hashsalt": "raysim",
+    "pdf.fonttype": 42,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw and save inside this block."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        yield
+
+
+def new_axes(title: str, width: float = 5.2, height: float = 3.2) -> tuple[Figure, Axes]:
+    figure = Figure((width, height), layout="constrained")
+    axes = figure.add_subplot()
+    axes.set_title(title)
+    return figure, axes
+
+
+def by_round(axes: Axes, metric: str) -> None:
+    axes.set_xlabel("round")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    if "accuracy" in metric:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def encoded(figure: Figure, file_format: str) -> bytes:
+    buffer = io.BytesIO()
+    dates: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+    figure.savefig(buffer, format=file_format, dpi=130, metadata=dates.get(file_format))
+    return buffer.getvalue()
+
+
+def as_data_url(figure: Figure, file_format: str = "svg") -> str:
+    kind = "svg+xml" if file_format == "svg" else file_format
+    return f"data:image/{kind};base64,{base64.b64encode(encoded(figure, file_format)).decode()}"

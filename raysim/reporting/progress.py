@@ -1,0 +1,85 @@
+"""Progress and notices on stderr: a live bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from raysim.runs.metrics import Row
+
+QUIET_SECONDS = 30
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a live bar redirects stderr to keep its place.
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def showing_notices(enabled: bool) -> Iterator[None]:
+    """Show raysim's information too, and not only its warnings, unless the caller has set up logging."""
+    logger, handler = logging.getLogger("raysim"), _Notices()
+    if not enabled or logger.hasHandlers():
+        yield
+        return
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def headline(row: Row) -> str:
+    """The test metrics of an evaluated round, in words."""
+    parts = [f"test accuracy {row['test_accuracy']:.2%}"] if row.get("test_accuracy") is not None else []
+    parts.append(f"test loss {row['test_loss']:.4g}")
+    for key, name in (
+        ("client_test_accuracy", "client networks"),
+        ("personal_test_accuracy", "personal models"),
+    ):
+        if row.get(key) is not None:
+            parts.append(f"{name} {row[key]:.2%}")
+    return ", ".join(parts)
+
+
+class RoundProgress:
+    def __init__(self, rounds: int, enabled: bool) -> None:
+        console = Console(stderr=True)
+        self._rounds, self._last_line = rounds, time.monotonic()
+        self._prints_lines = enabled and not (console.is_terminal or console.is_jupyter)
+        self._bar = Progress(
+            TextColumn("round"),
+            MofNCompleteColumn(),
+            BarColumn(20),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=self._prints_lines or not enabled,
+        )
+        self._task = self._bar.add_task("starting", total=rounds)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, round_number: int, row: Row | None) -> None:
+        text = "resumed" if row is None else headline(row) if "test_loss" in row else None
+        self._bar.update(self._task, completed=round_number, description=text)
+        if self._prints_lines and (text or time.monotonic() - self._last_line > QUIET_SECONDS):
+            print(f"round {round_number}/{self._rounds}  {text or ''}".rstrip(), file=sys.stderr, flush=True)
+            self._last_line = time.monotonic()

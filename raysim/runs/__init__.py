@@ -1,0 +1,1 @@
+"""The run directory: metrics, checkpoints and client state."""

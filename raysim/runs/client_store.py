@@ -1,0 +1,86 @@
+"""What is kept for each client between rounds, on disk.
+
+Each value is one file, named by kind, client and the round that wrote it, and is never changed. A
+checkpoint therefore only has to flush the new files, and going back to one only to delete later ones.
+"""
+
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Literal
+
+from raysim.errors import DataError
+
+Kind = Literal["state", "reply"]
+Key = tuple[str, int]
+
+_NAME = re.compile(r"(state|reply)-(\d+)-round-(\d+)\.safetensors")
+
+
+class ClientStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._latest: dict[Key, tuple[int, int]] = {}  # the round, and the file's size
+        self._unsaved: dict[Key, Path | None] = {}  # changed since the checkpoint, with the file it needs
+        self._checksum = 0
+
+    @property
+    def checksum(self) -> int:
+        """Depends on the name and size of every current file, so that a lost or cut one is noticed."""
+        return self._checksum
+
+    def read(self, kind: Kind, client: int) -> bytes | None:
+        if (kind, client) not in self._latest:
+            return None
+        path = self._path((kind, client))
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            raise DataError(f"{path} has disappeared.") from None
+
+    def write(self, kind: Kind, client: int, round_number: int, content: bytes) -> None:
+        key = (kind, client)
+        previous = self._path(key) if key in self._latest else None
+        if previous and key in self._unsaved:
+            previous.unlink()
+        self._unsaved.setdefault(key, previous)
+        self._note(key, round_number, len(content))
+        self._folder.mkdir(exist_ok=True)
+        self._path(key).write_bytes(content)
+
+    def sync(self) -> None:
+        """Call before writing a checkpoint."""
+        for key in self._unsaved:
+            with self._path(key).open("ab") as file:
+                os.fsync(file.fileno())
+
+    def drop_replaced(self) -> None:
+        """Call after writing a checkpoint."""
+        for replaced in filter(None, self._unsaved.values()):
+            replaced.unlink()
+        self._unsaved.clear()
+
+    def open_at(self, round_number: int) -> None:
+        """See the store as it was after that round. No file is touched."""
+        self._latest, self._unsaved, self._checksum = {}, {}, 0
+        for written, key, path in sorted(self._files()):
+            if written <= round_number:
+                self._note(key, written, path.stat().st_size)
+
+    def drop_unseen(self) -> None:
+        for _, key, path in self._files():
+            if key not in self._latest or path != self._path(key):
+                path.unlink()
+
+    def _files(self) -> list[tuple[int, Key, Path]]:
+        matches = ((_NAME.fullmatch(path.name), path) for path in self._folder.glob("*"))
+        return [(int(match[3]), (match[1], int(match[2])), path) for match, path in matches if match]
+
+    def _note(self, key: Key, round_number: int, size: int) -> None:
+        for entry in filter(None, (self._latest.get(key), (round_number, size))):
+            self._checksum ^= zlib.crc32(repr((key, entry)).encode())
+        self._latest[key] = (round_number, size)
+
+    def _path(self, key: Key) -> Path:
+        return self._folder / f"{key[0]}-{key[1]}-round-{self._latest[key][0]}.safetensors"

@@ -1,0 +1,81 @@
+"""The coordinator's writes to a run directory, in an order that survives a crash at any point."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from raysim.errors import DataError
+from raysim.runs.checkpoints import Checkpoint, Checkpoints
+from raysim.runs.client_store import ClientStore, Kind
+from raysim.runs.directory import RunDirectory
+from raysim.runs.metrics import Row
+from raysim.runs.ownership import Generation
+
+
+class Journal:
+    def __init__(self, generation: Generation) -> None:
+        directory = RunDirectory(generation.folder)
+        self._writing = generation.writing
+        self._metrics = directory.metrics
+        self._checkpoints = Checkpoints(directory.checkpoints)
+        self._clients = ClientStore(directory.client_state)
+
+    def restore(self, template: Any) -> tuple[Checkpoint | None, list[str]]:
+        """Go back to the newest whole checkpoint. Also returns what was wrong with any newer ones."""
+        problems: list[str] = []
+        with self._writing():
+            checkpoint = self._newest_whole(template, problems)
+            if problems and not checkpoint:
+                raise DataError(f"no checkpoint can be resumed: {' '.join(problems)}")
+            reached = checkpoint.round if checkpoint else -1
+            self._clients.drop_unseen()
+            self._checkpoints.drop_after(reached)
+            self._metrics.keep_first(reached + 1)
+        return checkpoint, problems
+
+    def client_value(self, kind: Kind, client: int) -> np.ndarray | None:
+        content = self._clients.read(kind, client)
+        return None if content is None else np.frombuffer(content, np.uint8)
+
+    def store_for_clients(self, kind: Kind, round_number: int, values: dict[int, Any]) -> None:
+        if values:
+            with self._writing():
+                for client, content in values.items():
+                    self._clients.write(kind, client, round_number, content)
+
+    def record(self, row: Row, snapshot: Tensor | None) -> None:
+        with self._writing():
+            if snapshot is not None:
+                self._checkpoints.save_snapshot(row["round"], snapshot)
+            self._metrics.append(row)
+
+    def amend_last(self, changes: Row) -> Row:
+        with self._writing():
+            *rows, last = self._metrics.read()
+            self._metrics.rewrite([*rows, last | changes])
+        return last | changes
+
+    def checkpoint(self, checkpoint: Checkpoint, template: Any, keep: int | str) -> None:
+        with self._writing():
+            self._metrics.sync()
+            self._clients.sync()
+            self._checkpoints.save(checkpoint, template, self._clients.checksum)
+            self._clients.drop_replaced()
+            if isinstance(keep, int):
+                self._checkpoints.keep_newest(keep)
+
+    def _newest_whole(self, template: Any, problems: list[str]) -> Checkpoint | None:
+        recorded = self._metrics.count()
+        for round_number in reversed(self._checkpoints.rounds()):
+            try:
+                checkpoint = self._checkpoints.load(round_number, template)
+                self._clients.open_at(round_number)
+                if self._clients.checksum != self._checkpoints.clients_checksum(round_number):
+                    raise DataError(f"Client state of round {round_number} is missing from {self._checkpoints.folder}.")
+                if recorded <= round_number:
+                    raise DataError(f"{self._metrics.path} ends before round {round_number}.")
+                return checkpoint
+            except DataError as problem:
+                problems.append(str(problem))
+        return None

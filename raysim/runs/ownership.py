@@ -1,0 +1,61 @@
+"""Who may write to a directory: one driver, and of its coordinators only the newest."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from raysim.errors import ConfigError, RaysimError
+
+DRIVER_LOCK, WRITER_LOCK, GENERATION = ".driver.lock", ".writer.lock", ".generation"
+
+
+@contextmanager
+def driving(folder: Path) -> Iterator[None]:
+    """The lock ends with its process, so a killed run can be resumed at once."""
+    lock = FileLock(folder / DRIVER_LOCK)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        raise ConfigError(f"{folder} is in use by another raysim process.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_driven(folder: Path) -> bool:
+    try:
+        with FileLock(folder / DRIVER_LOCK, timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # a read-only folder
+        return False
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A coordinator's right to write. It ends when the next generation begins."""
+
+    folder: Path
+    token: str
+
+    @classmethod
+    def begin(cls, folder: Path) -> "Generation":
+        token = uuid.uuid4().hex
+        path = folder / GENERATION
+        # Overwriting in place needs no free space.
+        with FileLock(folder / WRITER_LOCK), path.open("r+" if path.exists() else "w") as file:
+            file.write(token)
+        return cls(folder, token)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with FileLock(self.folder / WRITER_LOCK):
+            if (self.folder / GENERATION).read_text() != self.token:
+                raise RaysimError(f"a newer coordinator has taken over {self.folder}.")
+            yield

@@ -1,0 +1,129 @@
+"""A stored run, opened for reading."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raysim.config import yaml_io
+from raysim.config.layers import Overrides
+from raysim.config.loading import load_config
+from raysim.config.schema import Config
+from raysim.errors import ConfigError, DataError
+from raysim.runs.directory import PathLike, RunDirectory
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import Tensor, nn
+
+    from raysim.data.description import Description
+
+
+class Run:
+    """Reading metrics or settings runs none of the user's code. `config` and `model()` load what it names."""
+
+    def __init__(self, path: PathLike, overrides: Overrides = None, config: Config | None = None) -> None:
+        self.directory = RunDirectory(path)
+        self.directory.record()
+        self._overrides, self._config = overrides, config
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r}, status={self.status!r})"
+
+    @property
+    def path(self) -> Path:
+        return self.directory.path
+
+    @property
+    def status(self) -> str:
+        """running, finished, interrupted, diverged or failed."""
+        return self.directory.status()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """`run.json`."""
+        return self.directory.record()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`config.yaml` as plain values."""
+        return yaml_io.read_mapping(self.directory.config_file)
+
+    @cached_property
+    def config(self) -> Config:
+        return self._config or load_config(self.directory.config_file, self._overrides)
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """One row a round, from round 0. What a round did not measure is NaN."""
+        import pandas as pd
+
+        return pd.DataFrame(self.directory.metrics.read())
+
+    @property
+    def final(self) -> dict[str, Any]:
+        """The metrics of the last evaluated round."""
+        return next((row for row in reversed(self.directory.metrics.read()) if "test_loss" in row), {})
+
+    @property
+    def client_results(self) -> "pd.DataFrame":
+        """The last round's results by client: of the clients' own models, or else on the test clients."""
+        import pandas as pd
+
+        for name in ("personal_clients.csv", "test_clients.csv"):
+            if (self.path / name).exists():
+                return pd.read_csv(self.path / name, keep_default_na=False, na_values=[""])
+        raise DataError(f"{self.path} has no results by client. They need test clients or a personalised method.")
+
+    @property
+    def partition(self) -> dict[str, Any]:
+        return dict(json.loads(self.directory.partition_file.read_bytes()))
+
+    @cached_property
+    def data(self) -> "Description":
+        """The input shape, the classes and the normalisation."""
+        from raysim.data.description import Description
+
+        stored = self.record["data"]
+        return Description(**stored | {"input_shape": tuple(stored["input_shape"])})
+
+    def preprocess(self, raw: Any) -> "Tensor":
+        """Turn a batch of raw pixels [N, C, H, W] or vectors into the model's inputs."""
+        import torch
+
+        from raysim.training.batches import Preprocessor
+
+        return Preprocessor(self.data, torch.device("cpu"), torch.float32).normalize(torch.as_tensor(raw))
+
+    def model(self, round: int | None = None) -> "nn.Module":
+        """The final model on the CPU, in eval mode; or the one at a kept checkpoint.
+
+        A run that has not finished gives its newest checkpoint.
+        """
+        import safetensors.torch
+
+        from raysim.models.building import build_seeded
+        from raysim.models.zoo import builder
+        from raysim.runs.checkpoints import Checkpoints
+        from raysim.training.resident import FlatModel
+
+        name = self.record["model"] or self.config.model.name
+        module = build_seeded(
+            builder(name, self.settings["model"].get("norm", "batch"), self.data),
+            self.settings["seed"],
+            self.data,
+        )
+        if round is None and self.status == "finished":
+            try:
+                module.load_state_dict(safetensors.torch.load(self.directory.model_file.read_bytes()))
+            except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+                raise DataError(f"cannot load {self.directory.model_file}: {error}") from None
+            return module.eval()
+        checkpoints = Checkpoints(self.directory.checkpoints)
+        kept = checkpoints.rounds()
+        if not kept or round not in (None, *kept):
+            raise ConfigError(f"{self.path} has no such checkpoint. It keeps the rounds {kept}; see checkpoint.keep.")
+        FlatModel(module).load(checkpoints.weights(kept[-1] if round is None else round))
+        for parameter in module.parameters():
+            parameter.data = parameter.data.clone()  # as separate tensors, like any other model's
+        return module.eval()

@@ -1,0 +1,58 @@
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raysim import ClientUpdate, Trained, Weights, load_config
+from raysim.cluster.plan import resolve
+from raysim.config.schema import ResourcesConfig
+from raysim.data.layout import Index
+from raysim.engine.cohorts import cut_into_groups, draw_cohort
+from raysim.engine.totals import Totals
+from raysim.training.steps import Moments
+
+
+def index_of(sizes):
+    return Index("layout", 1, np.cumsum([0, *sizes]))
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(1, 120), st.integers(1, 8))
+def test_any_grouping_gives_the_weighted_mean(sizes, most_examples, most_clients):
+    resources = ResourcesConfig(group_examples=most_examples, group_clients=most_clients)
+    groups = cut_into_groups(list(range(len(sizes))), index_of(sizes), resources)
+    loads = [sum(sizes[client] for client in group) for group in groups]
+    assert sorted(client for group in groups for client in group) == list(range(len(sizes)))
+    assert loads == sorted(loads, reverse=True)
+    assert all(
+        len(g) <= most_clients and (n <= most_examples or len(g) == 1) for g, n in zip(groups, loads, strict=True)
+    )
+
+    deltas = torch.tensor(np.random.default_rng(0).normal(size=(len(sizes), 5)))
+    constant = torch.tensor([0.1, -torch.inf])
+    like = Weights(deltas[0], constant, torch.tensor([0]))
+    totals = Totals.zero(like, diagnose=False)
+    for group in groups:
+        part = Totals.zero(like, diagnose=False)
+        for i in group:
+            trained = Trained(Weights(deltas[i], constant, torch.tensor([sizes[i]])), deltas[i], 1, 0.0, Moments())
+            part.include(SimpleNamespace(mean_weight=sizes[i], examples=sizes[i]), ClientUpdate(trained))
+        totals.merge(part)
+    merged = totals.with_mean_buffers(totals.mean_delta(), like)
+    np.testing.assert_allclose(merged.parameters, np.average(deltas, axis=0, weights=sizes), atol=1e-12)
+    assert torch.equal(merged.statistics, constant)
+    assert merged.counters.tolist() == [max(sizes)]
+
+
+def test_ten_large_clients_are_ten_groups_on_cpus_and_one_on_gpus():
+    for has_gpus, count in ((False, 10), (True, 1)):
+        resources = resolve(load_config({}), has_gpus).resources
+        assert len(cut_into_groups(list(range(10)), index_of([500] * 10), resources)) == count
+
+
+def test_cohorts_are_uniform_and_without_replacement():
+    config = load_config({"server": {"cohort": 5}})
+    cohorts = [draw_cohort(config, 20, number) for number in range(2000)]
+    assert all(len(set(cohort)) == 5 for cohort in cohorts)
+    assert abs(np.bincount(np.ravel(cohorts)) - 500).max() < 70

@@ -1,0 +1,61 @@
+"""One parameter, two clients with F = (y − e)²/2 for e = 0 and 1, taking 1 and 4 exact steps, from x = 2."""
+
+import pytest
+import torch
+
+import raysim
+from tests.support import write_splits
+
+
+class Point(torch.nn.Module):
+    def __init__(self, input_shape, num_classes):
+        super().__init__()
+        self.x = torch.nn.Parameter(torch.tensor([2.0], dtype=torch.float64))
+
+    def forward(self, inputs):
+        return self.x.expand(len(inputs), 1)
+
+
+class HalfSquare(raysim.Task):
+    regression = True
+
+    def loss(self, outputs, targets):
+        return (outputs - targets).square().sum(dim=1) / 2
+
+
+ADAM = {"server.optimizer": "adam", "server.lr": 0.1}
+REDDI = {"server.beta2": 0.99, "server.eps": 1e-3, "server.bias_correction": False, "server.initial_accumulator": 1e-6}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "first", "second", "limit"),
+    [
+        ({}, 1.728050, 1.516459, 0.774724),
+        ({"client.optimizer": "proximal", "client.mu": 1}, 1.752400, 1.553726, 0.746964),
+        ({"client.optimizer": "nova"}, 1.642531, 1.368163, 0.462293),
+        ({"client.optimizer": "gd", "server.lr": 0.1}, 1.850000, 1.715000, 0.500000),
+        ({"server.optimizer": "momentum"}, 1.728050, 1.271704, 0.774724),
+        (ADAM, 1.900000, 1.800312, 0.774724),
+        (ADAM | REDDI, 1.903609, 1.772888, 0.774724),
+        ({"algorithm.name": "feddyn", "algorithm.alpha": 0.5}, 1.481337, 0.981261, 0.500000),
+        ({"algorithm.name": "scaffold"}, 1.728050, 1.446933, 0.500000),
+    ],
+)
+def test_iterates_and_limit(tmp_path, train, monkeypatch, overrides, first, second, limit):
+    # No config gives two clients of one size these step counts in every round.
+    monkeypatch.setattr("raysim.training.schedule.local_epochs", lambda config, round_number, client: (1, 4)[client])
+    columns = {"x": [[0.0], [0.0]], "label": [0.0, 1.0], "owner": [0, 1]}
+    config = {
+        "rounds": 2,
+        "task": HalfSquare,
+        "data": {"source": write_splits(tmp_path / "data", train=columns, test=columns), "client": "owner"},
+        "model": {"name": Point},
+        "client": {"lr": 0.1},
+        "checkpoint": {"every": 1},
+        "evaluation": {"every": 0},
+        "diagnostics": {"every": 0},
+    }
+    run = train(config, overrides)
+    assert [run.model(number).x.item() for number in (1, 2)] == pytest.approx([first, second], abs=6e-7)
+    settled = train(config, overrides | {"rounds": 300, "checkpoint.every": 0})
+    assert settled.model().x.item() == pytest.approx(limit, abs=1e-6)
