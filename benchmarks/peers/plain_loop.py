@@ -1,0 +1,20 @@
+"""FedAvg as most people first write it: one process, with PyTorch's default threads."""
+
+import time
+
+from workload import from_arguments
+
+work = from_arguments()
+server, local = work.model(), work.model()
+ends = [time.perf_counter()]
+for cohort in work.cohorts:
+    totals, examples = dict.fromkeys(server.state_dict(), 0), 0
+    for client in cohort:
+        local.load_state_dict(server.state_dict())
+        size = work.train(local, client)
+        examples += size
+        for name, value in local.state_dict().items():
+            totals[name] = totals[name] + size * value
+    server.load_state_dict({name: total / examples for name, total in totals.items()})
+    ends.append(time.perf_counter())
+work.report(server, ends)

@@ -1,0 +1,60 @@
+"""The work that speed.py hands to each peer: the model, its first weights, the clients and the cohorts."""
+
+import importlib
+import json
+import sys
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Workload:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        spec = json.loads((self.folder / "workload.json").read_text())
+        self.cohorts: list[list[int]] = spec["cohorts"]
+        self.lr: float = spec["lr"]
+        self.batch_size: int = spec["batch_size"]
+        self.offsets: list[int] = spec["offsets"]
+        self._builder, self._arguments = spec["builder"], spec["arguments"]
+
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        """Already normalised, and mapped so that processes share them."""
+        return [np.load(self.folder / f"{name}.npy", mmap_mode="c") for name in ("inputs", "labels")]
+
+    def model(self) -> nn.Module:
+        module, name = self._builder
+        model = getattr(importlib.import_module(module), name)(**self._arguments)
+        model.load_state_dict(torch.load(self.folder / "initial.pt", weights_only=True))
+        return model
+
+    def client(self, number: int) -> tuple[Tensor, Tensor]:
+        """Its examples, shuffled."""
+        start, stop = self.offsets[number : number + 2]
+        rows = start + np.random.permutation(stop - start)
+        return torch.from_numpy(self._arrays[0][rows]), torch.from_numpy(self._arrays[1][rows])
+
+    def loss(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(model(inputs), labels)
+
+    def train(self, model: nn.Module, number: int) -> int:
+        """One epoch of SGD. Returns the client's weight."""
+        inputs, labels = self.client(number)
+        optimizer = torch.optim.SGD(model.train().parameters(), self.lr)
+        for batch in zip(inputs.split(self.batch_size), labels.split(self.batch_size), strict=True):
+            optimizer.zero_grad()
+            self.loss(model, *batch).backward()
+            optimizer.step()
+        return len(labels)
+
+    def report(self, model: nn.Module, round_ends: list[float]) -> None:
+        torch.save(model.state_dict(), self.folder / "final.pt")
+        (self.folder / "seconds.json").write_text(json.dumps(np.diff(round_ends).tolist()))
+
+
+def from_arguments() -> Workload:
+    return Workload(sys.argv[1])
