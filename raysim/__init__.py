@@ -10,7 +10,9 @@ from raysim.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from raysim.algorithms.base import Algorithm, Candidate, ClientUpdate, Round, ServerUpdate
-    from raysim.api import load, partition, resume, run
+    from raysim.api.running import partition, run
+    from raysim.api.stored import load, report, resume
+    from raysim.api.tuning import plan_study, study, tune
     from raysim.config.base import Settings
     from raysim.config.loading import load_config
     from raysim.config.methods import Traits
@@ -18,14 +20,18 @@ if TYPE_CHECKING:
     from raysim.engine.sessions import session
     from raysim.errors import ConfigError, DataError, DivergedError, RaysimError, TrainingError
     from raysim.models.tasks import Task
+    from raysim.runs.experiments import Search, Study
     from raysim.runs.run import Run
     from raysim.training.batches import Batch
     from raysim.training.client import Client, Trained
     from raysim.training.weights import Weights
+    from raysim.tuning.trainables import trainable
 
 _MODULES = {
     "algorithms.base": ("Algorithm", "Candidate", "ClientUpdate", "Round", "ServerUpdate"),
-    "api": ("load", "partition", "resume", "run"),
+    "api.running": ("partition", "run"),
+    "api.stored": ("load", "report", "resume"),
+    "api.tuning": ("plan_study", "study", "tune"),
     "config.base": ("Settings",),
     "config.loading": ("load_config",),
     "config.methods": ("Traits",),
@@ -33,10 +39,12 @@ _MODULES = {
     "engine.sessions": ("session",),
     "errors": ("ConfigError", "DataError", "DivergedError", "RaysimError", "TrainingError"),
     "models.tasks": ("Task",),
+    "runs.experiments": ("Search", "Study"),
     "runs.run": ("Run",),
     "training.batches": ("Batch",),
     "training.client": ("Client", "Trained"),
     "training.weights": ("Weights",),
+    "tuning.trainables": ("trainable",),
 }
 
 __all__ = [
@@ -52,8 +60,10 @@ __all__ = [
     "RaysimError",
     "Round",
     "Run",
+    "Search",
     "ServerUpdate",
     "Settings",
+    "Study",
     "Task",
     "Trained",
     "TrainingError",
@@ -63,9 +73,14 @@ __all__ = [
     "load",
     "load_config",
     "partition",
+    "plan_study",
+    "report",
     "resume",
     "run",
     "session",
+    "study",
+    "trainable",
+    "tune",
 ]
 
 

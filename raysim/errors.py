@@ -14,6 +14,12 @@ class ConfigError(RaysimError):
     """A setting, a path or a class that the user supplied is wrong."""
 
 
+class InapplicableError(ConfigError):
+    """A key that the chosen method would ignore."""
+
+    key = ""
+
+
 class DataError(ConfigError):
     """A data set or a stored run cannot be read."""
 
@@ -36,6 +42,12 @@ def blaming(where: str) -> Iterator[None]:
     except Exception as error:
         trace = "".join(traceback.format_exception(error)).rstrip()
         raise TrainingError(f"{type(error).__name__} {where}:\n\n{trace}") from error
+
+
+def brief(message: str | None) -> str | None:
+    """A message on one line: of a traceback, where it happened and its last line."""
+    lines = (message or "").splitlines()
+    return message if len(lines) < 2 else f"{lines[0]} {lines[-1]}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

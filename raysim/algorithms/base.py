@@ -6,7 +6,7 @@ state or a client's state, which raysim stores, checkpoints and restores.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -96,6 +96,10 @@ class Candidate:
     is_client_model: bool = False
 
 
+# From a client and its number of steps: the `scale` and the `sums` of its `ClientUpdate`.
+Weighing = Callable[[Client, int], tuple[float, Mapping[str, float]]]
+
+
 class Algorithm(ABC):
     """A federated method. Only `train_client` is required: the rest defaults to FedOpt's server."""
 
@@ -145,6 +149,13 @@ class Algorithm(ABC):
     def model_names(self) -> tuple[Any, Any]:
         """The run's model, and the clients' where that is another one, which is then never sent."""
         return self.setup.config.model.name, None
+
+    def weighing(self) -> Weighing | None:
+        """For a method whose clients only call `Client.train()`, and whose server needs only sums of deltas.
+
+        Its clients can then train together on a fast path, in place of `train_client`.
+        """
+        return None
 
     def stored_bytes(self) -> int:
         """Disk for one client beyond the size of its initial state: replies, and state that grows."""

@@ -3,18 +3,15 @@
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import raysim
 from raysim.cli.arguments import AddressOption, ConfigArgument, OutOption, OverridesArgument, OverwriteOption
 from raysim.errors import ConfigError, RaysimError
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 app = typer.Typer(
     help="A fast, bit-for-bit repeatable federated-learning simulator on Ray.",
@@ -47,22 +44,57 @@ def run(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Train a model."""
-    from raysim.runs.directory import default_out
+    _start(raysim.run, config, overrides, out, address=address, overwrite=overwrite)
 
-    folder = out or default_out(config)
-    with _resumable(folder):
-        _summarize(raysim.run(config, overrides, out=folder, address=address, overwrite=overwrite))
+
+@app.command()
+def tune(
+    search: Annotated[str, typer.Argument(metavar="SEARCH", help="A YAML file or a preset's name.")],
+    overrides: OverridesArgument = None,
+    out: OutOption = None,
+    address: AddressOption = None,
+    overwrite: OverwriteOption = False,
+) -> None:
+    """Search for the best settings."""
+    _start(raysim.tune, search, overrides, out, address=address, overwrite=overwrite)
+
+
+@app.command()
+def study(
+    study: Annotated[str, typer.Argument(metavar="STUDY", help="A YAML file or a preset's name.")],
+    overrides: OverridesArgument = None,
+    out: OutOption = None,
+    address: AddressOption = None,
+    overwrite: OverwriteOption = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and the work, and run nothing.")] = False,
+) -> None:
+    """Tune each cell of a comparison, and run it on several seeds."""
+    if dry_run:
+        from raysim.cli.summaries import print_plan
+
+        print_plan(raysim.plan_study(study, overrides))
+    else:
+        _start(raysim.study, study, overrides, out, address=address, overwrite=overwrite)
 
 
 @app.command()
 def resume(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="The directory of a run.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The directory of a run, a search or a study.")],
     overrides: OverridesArgument = None,
     address: AddressOption = None,
 ) -> None:
-    """Continue from the last checkpoint. rounds=N extends a run."""
-    with _resumable(folder):
-        _summarize(raysim.resume(folder, overrides, address=address))
+    """Continue where it stopped. rounds=N or trials=N extends it."""
+    _finish(lambda: raysim.resume(folder, overrides, address=address), Path(folder))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs or studies, or one search.")],
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="The page. By default comparison.html.")] = None,
+    target: Annotated[float | None, typer.Option(help="Count the rounds to this accuracy, from 0 to 1.")] = None,
+) -> None:
+    """Compare runs on one page, or write one directory's report again."""
+    print(f"Report: {raysim.report(folders, out=out, target=target)}")
 
 
 @app.command()
@@ -81,32 +113,31 @@ def partition(
 
 @app.command()
 def presets() -> None:
-    """List the configs that come with raysim."""
-    from raysim.config.presets import preset_files, summary
+    """List the configs, searches and studies that come with raysim."""
+    from raysim.config.presets import presets_by_command, summary
 
-    files = preset_files()
-    width = max(map(len, files))
-    for name in sorted(files, key=lambda name: "/" in name):
-        print(f"{name:<{width}}  {summary(files[name])}")
-
-
-def _summarize(finished: "raysim.Run") -> None:
-    from raysim.reporting.progress import headline
-
-    final = finished.final
-    print(f"Final, round {final['round']}: {headline(final)}\nReport: {finished.directory.report}")
+    for command, files in presets_by_command().items():
+        print(f"raysim {command}")
+        for name in sorted(files, key=lambda name: "/" in name):
+            print(f"  {name:<38} {summary(files[name])}")
 
 
-@contextmanager
-def _resumable(folder: "str | Path") -> Iterator[None]:
+def _start(function: Callable[..., Any], source: str, overrides: Any, out: str | None, **options: Any) -> None:
+    from raysim.runs.directory import default_out
+
+    folder = Path(out or default_out(source))
+    _finish(lambda: function(source, overrides, out=folder, **options), folder)
+
+
+def _finish(work: Callable[[], Any], folder: Path) -> None:
     try:
-        yield
+        result = work()
     except KeyboardInterrupt:
-        from raysim.runs.directory import RunDirectory
-
-        has_begun = RunDirectory(folder).record_file.exists()
-        hint = f" Continue with: raysim resume {shlex.quote(str(folder))}" if has_begun else ""
+        hint = f" Continue with: raysim resume {shlex.quote(str(folder))}" if any(folder.glob("*.json")) else ""
         raise RaysimError(f"Interrupted.{hint}") from None
+    from raysim.cli.summaries import summarize
+
+    summarize(result)
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ def connected(address: str | None, min_cpus: int = 0) -> Iterator[None]:
 
 def _start_local(min_cpus: int) -> None:
     proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _DEAD_END}
-    with _environment(_LOCAL_ONLY | _DEAD_END):
+    with environment(_LOCAL_ONLY | _DEAD_END):
         import ray
         from ray._private.utils import get_num_cpus
 
@@ -87,7 +87,7 @@ def check_reachable(url: str, key: str) -> None:
 
 
 @contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from raysim.config.schema import Config, ResourcesConfig
 from raysim.errors import ConfigError
 
-_GROUPS = {"cpu": (512, 32), "cuda": (65_536, 1024)}
+# The most examples and clients in a group. Low-rank steps are so quick that small groups would be all messaging.
+_GROUPS = {"plain": (512, 32), "low_rank": (1536, 128), "cuda": (65_536, 1024)}
 
 Node = Mapping[str, float]
 
@@ -30,14 +31,23 @@ class WorkerShape:
 
 
 def resolve(config: Config, has_gpus: bool) -> Config:
-    """Fix all that changes the bits. The number of workers plays no part."""
+    """Fix all that changes the bits, once the path is known. The number of workers plays no part."""
+    config = _with_worker_shape(config, has_gpus)
+    given = config.resources
+    examples, clients = _GROUPS.get("cuda" if given.gpus_per_worker else given.path, _GROUPS["plain"])
+    return _with_defaults(config, group_examples=examples, group_clients=clients)
+
+
+def _with_worker_shape(config: Config, has_gpus: bool) -> Config:
     given = config.resources
     gpus = float(has_gpus) if given.gpus_per_worker == "auto" else given.gpus_per_worker
     if gpus and not has_gpus:
         raise ConfigError(f"resources.gpus_per_worker: {gpus:g} needs a GPU, and none was found.")
-    examples, clients = _GROUPS["cuda" if gpus else "cpu"]
-    defaults = {"gpus_per_worker": gpus, "threads": 1, "group_examples": examples, "group_clients": clients}
-    return config.filled("resources", **{k: v for k, v in defaults.items() if getattr(given, k) == "auto"})
+    return _with_defaults(config, gpus_per_worker=gpus, threads=1)
+
+
+def _with_defaults(config: Config, **defaults: float) -> Config:
+    return config.filled("resources", **{k: v for k, v in defaults.items() if getattr(config.resources, k) == "auto"})
 
 
 def worker_count(resources: ResourcesConfig, nodes: Sequence[Node], useful: int) -> int:
@@ -50,3 +60,10 @@ def worker_count(resources: ResourcesConfig, nodes: Sequence[Node], useful: int)
             f"{room}. Lower resources.workers, resources.threads or resources.gpus_per_worker."
         )
     return wanted
+
+
+def fitted_to(config: Config, nodes: Sequence[Node]) -> Config:
+    """Fix a worker's cores and GPU for a cluster, and refuse what it cannot hold."""
+    config = _with_worker_shape(config, any(node.get("GPU") for node in nodes))
+    worker_count(config.resources, nodes, useful=1)
+    return config

@@ -12,7 +12,7 @@ from raysim.config.schema import CODE_KEYS, SECTIONS, Config
 from raysim.errors import ConfigError
 
 Layer = dict[str, Any]
-ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | list[Any]
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
 MAX_BASES = 16
@@ -21,9 +21,14 @@ _MAIN_KEYS = {"data": "source", "partition": "kind", "model": "name", "algorithm
 
 
 def layers_of(source: ConfigLike, folder: Path, depth: int = 0) -> list[Layer]:
-    """The layers of a config, those of its `base` first. Relative paths start at `folder`."""
+    """The layers of a config, those of its `base` first; a list is one config on another.
+
+    Relative paths start at `folder`.
+    """
     if depth > MAX_BASES:
         raise ConfigError(f"base: more than {MAX_BASES} configs build on each other. Is one its own base?")
+    if isinstance(source, list):
+        return [layer for each in source for layer in layers_of(each, folder, depth + 1)]
     if isinstance(source, Config):
         source = source.model_dump(exclude_unset=True)
     elif isinstance(source, str | os.PathLike):
@@ -59,6 +64,11 @@ def as_layer(values: Mapping[Any, Any], folder: Path) -> Layer:
                 raise ConfigError(f"{key} is set twice.")
             layer[key] = _anchored(key, inner, folder)
     return layer
+
+
+def stored_form(layer: Layer) -> Layer:
+    """A layer fit to be written as YAML."""
+    return {key: usercode.describe(value) if key in CODE_KEYS else value for key, value in layer.items()}
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:

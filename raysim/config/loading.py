@@ -13,7 +13,7 @@ from raysim.config.layers import ConfigLike, Layer, Overrides, as_layer, layers_
 from raysim.config.messages import unknown_key, validated
 from raysim.config.methods import BUILT_IN, Method, find_method
 from raysim.config.schema import Config
-from raysim.errors import ConfigError, suggest
+from raysim.errors import ConfigError, InapplicableError, suggest
 
 log = logging.getLogger("raysim")
 
@@ -38,7 +38,7 @@ def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) 
     for conflict in applicability.conflicts(values, method.traits):
         key = conflict.key
         if key in given and not applicability.is_harmless(key, given[key], method.traits):
-            raise ConfigError(_explain(conflict, values, method))
+            raise _inapplicable(key, _explain(conflict, values, method))
         unused.add(key)
     for cause, keys in dropped.items():
         notify(f"Dropped {', '.join(keys)}: not used with {cause}={_shown(cause, values, method)}.")
@@ -47,6 +47,19 @@ def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) 
     if method.traits.federated and config.partition.clients is not None:
         check_cohort(config, config.partition.clients)
     return config
+
+
+def merge_where_applicable(fixed: Sequence[Layer], optional: Sequence[Layer]) -> tuple[Config, dict[str, ConfigError]]:
+    """Merge quietly, leaving out the keys of `optional` that do not apply. Returns those with the reason."""
+    left_out: dict[str, ConfigError] = {}
+    while True:
+        kept = [{key: value for key, value in layer.items() if key not in left_out} for layer in optional]
+        try:
+            return merge([*fixed, *kept], notify=lambda _: None), left_out
+        except InapplicableError as error:
+            if not any(error.key in layer for layer in kept):
+                raise
+            left_out[error.key] = error
 
 
 def check_cohort(config: Config, population: int) -> None:
@@ -91,9 +104,10 @@ def _check_keys(given: Layer, method: Method) -> None:
         owners = [other.name for other in BUILT_IN.values() if key in _own_keys(other)]
         name = key.removeprefix("algorithm.")
         hint = suggest(name, method.settings.model_fields) or "It has none."
-        raise ConfigError(
+        raise _inapplicable(
+            key,
             f"{key}: {method.name} has no setting {name!r}. "
-            + (f"It belongs to algorithm.name={owners[0]}." if owners else hint)
+            + (f"It belongs to algorithm.name={owners[0]}." if owners else hint),
         )
     for key in given:
         if key not in known:
@@ -114,6 +128,12 @@ def _check_values(values: Layer) -> None:
             raise ConfigError(f"{key}: unknown name {value!r}. {suggest(value, names)} Your own is {own}.")
         if value is None or isinstance(value, int | float | list | dict):
             raise ConfigError(f"{key}: should be a name or {own} (got {value!r:.80}).")
+
+
+def _inapplicable(key: str, message: str) -> InapplicableError:
+    error = InapplicableError(message)
+    error.key = key
+    return error
 
 
 def _explain(conflict: Conflict, values: Layer, method: Method) -> str:

@@ -25,6 +25,8 @@ class Traits:
     """Values that the method has built in. A config may state them, but no others."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults that replace the schema's."""
+    search_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The method's own keys that a search with no `space` covers, on a log scale."""
 
 
 class FedDynSettings(Settings):
@@ -86,12 +88,18 @@ class Method:
 
 
 FEDOPT = Traits(("sgd", "proximal", "nova", "gd", "adam"), SERVER_OPTIMIZERS)
-FEDDYN = Traits(("sgd",), ignores=("server.weighting",), implies={"server.optimizer": "sgd", "server.lr": 1})
+FEDDYN = Traits(
+    ("sgd",),
+    ignores=("server.weighting",),
+    implies={"server.optimizer": "sgd", "server.lr": 1},
+    search_ranges={"algorithm.alpha": (1e-3, 1)},
+)
 SCAFFOLD = Traits(("sgd",), ("sgd",), ignores=("server.weighting",))
 FEDGKT = Traits(
     ignores=("server.weighting", "diagnostics.every", "diagnostics.distance"),
     implies={"model.name": "resnet8"},
     defaults={"model.name": "resnet8", "client.lr": 0.05, "client.momentum": 0.9},
+    search_ranges={"algorithm.server_lr": (1e-3, 1e-1)},
 )
 CENTRALIZED = Traits(federated=False, ignores=("client.steps",), defaults={"evaluation.every": 1})
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from raysim.config import yaml_io
 from raysim.errors import ConfigError, suggest
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -13,6 +14,12 @@ def preset_files(folder: str = "configs") -> dict[str, Path]:
     in_wheel = _PACKAGE / "presets" / folder
     root = in_wheel if in_wheel.is_dir() else _PACKAGE.parent / folder
     return {path.relative_to(root).with_suffix("").as_posix(): path for path in sorted(root.rglob("*.yaml"))}
+
+
+def presets_by_command() -> dict[str, dict[str, Path]]:
+    tuning = preset_files("tune")
+    studies = {name: path for name, path in tuning.items() if "axes" in yaml_io.read_mapping(path)}
+    return {"run": preset_files(), "tune": {n: p for n, p in tuning.items() if n not in studies}, "study": studies}
 
 
 def summary(path: Path) -> str:

@@ -198,10 +198,12 @@ class ResourcesConfig(Settings):
     """A GPU or a share of one; 0 trains on CPUs. `auto` is 1 where there are GPUs."""
     threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
     """PyTorch threads a process. `auto` is 1. Changes the bits."""
+    path: Literal["auto", "plain", "low_rank"] = "auto"
+    """How local steps run. `plain` forces the reference path; the others use `low_rank` where it suits."""
     group_examples: Count | Literal["auto"] = "auto"
-    """The most examples in a group of several clients. `auto` is 512, or 65,536 on GPUs. Changes the bits."""
+    """The most examples in a group of clients. `auto`: 512, 1,536 on `low_rank`, 65,536 on GPUs. Changes the bits."""
     group_clients: Count | Literal["auto"] = "auto"
-    """The most clients in a group. `auto` is 32, or 1,024 on GPUs. Changes the bits."""
+    """The most clients in a group. `auto`: 32, 128 on `low_rank`, 1,024 on GPUs. Changes the bits."""
     deterministic: bool = False
     """Use only deterministic kernels, which GPUs need for repeatable bits."""
     data_memory_mb: Count = 2048

@@ -1,7 +1,7 @@
 """From a config to clients: read, hold out, limit and partition."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,11 @@ class FederatedData:
     @property
     def layouts(self) -> list[Layout]:
         return [self.clients, *self.evaluation.values(), *self.personal.values()]
+
+    def evaluated_on(self, split: str) -> "FederatedData":
+        """Without the other held-out splits."""
+        personal = {name: layout for name, layout in self.personal.items() if name == split}
+        return replace(self, evaluation={split: self.evaluation[split]}, personal=personal)
 
 
 def prepare(config: Config, *, regression: bool, federated: bool = True, personal: bool = False) -> FederatedData:

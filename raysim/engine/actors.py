@@ -93,20 +93,22 @@ class WorkerActor:
 
 
 class CoordinatorActor:
-    def __init__(self) -> None:
-        self.forget()
+    """It holds several runs at once only for a trial that is the mean of several seeds."""
 
-    def forget(self) -> None:
-        self._run: tuple[Experiment, Coordinator] | None = None
+    def __init__(self) -> None:
+        self._runs: dict[str, tuple[Experiment, Coordinator]] = {}
+
+    def forget(self, key: str) -> None:
+        self._runs.pop(key, None)
 
     def start(self, briefing: Briefing, indexes: Indexes, roster: Roster, generation: Generation) -> Step:
         experiment = briefing.open()
         with isolated(experiment.config.resources):
-            self._run = (experiment, Coordinator(experiment, indexes, RayPool(roster), Journal(generation)))
-            return self._run[1].start()
+            coordinator = Coordinator(experiment, indexes, RayPool(roster), Journal(generation))
+            self._runs[briefing.key] = (experiment, coordinator)
+            return coordinator.start()
 
-    def advance(self) -> Step:
-        assert self._run is not None
-        experiment, coordinator = self._run
+    def advance(self, key: str) -> Step:
+        experiment, coordinator = self._runs[key]
         with isolated(experiment.config.resources):
             return coordinator.advance()

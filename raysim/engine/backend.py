@@ -47,9 +47,9 @@ def indexes_of(data: FederatedData) -> Indexes:
 class InProcess:
     """A coordinator in this process. Between rounds the caller's threads and generators are its own."""
 
-    def __init__(self, experiment: Experiment, data: FederatedData, pool: Pool, device: str) -> None:
+    def __init__(self, experiment: Experiment, data: FederatedData, pool: Pool) -> None:
         self._experiment, self._indexes, self._pool = experiment, indexes_of(data), pool
-        self._settings = (experiment.config.resources, torch.device(device))
+        self._settings = (experiment.config.resources, torch.device(experiment.config.resources.device))
 
     def start(self, generation: Generation) -> Step:
         with isolated(*self._settings):
@@ -67,11 +67,14 @@ class LocalBackend:
 
     @contextmanager
     def host(self, experiment: Experiment, data: FederatedData) -> Iterator[Stepper]:
+        with self.reading(experiment, data) as blocks:
+            yield InProcess(experiment, data, LocalPool(Worker(experiment, blocks)))
+
+    @contextmanager
+    def reading(self, experiment: Experiment, data: FederatedData) -> Iterator[BlockReader]:
         layouts = {layout.index.layout: layout for layout in data.layouts}
 
         def fetch(keys: list[BlockKey]) -> list[Block]:
             return [layouts[layout].block(number) for layout, number in keys]
 
-        resources = experiment.config.resources
-        worker = Worker(experiment, BlockReader(fetch, resources.data_memory_mb << 20))
-        yield InProcess(experiment, data, LocalPool(worker), resources.device)
+        yield BlockReader(fetch, experiment.config.resources.data_memory_mb << 20)

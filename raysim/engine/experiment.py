@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from raysim import usercode
 from raysim.algorithms.base import Algorithm, Setup
@@ -17,6 +17,7 @@ from raysim.models.building import build_seeded, tensors_of
 from raysim.models.tasks import find_task
 from raysim.models.zoo import Builder, builder
 from raysim.runs import codec
+from raysim.training import low_rank
 from raysim.training.environment import isolated
 from raysim.training.resident import FlatModel
 from raysim.training.weights import Weights
@@ -81,22 +82,29 @@ def assemble(data: FederatedData) -> Experiment:
         algorithm: Algorithm = method.load()(method.settings(**config.algorithm.model_extra or {}), setup)
         _check_hooks(algorithm)
         name, client_name = algorithm.model_names()
-        model = _blueprint(name, setup)
-        client_model = None if client_name is None else _blueprint(client_name, setup)
+        model, module = _blueprint(name, setup)
+        client_model = None if client_name is None else _blueprint(client_name, setup)[0]
         server_state = algorithm.init_server(model.weights)
         codec.encode(server_state, server_state, f"{method.name}'s server state")
         state = algorithm.init_client((client_model or model).weights)
         size = 0 if state is None else len(codec.encode(state, state, f"{method.name}'s client state"))
     sources = usercode.sources_of(config.task, config.model.name, config.algorithm.name)
-    return Experiment(config, algorithm, model, client_model, size + algorithm.stored_bytes(), sources)
+    experiment = Experiment(config, algorithm, model, client_model, size + algorithm.stored_bytes(), sources)
+    is_low_rank = (
+        config.resources.path != "plain"
+        and algorithm.weighing() is not None
+        and client_model is None
+        and low_rank.suits(config, setup.task, module, len(setup.data.input_shape), int(data.clients.sizes.max()))
+    )
+    return experiment.with_config(config.filled("resources", path="low_rank" if is_low_rank else "plain"))
 
 
-def _blueprint(name: Any, setup: Setup) -> Blueprint:
+def _blueprint(name: Any, setup: Setup) -> tuple[Blueprint, nn.Module]:
     build = builder(name, setup.config.model.norm, setup.data)
     module = build_seeded(build, setup.config.seed, setup.data)
     frozen = {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
     values = {name: value for name, value in tensors_of(module).items() if name in frozen}
-    return Blueprint(build, FlatModel(module).read(), values)
+    return Blueprint(build, FlatModel(module).read(), values), module
 
 
 def _check_hooks(algorithm: Algorithm) -> None:

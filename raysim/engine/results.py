@@ -76,7 +76,7 @@ def write_final_model(directory: RunDirectory, experiment: Experiment) -> None:
 
 def write_client_results(directory: RunDirectory, data: FederatedData, by_client: dict[str, Values]) -> None:
     for file, prefix, layout in (
-        ("test_clients.csv", "test", data.evaluation["test"]),
+        ("test_clients.csv", "test", data.evaluation.get("test")),
         ("personal_clients.csv", "personal_test", data.personal.get("test")),
     ):
         if layout and (values := by_client.get(prefix)):

@@ -11,14 +11,15 @@ from raysim.errors import ConfigError
 
 if TYPE_CHECKING:
     from raysim.engine.backend import Backend
+    from raysim.engine.ray_backend import RayBackend
 
-_warm: ContextVar["Backend | None"] = ContextVar("raysim_backend", default=None)
+_warm: ContextVar["RayBackend | None"] = ContextVar("raysim_backend", default=None)
 
 
 @contextmanager
 def session(address: str | None = None) -> Iterator[None]:
     """Keep Ray and the actors alive across the runs in this block, so that only the first waits for them."""
-    with _ray_backend(address, min_cpus=0) as backend:
+    with ray_backend(address) as backend:
         token = _warm.set(backend)
         try:
             yield
@@ -36,12 +37,12 @@ def backend_for(resources: ResourcesConfig, address: str | None) -> Iterator["Ba
         yield LocalBackend()
         return
     workers, threads = (1 if value == "auto" else int(value) for value in (resources.workers, resources.threads))
-    with _ray_backend(address, workers * threads) as backend:
+    with ray_backend(address, workers * threads) as backend:
         yield backend
 
 
 @contextmanager
-def _ray_backend(address: str | None, min_cpus: int) -> Iterator["Backend"]:
+def ray_backend(address: str | None, min_cpus: int = 0) -> Iterator["RayBackend"]:
     with connected(address, min_cpus):
         if warm := _warm.get():
             yield warm

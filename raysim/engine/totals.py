@@ -42,16 +42,21 @@ class Totals:
         trained = update.trained
         weight = client.mean_weight if update.weight is None else float(update.weight)
         self.delta.add_(trained.delta, alpha=weight * update.scale)
-        self.weight += weight
         self.statistics.add_(trained.weights.statistics, alpha=client.mean_weight)
         self.buffer_weight += client.mean_weight
         self.counters = torch.maximum(self.counters, trained.weights.counters)
         if self.spread:
             self.spread.include(trained.delta)
-        _add(self.sums, update.sums)
-        _add(self.metric_sums, {"local_loss": trained.loss * client.examples})
+        self.count(client, weight, trained.loss, update.sums)
         _add(self.metric_sums, {name: float(value) for name, value in update.metrics.items()})
-        self.metric_weights.update({"local_loss": client.examples, **dict.fromkeys(update.metrics, 1)})
+        self.metric_weights.update(update.metrics.keys())
+
+    def count(self, client: Client, weight: float, loss: float, sums: Mapping[str, Any]) -> None:
+        """All of an update but its model-sized parts."""
+        self.weight += weight
+        _add(self.sums, sums)
+        _add(self.metric_sums, {"local_loss": loss * client.examples})
+        self.metric_weights["local_loss"] += client.examples
 
     def merge(self, other: "Totals") -> None:
         self.delta += other.delta

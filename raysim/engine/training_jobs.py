@@ -16,6 +16,7 @@ from raysim.randomness import derive_seed
 from raysim.runs import codec
 from raysim.training.client import Client, Trained
 from raysim.training.environment import CPU, seed_globals
+from raysim.training.low_rank import GroupTraining
 from raysim.training.trees import leaves, map_tensors, nbytes, to_device
 from raysim.training.weights import Weights
 
@@ -65,6 +66,10 @@ class TrainGroup:
         weights = shared.weights or worker.client_start
         assert weights is not None
         totals = Totals.zero(weights, shared.diagnose)
+        if worker.config.resources.path == "low_rank":
+            with blaming(f"in round {shared.round}, {self}"):
+                self._train_together(worker, shared, weights, totals)
+            return GroupResult(totals, {}, has_uploads=False), {}
         states, uploads = {}, {}
         for member in self.members:
             data = worker.blocks.examples(member.span)
@@ -90,6 +95,21 @@ class TrainGroup:
                 if update.upload is not None:
                     uploads[member.id] = update.upload
         return GroupResult(totals, states, bool(uploads)), uploads
+
+    def _train_together(self, worker: Worker, shared: Broadcast, weights: Weights, totals: Totals) -> None:
+        equipment, weigh = worker.client_model, worker.algorithm.weighing()
+        assert weigh is not None
+        clients = [Client(equipment, worker.blocks.examples(m.span), m.id, shared.round, weights) for m in self.members]
+        group, factors = GroupTraining(equipment, clients), []
+        for place, client in enumerate(clients):
+            scale, sums = weigh(client, group.steps[place])
+            factors.append(client.mean_weight * scale)
+            totals.count(client, client.mean_weight, group.losses[place], sums)
+            totals.bytes_down += nbytes((weights, shared.message))
+            totals.bytes_up += nbytes((weights, sums))
+            if totals.spread:
+                totals.spread.include(group.weighted_delta([1], slice(place, place + 1)))
+        totals.delta = group.weighted_delta(factors)
 
 
 def _train(algorithm: Algorithm, client: Client, state: Any) -> ClientUpdate:

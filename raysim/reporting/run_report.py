@@ -1,6 +1,7 @@
 """A run's `report.html`."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from raysim.data.summary import PartitionSummary
@@ -23,7 +24,7 @@ _SPREAD = ("_std", "_min", "_max")
 _BOOKKEEPING = ("round", "cohort", "seconds", "evaluation_seconds", "bytes_up", "bytes_down")
 
 
-def write_run_report(run: Run) -> None:
+def write_run_report(run: Run, path: Path | None = None) -> None:
     rows, final, record = run.directory.metrics.read(), run.final, run.record
     facts = {"status": run.status, "rounds": number(max(len(rows) - 1, 0))}
     facts |= {key.replace("_", " "): number(final[key], key) for key in ("test_accuracy", "test_loss") if key in final}
@@ -47,7 +48,9 @@ def write_run_report(run: Run) -> None:
                 code=run.directory.config_file.read_text(encoding="utf-8"),
             ),
         ]
-    write_page(run.directory.report, run.path.name, facts, [record["error"]] if record.get("error") else [], sections)
+    write_page(
+        path or run.directory.report, run.path.name, facts, [record["error"]] if record.get("error") else [], sections
+    )
 
 
 def _evaluated_series(keys: list[str]) -> dict[str, dict[str, str]]:

@@ -1,17 +1,19 @@
 """The files of a run, and the rules for claiming a directory."""
 
+import contextlib
+import errno
 import json
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from raysim.config import yaml_io
 from raysim.config.schema import Config
-from raysim.errors import ConfigError, DataError
+from raysim.errors import ConfigError, DataError, DivergedError, RaysimError
 from raysim.files import write_atomically
 from raysim.runs import ownership
 from raysim.runs.metrics import MetricsLog
@@ -55,6 +57,22 @@ class RecordedDirectory:
         """As recorded, except that `running` with no live process is `interrupted`."""
         status: str = self.record()["status"]
         return "interrupted" if status == "running" and not ownership.is_driven(self.path) else status
+
+    @contextlib.contextmanager
+    def recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            stopped = not isinstance(error, Exception)
+            status = "interrupted" if stopped else "diverged" if isinstance(error, DivergedError) else "failed"
+            with contextlib.suppress(OSError, DataError):  # the disk may be what failed, or the folder be gone
+                self.update_record(status=status, error=None if stopped else str(error))
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise RaysimError(
+                    f"The disk that holds {self.path} is full ({error.strerror}). The last checkpoint is whole: "
+                    "free some space, then continue with `raysim resume`."
+                ) from None
+            raise
 
     def check_available(self, overwrite: bool) -> None:
         existing = nearest_existing(self.path)
@@ -121,6 +139,38 @@ class RunDirectory(RecordedDirectory):
 
     def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, yaml_io.dump(config.to_dict()))
+
+
+class SearchDirectory(RecordedDirectory):
+    KIND = "search"
+    FILES = ("search.yaml", "optuna.db", "optuna.db-journal", "best.yaml", "trials.csv", "report.html", "unfinished")
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        self.spec_file = self.path / "search.yaml"
+        self.storage = self.path / "optuna.db"
+        self.best_file = self.path / "best.yaml"
+        self.trials_file = self.path / "trials.csv"
+        self.unfinished = self.path / "unfinished"
+
+
+class StudyDirectory(RecordedDirectory):
+    KIND = "study"
+    FILES = ("study.yaml", "cells", "results.csv", "report.html", "report-files")
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        self.spec_file = self.path / "study.yaml"
+        self.results_file = self.path / "results.csv"
+        self.cells = self.path / "cells"
+
+
+def open_directory(path: PathLike) -> RunDirectory | SearchDirectory | StudyDirectory:
+    for kind in (RunDirectory, SearchDirectory, StudyDirectory):
+        if (directory := kind(path)).record_file.exists():
+            directory.record()
+            return directory
+    raise DataError(f"{path} holds no run, search or study.")
 
 
 def default_out(source: object, kind: str = "run") -> Path:

@@ -2,7 +2,6 @@
 
 import json
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raysim.config import yaml_io
@@ -11,6 +10,7 @@ from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.errors import ConfigError, DataError
 from raysim.runs.directory import PathLike, RunDirectory
+from raysim.runs.stored import Stored
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,30 +19,12 @@ if TYPE_CHECKING:
     from raysim.data.description import Description
 
 
-class Run:
+class Run(Stored[RunDirectory]):
     """Reading metrics or settings runs none of the user's code. `config` and `model()` load what it names."""
 
     def __init__(self, path: PathLike, overrides: Overrides = None, config: Config | None = None) -> None:
-        self.directory = RunDirectory(path)
-        self.directory.record()
+        super().__init__(RunDirectory(path))
         self._overrides, self._config = overrides, config
-
-    def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, status={self.status!r})"
-
-    @property
-    def path(self) -> Path:
-        return self.directory.path
-
-    @property
-    def status(self) -> str:
-        """running, finished, interrupted, diverged or failed."""
-        return self.directory.status()
-
-    @property
-    def record(self) -> dict[str, Any]:
-        """`run.json`."""
-        return self.directory.record()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -68,11 +50,9 @@ class Run:
     @property
     def client_results(self) -> "pd.DataFrame":
         """The last round's results by client: of the clients' own models, or else on the test clients."""
-        import pandas as pd
-
         for name in ("personal_clients.csv", "test_clients.csv"):
             if (self.path / name).exists():
-                return pd.read_csv(self.path / name, keep_default_na=False, na_values=[""])
+                return self._table(self.path / name)
         raise DataError(f"{self.path} has no results by client. They need test clients or a personalised method.")
 
     @property

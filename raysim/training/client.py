@@ -114,6 +114,11 @@ class Client:
         gradient, mean_loss = mean_gradient(model, batches, loss or self._task_loss, seed)
         return Trained(model.read(), gradient, 0, mean_loss, Moments())
 
+    def training_batches(self) -> list[Batch]:
+        """The batches that a call of `train` would have stepped through, in their place."""
+        steps = schedule.local_steps(self._equipment.config, self.round, self.id, self.examples)
+        return list(self._shuffled(self._next_seed(), steps))
+
     def batches(self, augment: bool = False) -> Iterator[Batch]:
         """The client's examples once, in their stored order."""
         moves = draw_moves(self.examples, generator(self._next_seed(), "augment")) if augment else None

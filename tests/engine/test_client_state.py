@@ -62,7 +62,7 @@ def test_the_disk_estimate_covers_the_peak_and_a_smaller_disk_is_refused(train, 
     estimate = sum(disk_needed(assemble(prepare_data(run.config))).values())
     assert max(sizes) <= estimate < 2 * max(sizes)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(max(sizes)))
-    with pytest.raises(ConfigError, match=r"needs up to .* client state"):
+    with pytest.raises(ConfigError, match=r"needs up to .*client state"):
         train(FEDDYN, out=tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
 

@@ -32,6 +32,8 @@ DEMANDING = {
 }
 METHODS = {
     "nova_adam": {"client.optimizer": "nova", "server.optimizer": "adam"},
+    "low_rank": {"model.name": "mlp", "client.momentum": 0, "partition.scheme": "balanced"}
+    | {"resources.group_examples": 220},
     "feddyn": {"algorithm.name": "feddyn"},
     "scaffold": {"algorithm.name": "scaffold"},
     "centralized": {"algorithm.name": "centralized", "client.optimizer": "adam"},

@@ -76,7 +76,8 @@ def test_feddyns_server_state_is_the_mean_of_the_clients_after_a_resume(train, p
     directory = raysim.resume(tmp_path / "out", report=False).directory
     store, template = ClientStore(directory.client_state), Drift(torch.zeros(0))
     store.open_at(7)
-    drifts = [codec.decode(store.read("state", client), template).vector for client in range(4)]
+    drawn = set(raysim.load(directory.path).metrics.cohort.sum())
+    drifts = [codec.decode(store.read("state", client), template).vector for client in drawn]
     server = Checkpoints(directory.checkpoints).load(7, template).state.vector
     assert server.norm() > 0.01
     torch.testing.assert_close(server, sum(drifts) / 4, rtol=0, atol=1e-12)
@@ -124,7 +125,9 @@ def test_feddyn_finds_the_centralised_optimum_of_a_convex_problem_and_fedavg_doe
     config = {"rounds": 500, "data": {"source": source, "client": "owner", "normalize": False}, "model": "linear"}
     config |= {"client": {"lr": 0.1, "epochs": 10, "batch_size": "full", "weight_decay": 1e-5}, "server.cohort": 0.1}
     config |= {"evaluation.every": 0, "diagnostics.every": 0, "checkpoint.every": 0}
-    feddyn, fedavg = (train(config, {"algorithm": name}).final["test_loss"] for name in ("feddyn", "fedopt"))
+    # With α = 0.01 and two clients a round, FedDyn needs thousands of rounds to come this close.
+    methods = ({"name": "feddyn", "alpha": 0.1}, {"name": "fedopt"})
+    feddyn, fedavg = (train(config, {"algorithm": method}).final["test_loss"] for method in methods)
     optimum = loss_of(best).item()
     assert abs(feddyn - optimum) < 1e-3 < fedavg - optimum
 

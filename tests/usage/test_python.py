@@ -3,10 +3,12 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits
 
+import raysim
 from tests.support import real_data, write_splits
 
 REPEATED_RUNS = """
@@ -57,3 +59,15 @@ def test_mnist_reaches_97_percent_within_the_published_87_rounds(train):
 
     with pytest.raises(ReachedError):
         train("mnist", {"data.source": real_data("mnist"), "evaluation.train_limit": 0}, callback=stop_at_97)
+
+
+def test_a_report_compares_federated_and_centralised_runs_and_averages_seeds(train, tmp_path):
+    short = {"base": "quickstart", "rounds": 4, "model": "linear", "evaluation.every": 1}
+    runs = [train(short), train(short, {"seed": 1}), train(short, {"algorithm": "centralized"})]
+    page = raysim.report([runs[0].path, *runs[1:]], out=tmp_path / "both.html", target=0.8)
+    summary = pd.read_csv(tmp_path / "both-files" / "summary.csv")
+    accuracies = [run.final["test_accuracy"] for run in runs]
+    assert (summary.run.tolist(), summary.seeds.tolist()) == (["run0 (+1)", "run2"], [2, 1])
+    assert summary.test_accuracy_mean.tolist() == pytest.approx([sum(accuracies[:2]) / 2, accuracies[2]])
+    assert summary.rounds_to_target_mean[1] == runs[2].metrics.query("test_accuracy >= 0.8")["round"].min()
+    assert "rounds to 80%" in page.read_text()

@@ -1,4 +1,4 @@
-"""Running, resuming and loading. PyTorch and Ray are imported only once a config has passed its checks."""
+"""Single runs."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from raysim.config.layers import ConfigLike, Overrides
 from raysim.config.loading import load_config
+from raysim.config.schema import Config
 from raysim.errors import DivergedError
+from raysim.reporting.progress import RoundProgress, showing_notices
 from raysim.runs.directory import PathLike, RunDirectory, default_out
 from raysim.runs.run import Run
 
@@ -37,42 +39,28 @@ def run(
     checked = load_config(config, overrides)
     directory = RunDirectory(default_out(config) if out is None else out)
     directory.check_available(overwrite)
-    from raysim.engine.driver import Driver
-    from raysim.reporting.progress import showing_notices
-
     with showing_notices(progress):
-        return _drive(Driver.for_new_run(checked, directory, overwrite), address, progress, report, callback)
+        return _drive(_driver(checked, directory, True, overwrite), address, progress, report, callback)
 
 
-def resume(
-    path: PathLike,
-    overrides: Overrides = None,
-    *,
-    address: str | None = None,
-    progress: bool = True,
-    report: bool = True,
-    callback: Callback | None = None,
+def resume_run(
+    directory: RunDirectory,
+    overrides: Overrides,
+    address: str | None,
+    progress: bool,
+    report: bool,
+    callback: Callback | None,
 ) -> Run:
-    """Continue from the last checkpoint. The override ``rounds`` extends a run."""
-    directory = RunDirectory(path)
-    directory.record()
-    from raysim.engine.driver import Driver
     from raysim.engine.resuming import resumed_config
-    from raysim.reporting.progress import showing_notices
 
     config = resumed_config(directory, overrides)
-    stored = Run(path, config=config)
+    stored = Run(directory.path, config=config)
     if stored.status == "finished" and stored.settings["rounds"] == config.rounds and directory.model_file.exists():
         if report and not directory.report.exists():
             _write_report(stored)
         return stored
     with showing_notices(progress):
-        return _drive(Driver.for_stored_run(config, directory), address, progress, report, callback)
-
-
-def load(path: PathLike, overrides: Overrides = None) -> Run:
-    """Open a stored run. `overrides` can say where its model or method is now."""
-    return Run(path, overrides)
+        return _drive(_driver(config, directory, is_new=False), address, progress, report, callback)
 
 
 def partition(
@@ -85,9 +73,15 @@ def partition(
     return write_partition(checked, Path(out), overwrite)
 
 
+def _driver(config: Config, directory: RunDirectory, is_new: bool, overwrite: bool = False) -> "Driver":
+    from raysim.engine.driver import Driver
+    from raysim.engine.experiment import prepare_data
+
+    return Driver.checked(directory, prepare_data(config), is_new, overwrite)
+
+
 def _drive(driver: "Driver", address: str | None, progress: bool, report: bool, callback: Callback | None) -> Run:
     from raysim.engine.sessions import backend_for
-    from raysim.reporting.progress import RoundProgress
 
     try:
         with (

@@ -1,0 +1,68 @@
+"""What can be done with a stored run, search or study."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from raysim.api.running import Callback, resume_run
+from raysim.api.tuning import resume_search, resume_study
+from raysim.config.layers import Overrides
+from raysim.errors import ConfigError
+from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, open_directory
+from raysim.runs.experiments import Search, Study
+from raysim.runs.run import Run
+
+Result = Run | Search | Study
+
+
+def load(path: PathLike, overrides: Overrides = None) -> Result:
+    """Open a run, a search or a study. `overrides` can say where a model or a method is now."""
+    directory = open_directory(path)
+    if isinstance(directory, RunDirectory):
+        return Run(path, overrides)
+    return Search(path, overrides) if isinstance(directory, SearchDirectory) else Study(path)
+
+
+def resume(
+    path: PathLike,
+    overrides: Overrides = None,
+    *,
+    address: str | None = None,
+    progress: bool = True,
+    report: bool = True,
+    callback: Callback | None = None,
+) -> Result:
+    """Continue a run, a search or a study. The override ``rounds`` or ``trials`` extends it.
+
+    `report` and `callback` are for a run, as in `raysim.run`.
+    """
+    directory = open_directory(path)
+    if isinstance(directory, RunDirectory):
+        return resume_run(directory, overrides, address, progress, report, callback)
+    if isinstance(directory, SearchDirectory):
+        return resume_search(directory, overrides, address, progress)
+    return resume_study(directory, overrides, address, progress)
+
+
+def report(
+    paths: PathLike | Result | Iterable[PathLike | Result], *, out: PathLike | None = None, target: float | None = None
+) -> Path:
+    """Compare runs on one page, or write the page of one run, search or study again. Returns its path.
+
+    Runs that differ only in their seed are averaged. `target` is the accuracy that rounds are counted to.
+    """
+    given = [paths] if isinstance(paths, str | os.PathLike | Result) else list(paths)
+    results = [each if isinstance(each, Result) else load(each) for each in given]
+    results = list({result.path.resolve(): result for result in results}.values())
+    if not results:
+        raise ConfigError("report: name at least one directory.")
+    if target is not None and not 0 < target <= 1:
+        raise ConfigError(f"--target: an accuracy lies above 0 and up to 1 (got {target:g}).")
+    page = Path(out) if out else results[0].directory.report if len(results) == 1 else Path("comparison.html")
+    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out: {page} should be the name of an .html file.")
+    page.parent.mkdir(parents=True, exist_ok=True)
+    from raysim.reporting.dispatch import write_report
+
+    write_report(results, page, target)
+    return page.absolute()

@@ -1,0 +1,97 @@
+"""Searches and studies."""
+
+from typing import Any
+
+from raysim.config.layers import Overrides, parse_overrides
+from raysim.config.schema import CODE_KEYS
+from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.specs import SpecLike, load_spec
+from raysim.errors import ConfigError
+from raysim.reporting.progress import showing_notices
+from raysim.runs.directory import PathLike, SearchDirectory, StudyDirectory, default_out
+from raysim.runs.experiments import Search, Study
+from raysim.tuning.search_plan import SearchPlan, refuse_unused
+from raysim.tuning.study_plan import CellWork, cells_of
+
+_CHANGEABLE = ("trials", "concurrency", "resources.workers", "data.source")
+_CHANGEABLE_IN_A_STUDY = (*_CHANGEABLE, "rounds", "seeds", "target")
+
+
+def tune(
+    search: SpecLike,
+    overrides: Overrides = None,
+    *,
+    out: PathLike | None = None,
+    address: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Search:
+    """Run a search: a YAML file, a preset's name or a dict. Overrides may be its own keys or its base's."""
+    spec = load_spec(SearchSpec, search, overrides)
+    directory = SearchDirectory(default_out(search, "search") if out is None else out)
+    directory.check_available(overwrite)
+    return _search(spec, directory, is_new=True, address=address, progress=progress)
+
+
+def study(
+    study: SpecLike,
+    overrides: Overrides = None,
+    *,
+    out: PathLike | None = None,
+    address: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Study:
+    """Run a study: tune each cell, and run its best config on every seed."""
+    spec = load_spec(StudySpec, study, overrides)
+    directory = StudyDirectory(default_out(study, "study") if out is None else out)
+    directory.check_available(overwrite)
+    return _study(spec, directory, is_new=True, address=address, progress=progress)
+
+
+def plan_study(study: SpecLike, overrides: Overrides = None) -> list[CellWork]:
+    """Check a study, and list its cells and their work. No data is read and nothing runs."""
+    spec = load_spec(StudySpec, study, overrides)
+    return [CellWork.of(cell, spec.seeds) for cell in cells_of(spec)]
+
+
+def resume_search(directory: SearchDirectory, overrides: Overrides, address: str | None, progress: bool) -> Search:
+    spec = load_spec(SearchSpec, directory.spec_file, _allowed(overrides, _CHANGEABLE))
+    return _search(spec, directory, is_new=False, address=address, progress=progress)
+
+
+def resume_study(directory: StudyDirectory, overrides: Overrides, address: str | None, progress: bool) -> Study:
+    changes = _allowed(overrides, _CHANGEABLE_IN_A_STUDY)
+    if "rounds" in changes:  # the finished searches stay as they are
+        changes["run_on.rounds"] = changes.pop("rounds")
+    before, spec = (load_spec(StudySpec, directory.spec_file, each) for each in (None, changes))
+    for old, new in zip(cells_of(before), cells_of(spec), strict=True) if "run_on.rounds" in changes else ():
+        if (rounds := new.run_config(0, {}).rounds) < (planned := old.run_config(0, {}).rounds):
+            raise ConfigError(f"rounds: a resume can extend a study, but {rounds} is below its {planned}.")
+    return _study(spec, directory, is_new=False, address=address, progress=progress)
+
+
+def _allowed(overrides: Overrides, changeable: tuple[str, ...]) -> dict[str, Any]:
+    changes = {key.removeprefix("search."): value for key, value in parse_overrides(overrides).items()}
+    for key, value in changes.items():
+        is_python_object = key in CODE_KEYS and not isinstance(value, str)  # these cannot be stored
+        if key not in changeable and not is_python_object:
+            raise ConfigError(f"{key}: a resume cannot change this. It may change: {', '.join(changeable)}.")
+    return changes
+
+
+def _search(spec: SearchSpec, directory: SearchDirectory, **options: Any) -> Search:
+    plan = SearchPlan.checked(spec, spec.base, spec.tune_on)
+    refuse_unused([plan])
+    from raysim.tuning.launch import conduct_search
+
+    with showing_notices(options["progress"]):
+        return conduct_search(spec, plan, directory, **options)
+
+
+def _study(spec: StudySpec, directory: StudyDirectory, **options: Any) -> Study:
+    cells = cells_of(spec)
+    from raysim.tuning.launch import conduct_study
+
+    with showing_notices(options["progress"]):
+        return conduct_study(spec, cells, directory, **options)

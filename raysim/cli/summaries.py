@@ -1,0 +1,43 @@
+"""What the commands print when they end."""
+
+from raysim.reporting.pages import Table, number
+from raysim.reporting.progress import headline
+from raysim.reporting.tables import print_table
+from raysim.runs.experiments import Search, Study
+from raysim.runs.run import Run
+from raysim.tuning.study_plan import CellWork
+
+
+def summarize(result: Run | Search | Study) -> None:
+    if isinstance(result, Run):
+        print(f"Final, round {result.final['round']}: {headline(result.final)}")
+    elif isinstance(result, Search):
+        _summarize_search(result)
+    else:
+        from raysim.reporting.study_report import comparison_of
+
+        print_table(comparison_of(result).summary())
+        print(f"Results: {result.directory.results_file}")
+    print(f"Report: {result.directory.report}")
+
+
+def _summarize_search(search: Search) -> None:
+    from raysim.reporting.search_report import edge_warnings
+
+    score = f"{search.settings['objective']['split']} {search.record['metric']}"
+    values = " ".join(f"{key}={number(value)}" for key, value in search.best_parameters.items())
+    print(f"Best {score}: {number(search.best_score, score)}, with {values}")
+    for warning in edge_warnings(search):
+        print(warning)
+    print(f"Config: {search.directory.best_file}")
+
+
+def print_plan(cells: list[CellWork]) -> None:
+    counts = [[cell.trials, cell.trial_rounds, cell.runs, cell.run_rounds] for cell in cells]
+    rows = [[c.name, ", ".join(c.searched), *map(number, own)] for c, own in zip(cells, counts, strict=True)]
+    total = [
+        f"{len(cells)} cell{'s' * (len(cells) > 1)}",
+        "",
+        *(number(sum(each)) for each in zip(*counts, strict=True)),
+    ]
+    print_table(Table(["cell", "searched", "trials", "their rounds, at most", "runs", "their rounds"], [*rows, total]))

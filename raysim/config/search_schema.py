@@ -1,0 +1,81 @@
+"""The settings of a search and of a study."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from raysim.config.base import Count, Settings, Whole
+
+
+def _count_to_list(value: Any) -> Any:
+    return list(range(value)) if type(value) is int and value < 1000 else value
+
+
+def _distinct(seeds: list[int]) -> list[int]:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError("should be one or more different seeds")
+    return seeds
+
+
+Seeds = Annotated[list[Whole], BeforeValidator(_count_to_list), AfterValidator(_distinct)]
+
+
+class Objective(Settings):
+    split: Literal["validation", "test"] = "validation"
+    """The data that scores a trial. With `test`, results on the test set are no longer unbiased."""
+    metric: str | None = None
+    """`loss` or one of the task's metrics. By default `accuracy` for classification, and otherwise `loss`."""
+    mode: Literal["max", "min"] | None = None
+    """Needed only for a metric other than accuracy, loss and mae."""
+    over: Literal["final", "best"] = "final"
+    """Score the last round, or the best evaluated one."""
+
+
+class SearchSettings(Settings):
+    trials: Count | None = None
+    """How many configs to try. By default 24, or the whole grid."""
+    space: Any = None
+    """The keys to search, with their ranges. By default the method's rates, μ and α."""
+    sampler: Literal["bayesian", "random", "grid"] = "bayesian"
+    """How trials are chosen."""
+    seed: Whole = 0
+    """Seeds the sampler."""
+    seeds: Seeds | None = None
+    """A trial is the mean over these run seeds, or this many. By default it has the base's seed."""
+    objective: Objective = Field(default_factory=Objective)
+    asha: bool = True
+    """Stop weak trials early."""
+    asha_first_round: Count | None = None
+    """The first round at which a trial may be stopped. By default a ninth of the rounds."""
+    asha_factor: Annotated[int, Field(ge=2, le=100)] = 3
+    """One trial in this many goes on from each check, and the checks are this factor apart."""
+
+
+class SearchSpec(SearchSettings):
+    base: Any
+    """A config file, a preset or an inline config; or a list of those, each on top of the one before."""
+    tune_on: dict[str, Any] = Field(default={})
+    """Overrides for the trials alone, such as fewer rounds. `best.yaml` does not have them."""
+    concurrency: Count | Literal["auto"] = "auto"
+    """Trials at a time. `auto` fills the cluster; 1 makes a search repeatable."""
+
+
+class StudySpec(Settings):
+    base: Any
+    """A config file, a preset or an inline config; or a list of those."""
+    axes: dict[str, Any] = Field(default={})
+    """Each axis maps its values' names to overrides. A config key with a list of values is an axis too."""
+    overrides: dict[str, Any] = Field(default={})
+    """Overrides for every cell that they apply to, on top of the axes. Those of the command line land here."""
+    seeds: Seeds = Field(default=[0, 1, 2])
+    """Each cell runs with these seeds, or this many."""
+    search: SearchSettings | None = None
+    """Tune each cell first. `search: {}` takes the defaults."""
+    tune_on: dict[str, Any] = Field(default={})
+    """Overrides for the searches alone, such as fewer rounds or a smaller model."""
+    run_on: dict[str, Any] = Field(default={})
+    """Overrides for the final runs alone."""
+    target: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The report gives the rounds to this accuracy. By default 95% of the best cell's."""
+    concurrency: Count | Literal["auto"] = "auto"
+    """Trials and runs at a time. `auto` fills the cluster."""

@@ -1,0 +1,135 @@
+"""Cells of runs compared in numbers: means and spreads, rounds to a target, and rankings."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+
+from raysim.reporting.pages import Table, number
+from raysim.runs.experiments import CellResult
+from raysim.runs.metrics import Row
+
+TARGET_SHARE = 0.95
+HEADLINE_METRICS = ("test_accuracy", "test_loss", "personal_test_accuracy", "client_test_accuracy", "test_mae")
+
+
+@dataclass(frozen=True)
+class Entry:
+    cell: CellResult
+
+    @cached_property
+    def histories(self) -> dict[int, list[Row]]:
+        """By the seed's place in the cell."""
+        return {at: seed.run.directory.metrics.read() for at, seed in enumerate(self.cell.seeds) if seed.run}
+
+    @property
+    def finished(self) -> list[list[Row]]:
+        return [rows for at, rows in self.histories.items() if self.cell.seeds[at].status == "finished"]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.finished) == len(self.cell.seeds)
+
+    @property
+    def status(self) -> str:
+        others = [seed.status for seed in self.cell.seeds if seed.status != "finished"]
+        return ", ".join(f"{others.count(each)} {each}" for each in dict.fromkeys(others)) or "finished"
+
+    def finals(self, metric: str) -> list[float]:
+        return [rows[-1][metric] for rows in self.finished if rows[-1].get(metric) is not None]
+
+
+def rounds_to(target: float | None, rows: list[Row]) -> int | None:
+    """The first evaluated round at or above the target."""
+    return next((row["round"] for row in rows if target and (row.get("test_accuracy") or 0) >= target), None)
+
+
+def mean_and_std(values: list[float]) -> tuple[float | None, float | None]:
+    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+class Comparison:
+    def __init__(self, cells: list[CellResult], target: float | None = None) -> None:
+        self.entries = [Entry(cell) for cell in cells]
+        self.axes = list(cells[0].labels)
+        self.compared = "method" if "method" in self.axes else next(iter(self.axes), "")
+        """The axis whose values share a chart and are ranked."""
+        self.metrics = [name for name in HEADLINE_METRICS if any(entry.finals(name) for entry in self.entries)]
+        self.metric = self.metrics[0] if self.metrics else "test_loss"
+        means = [statistics.fmean(finals) for entry in self.entries if (finals := entry.finals("test_accuracy"))]
+        self.target = target or (math.floor(100 * TARGET_SHARE * max(means)) / 100 if means else None)
+
+    def values_of(self, axis: str) -> list[str]:
+        return list(dict.fromkeys(entry.cell.labels.get(axis, "base") for entry in self.entries))
+
+    def panels(self) -> dict[str, list[Entry]]:
+        """The entries that differ only in the compared axis, by the values of the others."""
+        panels: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            others = [f"{axis}: {value}" for axis, value in entry.cell.labels.items() if axis != self.compared]
+            panels.setdefault(", ".join(others), []).append(entry)
+        return panels
+
+    def summary(self) -> Table:
+        header = [*self.axes, *(name.replace("_", " ") for name in self.metrics)]
+        header += [f"rounds to {100 * self.target:.4g}%"] if self.target else []
+        rows = []
+        for entry in self.entries:
+            cells = [*entry.cell.labels.values(), *(_spread(entry.finals(name), name) for name in self.metrics)]
+            if self.target:
+                reached = self._reached(entry)
+                partly = f" ({len(reached)} of {len(entry.finished)} seeds)" * (len(reached) < len(entry.finished))
+                cells.append(
+                    _spread(reached, "rounds") + partly if reached else "not reached" if entry.finished else "–"
+                )
+            rows.append([*cells, str(len(entry.finished)), entry.status])
+        return Table([*header, "seeds", "status"], rows)
+
+    def summary_values(self) -> tuple[list[str], list[list[object]]]:
+        """The summary as plain numbers, for CSV."""
+        names = [*self.metrics, "rounds_to_target"]
+        header = [*self.axes, *(f"{name}_{part}" for name in names for part in ("mean", "std"))]
+        rows: list[list[object]] = []
+        for entry in self.entries:
+            samples = [*map(entry.finals, self.metrics), self._reached(entry)]
+            numbers = [value for sample in samples for value in mean_and_std(sample)]
+            tail = [self.target, len(samples[-1]), len(entry.finished), entry.status]
+            rows.append([*entry.cell.labels.values(), *numbers, *tail])
+        return [*header, "target", "seeds_at_target", "seeds", "status"], rows
+
+    def ranks(self, axis: str | None) -> dict[str, dict[str, tuple[int, float | None]]]:
+        """For each value of `axis`, or for all cells together: each method's rank and mean.
+
+        Other axes are averaged over. A method with a run that did not finish ranks after those without.
+        """
+        sign, ranks = (-1 if "accuracy" in self.metric else 1), {}
+        for value in self.values_of(axis) if axis else ["all"]:
+            standings = {}
+            for method in self.values_of(self.compared):
+                own = [e for e in self.entries if e.cell.labels[self.compared] == method]
+                own = [e for e in own if not axis or e.cell.labels[axis] == value]
+                mean = mean_and_std([final for entry in own for final in entry.finals(self.metric)])[0]
+                standings[method] = (not all(e.is_whole for e in own), math.inf if mean is None else sign * mean), mean
+            order = sorted(key for key, _ in standings.values())
+            ranks[value] = {method: (order.index(key) + 1, mean) for method, (key, mean) in standings.items()}
+        return ranks
+
+    def ranking(self, axis: str | None) -> Table:
+        ranks = self.ranks(axis)
+        rows = [
+            [method, *(f"{column[method][0]} ({number(column[method][1], self.metric)})" for column in ranks.values())]
+            for method in self.values_of(self.compared)
+        ]
+        return Table([self.compared, *(f"{axis}: {value}" if axis else "rank" for value in ranks)], rows)
+
+    def _reached(self, entry: Entry) -> list[float]:
+        return [count for rows in entry.finished if (count := rounds_to(self.target, rows)) is not None]
+
+
+def _spread(values: list[float], metric: str) -> str:
+    mean, std = mean_and_std(values)
+    if mean is None or std is None:
+        return number(mean, metric)
+    if "accuracy" in metric:
+        return f"{100 * mean:.2f} ± {100 * std:.2f}%"
+    return f"{mean:.4g} ± {std:.2g}"

@@ -1,0 +1,72 @@
+"""Cells of runs compared in figures."""
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from raysim.reporting.comparison import Comparison, Entry
+from raysim.reporting.figures import by_round, new_axes
+
+_DASHES = ("-", "--", ":", "-.")
+
+
+def _line(place: int) -> Line2D:
+    """How the method at this place is drawn in every figure."""
+    return Line2D([], [], color=matplotlib.colormaps["tab10"](place % 10), linestyle=_DASHES[place // 10 % 4])
+
+
+def curves_figure(comparison: Comparison, metric: str, title: str) -> Figure | None:
+    """The mean over seeds, in a band of one standard deviation. None if no run has the metric."""
+    panels = {
+        name: [(entry, curve) for entry in entries if (curve := _curve(entry, metric)) is not None]
+        for name, entries in comparison.panels().items()
+    }
+    if not any(panels.values()):
+        return None
+    methods = comparison.values_of(comparison.compared)
+    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
+    rows, width = -(-len(panels) // columns), 5.2 if len(panels) == 1 else 10.6
+    per_row = max(1, min(len(methods), int(width / (0.7 + 0.075 * max(map(len, methods))))))
+    figure = Figure((width, 0.3 + 2.9 * rows + 0.22 * -(-len(methods) // per_row)), layout="constrained")
+    figure.suptitle(title, x=0.01, ha="left")
+    first = None
+    for place, (name, curves) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, place, sharey=first)
+        first = first or axes
+        axes.set_title(name, fontsize=9.5)
+        for entry, (rounds, mean, std) in curves:
+            style = _line(methods.index(entry.cell.labels.get(comparison.compared, "base")))
+            marker = "." if len(rounds) < 4 else ""
+            axes.plot(rounds, mean, color=style.get_color(), linestyle=style.get_linestyle(), marker=marker)
+            axes.fill_between(rounds, mean - std, mean + std, color=style.get_color(), alpha=0.15, linewidth=0)
+        by_round(axes, metric)
+    figure.legend([_line(place) for place in range(len(methods))], methods, loc="outside lower center", ncols=per_row)
+    return figure
+
+
+def ranking_figure(comparison: Comparison, axis: str) -> Figure:
+    ranks, methods = comparison.ranks(axis), comparison.values_of(comparison.compared)
+    figure, axes = new_axes(f"Rank of each {comparison.compared} by {axis}", height=max(2.6, 1 + 0.26 * len(methods)))
+    for place, method in enumerate(methods):
+        style = _line(place)
+        places = [column[method][0] for column in ranks.values()]
+        axes.plot(places, marker="o", color=style.get_color(), linestyle=style.get_linestyle())
+    axes.set_xticks(range(len(ranks)), list(ranks))
+    axes.set(yticks=range(1, len(methods) + 1), ylim=(len(methods) + 0.5, 0.5), xlim=(-0.3, len(ranks) - 0.7))
+    figure.legend([_line(place) for place in range(len(methods))], methods, loc="outside right center")
+    return figure
+
+
+def _curve(entry: Entry, metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Over the finished runs; or, where there are none, over what the others have so far."""
+    by_number: dict[int, list[float]] = {}
+    for rows in entry.finished or entry.histories.values():
+        for row in rows:
+            if row.get(metric) is not None:
+                by_number.setdefault(row["round"], []).append(row[metric])
+    if not by_number:
+        return None
+    rounds, samples = zip(*sorted(by_number.items()), strict=True)
+    spreads = [np.std(sample, ddof=1) if len(sample) > 1 else 0 for sample in samples]
+    return np.array(rounds), np.array([np.mean(sample) for sample in samples]), np.array(spreads)

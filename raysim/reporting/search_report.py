@@ -1,0 +1,190 @@
+"""A search's `report.html`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from raysim.config.space import Dimension, Space, parse_space
+from raysim.errors import brief
+from raysim.reporting.figures import as_data_url, by_round, new_axes, styled
+from raysim.reporting.pages import Picture, Section, Table, number, write_page
+from raysim.runs.experiments import Search
+from raysim.tuning.ledger import TrialRecord, best_of, read_trials
+
+EDGE_SHARE = 0.05
+TEST_SET_WARNING = "Trials were scored on the test set, so test results of the chosen configs are optimistic."
+
+_MARKS = {"complete": ("o", "#1f77b4"), "pruned": ("v", "#9aa1ad"), "diverged": ("x", "#d62728"), "failed": ("+", "k")}
+
+
+def edge_warnings(search: Search) -> list[str]:
+    best, warnings = search.record.get("best"), []
+    for key, dimension in _space(search).items():
+        if not best or (dimension.kind == "choice" and not _is_ladder(dimension)):
+            continue
+        value, low, high = best["parameters"][key], min(dimension.values), max(dimension.values)
+        position = {low: 0, high: 1}.get(value, 0.5) if dimension.kind == "choice" else dimension.position(value)
+        if (position < EDGE_SHARE and low != 0) or position > 1 - EDGE_SHARE:  # nothing lies below zero
+            warnings.append(
+                f"The best {key}, {value:.3g}, lies at the {'upper' if position > 0.5 else 'lower'} edge of its "
+                f"range [{low:g}, {high:g}]. A better value may lie outside: widen the range."
+            )
+    return warnings
+
+
+def write_search_report(search: Search, path: Path | None = None) -> None:
+    record, settings, space = search.record, search.settings, _space(search)
+    trials, importances = read_trials(search.directory.storage)
+    score = f"{settings['objective']['split']} {record['metric']}"
+    best = best_of(trials, record["maximize"])
+    facts = {"status": search.status, "trials": number(len(trials))}
+    facts["rounds spent"] = number(sum(trial.rounds for trial in trials) * len(settings["seeds"] or [0]))
+    if best:
+        facts |= {f"best {score}": number(best.score, score)} | {k: number(v) for k, v in best.parameters.items()}
+    warnings = [*edge_warnings(search), *filter(None, [record.get("error")])]
+    if settings["objective"]["split"] == "test":
+        warnings.insert(0, TEST_SET_WARNING)
+    if best and best.status == "pruned":
+        warnings.append(f"No trial ran to the end. The best is the one that came furthest, to round {best.rounds}.")
+
+    with styled():
+        overview = [_by_trial(trials, score, record["maximize"]), _curves(trials, best, score)]
+        by_key = [_against(key, dimension, trials, score) for key, dimension in space.items()]
+        keys = ["client.lr", "server.lr"] if {"client.lr", "server.lr"} <= space.keys() else list(space)[:2]
+        if len(keys) == 2:
+            by_key[:0] = [_map(keys, space, trials, best, score), *([_importances(importances)] if importances else [])]
+        pictures = [[Picture(f.axes[0].get_title("left"), as_data_url(f)) for f in each] for each in (overview, by_key)]
+    rows = [
+        [str(t.number), t.status, _score_text(t, score), *(number(t.parameters.get(k)) for k in space), str(t.rounds)]
+        for t in trials
+    ]
+    for row, trial in zip(rows, trials, strict=True):
+        row.append(brief(trial.error) or "")
+    note = "A pruned trial's score is that of the round where it was stopped."
+    if record["holds_out_validation"]:
+        note += " The search held out its own validation data; best.yaml trains on all the training data."
+    best_file = search.directory.best_file
+    sections = [
+        Section("Scores", note, pictures[0]),
+        Section("Parameters", pictures=pictures[1]),
+        Section("Trials", tables=[Table(["trial", "status", score, *space, "rounds", "error"], rows)]),
+        Section("best.yaml", code=best_file.read_text(encoding="utf-8") if best_file.exists() else ""),
+    ]
+    write_page(path or search.directory.report, search.path.name, facts, warnings, sections)
+
+
+def _space(search: Search) -> Space:
+    return parse_space(search.settings["space"], search.path)
+
+
+def _is_ladder(dimension: Dimension) -> bool:
+    """Of two numbers, each is at an edge."""
+    return len(dimension.values) > 2 and all(type(value) in (int, float) for value in dimension.values)
+
+
+def _has_score(trial: TrialRecord) -> bool:
+    return trial.status in ("complete", "pruned")
+
+
+def _score_text(trial: TrialRecord, score: str) -> str:
+    return number(trial.score if _has_score(trial) else None, score)
+
+
+def _scatter_scores(axes: Axes, trials: list[TrialRecord], places: list[Any], score: str) -> None:
+    for status, (marker, colour) in _MARKS.items():
+        chosen = [
+            (place, t) for place, t in zip(places, trials, strict=True) if t.status == status and place is not None
+        ]
+        if chosen:
+            # A trial without a score sits on the axis.
+            heights = [trial.score if _has_score(trial) else 0.02 for _, trial in chosen]
+            transform = axes.transData if _has_score(chosen[0][1]) else axes.get_xaxis_transform()
+            points = np.array([place for place, _ in chosen]), np.array(heights)
+            axes.plot(*points, marker, color=colour, label=status, transform=transform)
+            axes.update_datalim([(place, 0) for place, _ in chosen], updatey=False)
+    axes.set_ylabel(score)
+    if "accuracy" in score:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _by_trial(trials: list[TrialRecord], score: str, maximize: bool) -> Figure:
+    figure, axes = new_axes("Score by trial")
+    _scatter_scores(axes, trials, [trial.number for trial in trials], score)
+    if complete := [trial for trial in trials if trial.status == "complete"]:
+        record = (np.maximum if maximize else np.minimum).accumulate(np.array([trial.score for trial in complete]))
+        numbers = [*(trial.number for trial in complete), trials[-1].number]
+        axes.step(numbers, [*record, record[-1]], where="post", color="#2ca02c", label="best so far", zorder=1)
+    axes.set_xlabel("trial")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside lower center", ncols=5, columnspacing=0.8, handletextpad=0.2)
+    return figure
+
+
+def _curves(trials: list[TrialRecord], best: TrialRecord | None, score: str) -> Figure:
+    figure, axes = new_axes("Each trial by round; the best in green")
+    for trial in trials:
+        colour = "#2ca02c" if trial is best else _MARKS.get(trial.status, _MARKS["pruned"])[1]
+        if trial.curve:
+            rounds, scores = zip(*sorted(trial.curve.items()), strict=True)
+            axes.plot(rounds, scores, ".-", color=colour, lw=2 if trial is best else 0.8, zorder=2 + (trial is best))
+    axes.set_ylabel(score)
+    by_round(axes, score)
+    return figure
+
+
+def _place(axes: Axes, side: str, key: str, dimension: Dimension, trials: list[TrialRecord]) -> list[Any]:
+    """Set up one side of the axes for a key, and return each trial's place on it."""
+    axis, values = getattr(axes, f"{side}axis"), [trial.parameters.get(key) for trial in trials]
+    axis.set_label_text(key)
+    if dimension.kind == "choice":
+        names = list(
+            dict.fromkeys(map(number, [*filter(lambda v: isinstance(v, int | float), dimension.values), *values]))
+        )
+        axis.set_ticks(range(len(names)), [name[-24:] for name in names])
+        axes.set(**{f"{side}lim": (-0.5, len(names) - 0.5)})
+        return [names.index(number(value)) for value in values]
+    low, high = dimension.values
+    if dimension.kind == "log":
+        margin = (high / low) ** 0.04
+        axes.set(**{f"{side}scale": "log", f"{side}lim": (low / margin, high * margin)})
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter() if high / low > 10 else FuncFormatter(lambda value, _: f"{value:g}"))
+    else:
+        axes.set(**{f"{side}lim": (low - (high - low) * 0.04, high + (high - low) * 0.04)})
+    return values
+
+
+def _against(key: str, dimension: Dimension, trials: list[TrialRecord], score: str) -> Figure:
+    figure, axes = new_axes(f"Score against {key}")
+    _scatter_scores(axes, trials, _place(axes, "x", key, dimension, trials), score)
+    return figure
+
+
+def _map(keys: list[str], space: Space, trials: list[TrialRecord], best: TrialRecord | None, score: str) -> Figure:
+    figure, axes = new_axes(f"{keys[0]} against {keys[1]}; the best is ringed")
+    xs, ys = (
+        np.array(_place(axes, side, key, space[key], trials), float) for side, key in zip("xy", keys, strict=True)
+    )
+    scores = np.array([trial.score if _has_score(trial) else np.nan for trial in trials], float)
+    scale = Normalize(np.nanmin(scores), np.nanmax(scores)) if best else None
+    for status, (marker, colour) in _MARKS.items():
+        if (chosen := np.array([trial.status == status for trial in trials])).any():
+            paint: Any = {"c": scores[chosen], "norm": scale} if status in ("complete", "pruned") else {"color": colour}
+            dots = axes.scatter(xs[chosen], ys[chosen], 55, marker=marker, **paint)
+            if best and status == best.status:
+                figure.colorbar(dots, label=score, format=PercentFormatter(1) if "accuracy" in score else None)
+                place = trials.index(best)
+                axes.scatter(xs[place], ys[place], 220, facecolor="none", edgecolor="#2ca02c", linewidth=1.5)
+    return figure
+
+
+def _importances(importances: dict[str, float]) -> Figure:
+    figure, axes = new_axes("Importance of each parameter")
+    axes.barh(list(importances)[::-1], list(importances.values())[::-1], height=0.5)
+    axes.set(xlim=(0, 1), xlabel="share, over all trials")
+    return figure

@@ -1,0 +1,111 @@
+"""A stored search and a stored study, opened for reading."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raysim.config import yaml_io
+from raysim.config.layers import Overrides
+from raysim.config.loading import load_config
+from raysim.config.schema import Config
+from raysim.errors import DataError
+from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.run import Run
+from raysim.runs.stored import Stored
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Search(Stored[SearchDirectory]):
+    def __init__(self, path: PathLike, overrides: Overrides = None, best_config: Config | None = None) -> None:
+        super().__init__(SearchDirectory(path))
+        self._overrides, self._best_config = overrides, best_config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`search.yaml` as plain values."""
+        return yaml_io.read_mapping(self.directory.spec_file)
+
+    @cached_property
+    def best_config(self) -> Config:
+        """`best.yaml`: the base with the best trial's values, ready for `raysim.run`."""
+        return self._best_config or load_config(self.directory.best_file, self._overrides)
+
+    @property
+    def best_parameters(self) -> dict[str, Any]:
+        return dict(self._best["parameters"])
+
+    @property
+    def best_score(self) -> float:
+        return float(self._best["score"])
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """`trials.csv`."""
+        return self._table(self.directory.trials_file)
+
+    @property
+    def _best(self) -> dict[str, Any]:
+        if not (best := self.record.get("best")):
+            raise DataError(f"{self.path} has no best trial: the search is {self.status}.")
+        return dict(best)
+
+
+@dataclass(frozen=True)
+class SeedResult:
+    seed: int
+    status: str
+    """A run's status, or `pending`."""
+    run: Run | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class CellResult:
+    labels: dict[str, str]
+    seeds: list[SeedResult]
+    search: Search | None = None
+
+    @property
+    def name(self) -> str:
+        return " / ".join(self.labels.values()) or "base"
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What the search chose."""
+        return self.search.best_parameters if self.search and self.search.record.get("best") else {}
+
+
+class Study(Stored[StudyDirectory]):
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(StudyDirectory(path))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`study.yaml` as plain values."""
+        return yaml_io.read_mapping(self.directory.spec_file)
+
+    @property
+    def results(self) -> "pd.DataFrame":
+        """`results.csv`: one row for each cell and seed."""
+        return self._table(self.directory.results_file, text_columns=list(self.settings["axes"]))
+
+    @property
+    def cells(self) -> list[CellResult]:
+        seeds, cells = self.settings["seeds"], []
+        for cell in self.record["cells"]:
+            folder = self.directory.cells / cell["folder"]
+            results = [_seed_result(folder, seed, cell["errors"].get(str(seed))) for seed in seeds]
+            has_search = SearchDirectory(folder / "search").record_file.exists()
+            cells.append(CellResult(cell["labels"], results, Search(folder / "search") if has_search else None))
+        return cells
+
+
+def _seed_result(folder: Path, seed: int, error: str | None) -> SeedResult:
+    path = folder / f"seed-{seed}"
+    run = Run(path) if RunDirectory(path).record_file.exists() else None
+    if error or not run:
+        return SeedResult(seed, "failed" if error else "pending", run, error)
+    return SeedResult(seed, run.status, run, run.record.get("error"))

@@ -1,0 +1,50 @@
+"""What a stored run, search and study have in common."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from raysim.errors import DataError
+from raysim.runs.directory import RecordedDirectory
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Directory = TypeVar("Directory", bound=RecordedDirectory)
+
+
+class Stored(Generic[Directory]):
+    def __init__(self, directory: Directory) -> None:
+        directory.record()
+        self.directory = directory
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self.path)!r}, status={self.status!r})"
+
+    @property
+    def path(self) -> Path:
+        return self.directory.path
+
+    @property
+    def status(self) -> str:
+        """running, finished, interrupted or failed; for a run also diverged."""
+        return self.directory.status()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """`run.json`, `search.json` or `study.json`."""
+        return self.directory.record()
+
+    def _table(self, path: Path, text_columns: Sequence[str] = ()) -> "pd.DataFrame":
+        import pandas as pd
+
+        if not path.exists():
+            raise DataError(f"{path} has not been written yet: the {self.directory.KIND} is {self.status}.")
+        # A client or a cell may be named NA or None.
+        return pd.read_csv(
+            path,
+            dtype=dict.fromkeys(text_columns, str),
+            keep_default_na=False,
+            na_values=[""],
+            float_precision="round_trip",
+        )

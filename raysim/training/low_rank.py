@@ -1,0 +1,152 @@
+"""The low-rank path: many small clients step together through one copy of a dense network.
+
+After k steps of bare SGD, a client's weight matrix is W − η·Σⱼ Dⱼᵀ·Aⱼ, where Aⱼ are the layer's inputs
+at step j and Dⱼ the gradients at its outputs. So all clients share the product with W, each adds a small
+correction from its own history, and the sum of their updates is one more product.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from raysim.config.schema import Config
+from raysim.models.tasks import Classification, Regression, Task
+from raysim.training import schedule
+from raysim.training.batches import Batch
+from raysim.training.client import Client, Equipment
+
+# The correction grows with the square of the examples that a client sees in a round.
+MAX_EXAMPLES = 256
+
+_ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
+
+
+def suits(config: Config, task: Task, module: nn.Module, input_rank: int, largest_client: int) -> bool:
+    """Decided from the config, the model and the clients' sizes, and never from a timing."""
+    client, spread = config.client, config.heterogeneity
+    size = min(schedule.batch_size(client, largest_client), largest_client)
+    epochs = max(client.epochs, spread.max_epochs if spread.fraction else 1)
+    steps = client.steps or epochs * -(-largest_client // size)
+    return (
+        client.optimizer in ("sgd", "proximal", "nova")
+        and not (client.momentum or client.weight_decay or client.clip or client.mu)
+        and steps * size <= MAX_EXAMPLES
+        and type(task) in (Classification, Regression)  # a user's loss might mix the examples of a batch
+        and _is_dense_stack(module, input_rank)
+    )
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    return [layer for child in module for layer in _layers(child)] if type(module) is nn.Sequential else [module]
+
+
+def _is_dense_stack(module: nn.Module, input_rank: int) -> bool:
+    layers = _layers(module)
+    if type(first := layers[0]) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1):
+        layers = layers[1:]
+    elif input_rank != 1:
+        return False
+    own = [parameter for layer in layers for parameter in layer.parameters()]
+    is_altered = any(
+        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or "forward" in vars(part)
+        for part in module.modules()
+    )
+    return (
+        all(type(layer) is nn.Linear or type(layer) in _ELEMENTWISE for layer in layers)
+        and not any(getattr(layer, "inplace", False) for layer in layers)
+        and list(map(id, own)) == list(map(id, module.parameters()))  # none is tied
+        and all(parameter.requires_grad and not parameter._backward_hooks for parameter in own)
+        and not is_altered
+        and not list(module.buffers())
+        and all(parameter.dtype in (torch.float32, torch.float64) for parameter in own)
+    )
+
+
+@dataclass(frozen=True)
+class _History:
+    """One linear layer's inputs and output gradients, shaped [clients, steps·batch, features]."""
+
+    layer: nn.Linear
+    inputs: Tensor
+    gradients: Tensor
+
+
+class GroupTraining:
+    """Trains the clients from the server's weights, without making any one client's weights."""
+
+    def __init__(self, equipment: Equipment, clients: Sequence[Client]) -> None:
+        equipment.model.load(clients[0].weights)
+        self._lr = clients[0].lr
+        plans = [client.training_batches() for client in clients]
+        self.steps = [len(batches) for batches in plans]
+        inputs, targets, shares, size = _stacked(plans)
+        layers = [layer for layer in _layers(equipment.model.module) if type(layer) is not nn.Flatten]
+        self._histories = {
+            place: _History(
+                layer,
+                inputs.new_empty(*shares.shape, layer.in_features) if place else inputs,
+                inputs.new_empty(*shares.shape, layer.out_features),
+            )
+            for place, layer in enumerate(layers)
+            if isinstance(layer, nn.Linear)
+        }
+        losses = torch.empty_like(shares)
+        for start in range(0, shares.shape[1], size):
+            rows = slice(start, start + size)
+            outputs, linear_outputs = self._forward(layers, inputs[:, rows], rows)
+            each = equipment.task.loss(outputs.flatten(0, 1), targets[:, rows].flatten(0, 1)).view(len(clients), -1)
+            gradients = torch.autograd.grad(each, linear_outputs, shares[:, rows])
+            losses[:, rows] = each.detach()
+            for history, gradient in zip(self._histories.values(), gradients, strict=True):
+                history.gradients[:, rows] = gradient
+        is_real = shares > 0
+        self.losses: list[float] = (losses.double().where(is_real, 0).sum(dim=1) / is_real.sum(dim=1)).tolist()
+
+    def weighted_delta(self, weights: Sequence[float], clients: slice = slice(None)) -> Tensor:
+        """Σ weight·(x − y) over the clients, as a flat vector."""
+        pieces = []
+        for history in self._histories.values():
+            factors = history.gradients.new_tensor([self._lr * weight for weight in weights]).view(-1, 1, 1)
+            gradients = (history.gradients[clients] * factors).flatten(0, 1)
+            pieces.append((gradients.T @ history.inputs[clients].flatten(0, 1)).flatten())
+            if history.layer.bias is not None:
+                pieces.append(gradients.sum(dim=0))
+        return torch.cat(pieces)
+
+    def _forward(self, layers: list[nn.Module], values: Tensor, rows: slice) -> tuple[Tensor, list[Tensor]]:
+        linear_outputs = []
+        for place, layer in enumerate(layers):
+            if not (history := self._histories.get(place)):
+                values = layer(values)
+                continue
+            if place:
+                history.inputs[:, rows] = values.detach()
+            weight, bias = history.layer.weight.detach(), history.layer.bias
+            # One product for all clients; a strided input would be multiplied client by client.
+            outputs = nn.functional.linear(values.contiguous(), weight, None if bias is None else bias.detach())
+            if rows.start:
+                overlaps = values @ history.inputs.data[:, : rows.start].mT
+                # A bias is a weight on an input that is always 1.
+                overlaps = overlaps if bias is None else overlaps + 1
+                outputs = outputs.baddbmm(overlaps, history.gradients[:, : rows.start], alpha=-self._lr)
+            values = outputs.requires_grad_()
+            linear_outputs.append(values)
+        return values, linear_outputs
+
+
+def _stacked(plans: list[list[Batch]]) -> tuple[Tensor, Tensor, Tensor, int]:
+    """Inputs, targets and each example's share of its batch's loss. Padding has no share, so it moves nothing."""
+    first = plans[0][0]
+    size = max(len(batches[0]) for batches in plans)
+    shape = (len(plans), max(map(len, plans)) * size)
+    inputs = first.inputs.new_zeros(*shape, *first.inputs.shape[1:])
+    targets = first.targets.new_zeros(*shape, *first.targets.shape[1:])
+    shares = torch.zeros(shape, dtype=inputs.dtype).numpy()
+    for client, batches in enumerate(plans):
+        for step, batch in enumerate(batches):
+            rows = slice(step * size, step * size + len(batch))
+            inputs[client, rows], targets[client, rows] = batch.inputs, batch.targets
+            shares[client, rows] = 1 / len(batch)
+    return inputs.flatten(2), targets, torch.from_numpy(shares).to(inputs.device), size

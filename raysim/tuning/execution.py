@@ -1,0 +1,100 @@
+"""Carrying out an assignment, in the process of a Tune trial."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Generator
+from pathlib import Path
+
+from raysim.config.schema import Config
+from raysim.engine.backend import Backend
+from raysim.engine.driver import Driver
+from raysim.engine.experiment import prepare_data
+from raysim.errors import ConfigError, DivergedError, RaysimError, blaming, suggest
+from raysim.runs.directory import RunDirectory
+from raysim.runs.metrics import Row
+from raysim.runs.run import Run
+from raysim.tuning.work import Assignment, News, Scoring
+
+REPORT_SECONDS = 2
+
+
+class Follower:
+    """One run, advanced on demand. A directory that a kill left behind is resumed."""
+
+    def __init__(self, config: Config, path: Path, backend: Backend, split: str | None = None) -> None:
+        directory, data = RunDirectory(path), prepare_data(config)
+        is_new = not directory.record_file.exists()
+        driver = Driver.checked(directory, data.evaluated_on(split) if split else data, is_new)
+        self.is_personal = driver.experiment.algorithm.is_personal()
+        self._steps = driver.steps(backend)
+        self._round = next(self._steps).round
+        self.rows = directory.metrics.read()
+
+    def row(self, round_number: int) -> Row:
+        while self._round < round_number:
+            step = next(self._steps)
+            assert step.row is not None
+            self._round = step.round
+            self.rows.append(step.row)
+        return self.rows[round_number]
+
+    def finish(self) -> None:
+        for _ in self._steps:
+            pass
+
+    def close(self) -> None:
+        self._steps.close()
+
+
+def carry_out(assignment: Assignment, backend: Backend) -> Generator[News, None, None]:
+    """News after each scored round and every few seconds. The last has a status other than `running`."""
+    reached = News("running")
+    try:
+        with blaming("in a trial"), contextlib.closing(_progress(assignment, backend)) as progress:
+            for reached in progress:
+                if reached.status == "running":
+                    yield reached
+        outcome = reached
+    except RaysimError as error:
+        outcome = News("diverged" if isinstance(error, DivergedError) else "failed", reached.round, error=str(error))
+    if not assignment.scoring and outcome.status != "failed":
+        from raysim.reporting.run_report import write_run_report  # trials do without matplotlib
+
+        write_run_report(Run(assignment.runs[0][1]))
+    yield outcome
+
+
+def _progress(assignment: Assignment, backend: Backend) -> Generator[News, None, None]:
+    scoring, last_round = assignment.scoring, assignment.runs[0][0].rounds
+    with contextlib.ExitStack() as stack:
+        runs = [
+            stack.enter_context(contextlib.closing(Follower(config, path, backend, scoring and scoring.split)))
+            for config, path in assignment.runs
+        ]
+        scores: list[float] = []
+        score, reported = None, time.monotonic()
+        for number in range(last_round + 1):
+            rows = [run.row(number) for run in runs]
+            score = None
+            if scoring and "evaluation_seconds" in rows[0]:
+                mean = statistics.fmean(_value(row, scoring, runs[0].is_personal) for row in rows)
+                if number:
+                    scores.append(mean)
+                    score = {"max": max(scores), "min": min(scores), None: mean}[scoring.best_of]
+            if number < last_round and (score is not None or time.monotonic() - reported > REPORT_SECONDS):
+                yield News("running", number, score)
+                reported = time.monotonic()
+        if not scoring:
+            runs[0].finish()
+    yield News("complete", last_round, score)
+
+
+def _value(row: Row, scoring: Scoring, is_personal: bool) -> float:
+    prefix = f"{'personal_' * is_personal}{scoring.split}_"
+    if prefix + scoring.metric not in row:
+        measured = [key.removeprefix(prefix) for key in row if key.startswith(prefix)]
+        raise ConfigError(f"objective.metric: the task has no {scoring.metric}. {suggest(scoring.metric, measured)}")
+    if row[prefix + scoring.metric] is None:
+        raise DivergedError(f"The run diverged in round {row['round']}: {prefix}{scoring.metric} is not finite.")
+    return float(row[prefix + scoring.metric])

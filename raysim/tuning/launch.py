@@ -1,0 +1,139 @@
+"""Starting and resuming searches and studies. All that can be checked is checked before Ray starts."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from raysim.config.schema import Config
+from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.specs import dump_spec
+from raysim.data.federated import FederatedData
+from raysim.engine.experiment import prepare_data
+from raysim.engine.sessions import ray_backend
+from raysim.errors import DataError, RaysimError
+from raysim.files import write_atomically
+from raysim.models.zoo import builder
+from raysim.reporting.search_report import write_search_report
+from raysim.reporting.study_report import write_study_report, write_study_results
+from raysim.reporting.tables import LiveTable
+from raysim.runs import ownership
+from raysim.runs.directory import RecordedDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.experiments import Search, Study
+from raysim.tuning.ledger import quiet_optuna
+from raysim.tuning.progress import search_table, study_table
+from raysim.tuning.search import SearchCampaign, create_search, spec_text
+from raysim.tuning.search_plan import DEFAULT_VALIDATION, SearchPlan
+from raysim.tuning.study import StudyCampaign
+from raysim.tuning.study_plan import Cell
+
+log = logging.getLogger("raysim")
+
+
+def conduct_search(
+    spec: SearchSpec, plan: SearchPlan, directory: SearchDirectory, *, is_new: bool, address: str | None, progress: bool
+) -> Search:
+    configs = [plan.trial_config(point)[0] for point in plan.probes()]
+    fingerprints = _check_data(configs, directory, is_new)
+    _give_notices([plan])
+    with _on_cluster(address, configs, spec.concurrency) as run, quiet_optuna():
+        if is_new:
+            create_search(directory, plan, spec.concurrency, data_fingerprints=fingerprints)
+        with _conducting(directory):
+            write_atomically(directory.spec_file, spec_text(plan, spec.concurrency))
+            campaign = SearchCampaign(directory, plan)
+            with LiveTable(lambda: search_table(campaign), progress) as table:
+                run(campaign, table.refresh)
+            campaign.tidy()
+            try:
+                best = plan.best_config(campaign.conclude())
+            finally:
+                write_search_report(Search(directory.path))
+    return Search(directory.path, best_config=best)
+
+
+def conduct_study(
+    spec: StudySpec, cells: list[Cell], directory: StudyDirectory, *, is_new: bool, address: str | None, progress: bool
+) -> Study:
+    plans = [cell.search for cell in cells if cell.search]
+    configs = [*(plan.trial_config({})[0] for plan in plans), *(cell.run_config(spec.seeds[0], {}) for cell in cells)]
+    fingerprints = _check_data(configs, directory, is_new)
+    _give_notices(plans)
+    campaign = StudyCampaign(directory, spec, cells)
+    with _on_cluster(address, configs, spec.concurrency) as run, quiet_optuna():
+        if is_new:
+            record = {"data_fingerprints": fingerprints, "cells": campaign.cell_records()}
+            directory.create({directory.spec_file.name: dump_spec(spec)}, record, overwrite=True)
+        with _conducting(directory):
+            write_atomically(directory.spec_file, dump_spec(spec))
+            try:
+                with LiveTable(lambda: study_table(campaign), progress) as table:
+                    run(campaign, table.refresh)
+            finally:
+                directory.update_record(cells=campaign.cell_records())
+                write_study_results(Study(directory.path))
+            for search in filter(None, (cell.search for cell in campaign.cells)):
+                search.tidy()
+                write_search_report(Search(search.directory.path))
+            outcomes = [news for cell in campaign.cells for news in cell.outcomes.values()]
+            any_finished = any(news.status == "complete" for news in outcomes)
+            directory.update_record(status="finished" if any_finished else "failed")
+            write_study_report(Study(directory.path))
+            if not any_finished:
+                raise RaysimError(f"No run of the study finished. The first cause: {outcomes[0].error}")
+    return Study(directory.path)
+
+
+@contextlib.contextmanager
+def _on_cluster(address: str | None, configs: Sequence[Config], concurrency: int | str) -> Iterator[Any]:
+    """Connect, and refuse a trial that cannot fit. Yields the function that runs a campaign."""
+    with ray_backend(address) as backend:
+        from raysim.tuning.runner import room_for, run_campaign  # imports Ray, which is configured only now
+
+        backend.dismiss_workers()  # a session's warm workers would hold the cores that trials need
+        room = room_for(configs)
+        at_once = min(room, concurrency) if isinstance(concurrency, int) else room
+        yield lambda campaign, on_change: run_campaign(campaign, at_once, on_change)
+
+
+@contextlib.contextmanager
+def _conducting(directory: RecordedDirectory) -> Iterator[None]:
+    with ownership.driving(directory.path), directory.recording_failure():
+        directory.update_record(status="running", error=None)
+        yield
+
+
+def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new: bool) -> list[str]:
+    """Decode each data set once, before trials race to, and meet its errors now. Returns the fingerprints."""
+    prepared: dict[str, FederatedData] = {}
+    said: set[str] = set()
+
+    def is_new_notice(record: logging.LogRecord) -> bool:
+        is_repeat = record.getMessage() in said
+        said.add(record.getMessage())
+        return not is_repeat
+
+    log.addFilter(is_new_notice)
+    try:
+        for config in configs:
+            key = repr((config.data, config.partition, config.server.cohort, config.task, config.algorithm.name))
+            if key not in prepared:
+                prepared[key] = prepare_data(config)
+            builder(config.model.name, config.model.norm, prepared[key].description)
+    finally:
+        log.removeFilter(is_new_notice)
+    fingerprints = sorted({data.clients.data.fingerprint for data in prepared.values()})
+    if not is_new and directory.record().get("data_fingerprints", fingerprints) != fingerprints:
+        raise DataError(f"data.source: the data is not what this {directory.KIND} began on.")
+    return fingerprints
+
+
+def _give_notices(plans: Sequence[SearchPlan]) -> None:
+    if any(plan.holds_out_validation for plan in plans):
+        log.warning(
+            "data.validation is 0, so the search holds out %d%% of the training data to score its trials. "
+            "The best config trains on all of it.",
+            100 * DEFAULT_VALIDATION,
+        )
+    if any(plan.settings.objective.split == "test" for plan in plans):
+        log.warning("Trials are scored on the test set, so test results of the best config will be optimistic.")

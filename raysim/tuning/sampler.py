@@ -1,0 +1,96 @@
+"""Bayesian search: Optuna's Gaussian process, shown what it would otherwise miss.
+
+Optuna's GP sampler ignores pruned trials, and would keep going back to where they were. It also takes
+scores at face value, so a few diverged trials would flatten the differences among the good ones. Here it
+sees an estimate for every pruned trial, and ranks in place of scores.
+"""
+
+from statistics import NormalDist, median
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import BaseSampler, GPSampler, QMCSampler, RandomSampler
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from raysim.config.schema import ResourcesConfig
+from raysim.randomness import derive_seed
+from raysim.training.environment import isolated
+
+
+class SeededSampler(BaseSampler):
+    """Random search. Each draw depends on the trial's number, so a resumed search repeats no point."""
+
+    def __init__(self, seed: int, space: dict[str, BaseDistribution]) -> None:
+        self._seed, self._space = seed, space
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {key: distribution for key, distribution in self._space.items() if not distribution.single()}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
+        sampler = RandomSampler(self._seed_for(trial.number, param_name))
+        return sampler.sample_independent(study, trial, param_name, param_distribution)
+
+    def _seed_for(self, *key: int | str) -> int:
+        return derive_seed(self._seed, "search", *key) % 2**32
+
+
+class BayesianSampler(SeededSampler):
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        shadow = ranked_copy(study)
+        if len(shadow.trials) < 2 * len(search_space) + 3:
+            # A Sobol sequence covers the space more evenly than random points do.
+            ranges = {key: each for key, each in search_space.items() if not isinstance(each, CategoricalDistribution)}
+            return QMCSampler(scramble=True, seed=self._seed_for("sobol")).sample_relative(study, trial, ranges)
+
+        for other in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            if other.number != trial.number and other.params:
+                shadow.add_trial(
+                    create_trial(state=other.state, params=other.params, distributions=other.distributions)
+                )
+        sampler = GPSampler(seed=self._seed_for(trial.number), n_startup_trials=1)
+        with isolated(ResourcesConfig(threads=1)):
+            return sampler.sample_relative(shadow, shadow.trials[shadow.ask().number], search_space)
+
+
+def ranked_copy(study: optuna.Study) -> optuna.Study:
+    """Every trial that has ended as a complete one, scored by the normal quantile of its rank."""
+    trials = study.get_trials(deepcopy=False)
+    estimates = estimated_scores(trials, study.direction == optuna.study.StudyDirection.MAXIMIZE)
+    copy, ordered = optuna.create_study(direction="maximize"), sorted(estimates.values())
+    for trial in trials:
+        if (estimate := estimates.get(trial.number)) is not None:
+            score = NormalDist().inv_cdf((ordered.index(estimate) + ordered.count(estimate) / 2) / len(ordered))
+            copy.add_trial(create_trial(params=trial.params, distributions=trial.distributions, value=score))
+    return copy
+
+
+def estimated_scores(trials: list[FrozenTrial], maximize: bool) -> dict[int, float]:
+    """By trial number, with higher meaning better.
+
+    A pruned trial is taken to gain what finished trials typically gained from its last round on, but never to
+    reach the best. One that diverged or failed is below all others.
+    """
+    sign = 1 if maximize else -1
+    outcomes = {trial.number: trial.user_attrs.get("status") for trial in trials if trial.state.is_finished()}
+    finals = {t.number: sign * t.value for t in trials if outcomes.get(t.number) == "complete" and t.value is not None}
+    estimates = {number: finals.get(number, float("-inf")) for number in outcomes}
+    for trial in trials:
+        if outcomes.get(trial.number) == "pruned" and (step := trial.last_step) is not None:
+            gains = [
+                finals[other.number] - sign * other.intermediate_values[step]
+                for other in trials
+                if other.number in finals and step in other.intermediate_values
+            ]
+            estimates[trial.number] = sign * trial.intermediate_values[step] + median(gains or [0])
+    ceiling = max(finals.values(), default=float("inf"))
+    return {n: value if n in finals else min(value, ceiling - 1e-9) for n, value in estimates.items()}

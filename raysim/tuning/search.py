@@ -1,0 +1,124 @@
+"""A search in progress: it hands out trials, hears their scores, and writes its results."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from raysim.config import yaml_io
+from raysim.config.search_schema import SearchSpec
+from raysim.config.specs import dump_spec
+from raysim.errors import ConfigError, RaysimError, brief
+from raysim.files import write_atomically, write_csv
+from raysim.runs.directory import SearchDirectory
+from raysim.tuning.ledger import Ledger, TrialRecord, best_of
+from raysim.tuning.search_plan import Parameters, SearchPlan
+from raysim.tuning.work import Assignment, News, Scoring, Work
+
+
+def create_search(directory: SearchDirectory, plan: SearchPlan, concurrency: Any, **record: Any) -> None:
+    """Replaces a search that is there."""
+    directory.create({directory.spec_file.name: spec_text(plan, concurrency)}, _facts(plan) | record, overwrite=True)
+
+
+def spec_text(plan: SearchPlan, concurrency: Any) -> str:
+    """With the space spelled out, so that a later release's defaults cannot change it."""
+    settings = {name: getattr(plan.settings, name) for name in type(plan.settings).model_fields}
+    settings |= {"base": plan.base, "tune_on": plan.tune_on, "trials": plan.trials, "concurrency": concurrency}
+    return dump_spec(SearchSpec(**settings | {"space": {key: each.to_dict() for key, each in plan.space.items()}}))
+
+
+def _facts(plan: SearchPlan) -> dict[str, Any]:
+    return {"metric": plan.metric, "maximize": plan.maximize, "holds_out_validation": plan.holds_out_validation}
+
+
+class SearchCampaign:
+    def __init__(self, directory: SearchDirectory, plan: SearchPlan) -> None:
+        self.directory, self.plan = directory, plan
+        self.ledger = Ledger(plan, directory.storage)
+        self.live: dict[int, _Trial] = {}
+        self.trials: list[TrialRecord] = self.ledger.trials()
+        objective = plan.settings.objective
+        mode = "max" if self.ledger.maximize else "min"
+        self.scoring = Scoring(objective.split, plan.metric, mode if objective.over == "best" else None)
+
+    @property
+    def has_more(self) -> bool:
+        return self.ledger.has_more
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.has_more or self.live)
+
+    @property
+    def best(self) -> TrialRecord | None:
+        return best_of(self.trials, self.ledger.maximize)
+
+    def next_work(self) -> Work | None:
+        while self.has_more:
+            trial = self.ledger.ask()
+            try:
+                configs = self.plan.trial_configs(self.ledger.parameters(trial))
+            except ConfigError as error:  # values that are each allowed, but not together
+                self.ledger.tell(trial, "failed", None, error=str(error))
+                continue
+            finally:
+                self.trials = self.ledger.trials()
+            runs = [(config, self.folder_of(trial) / f"seed-{config.seed}") for config in configs]
+            self.live[trial.number] = _Trial(self, trial, Assignment(runs, self.scoring))
+            return self.live[trial.number]
+        return None
+
+    def folder_of(self, trial: optuna.Trial) -> Path:
+        return self.directory.unfinished / f"trial-{trial.number}"
+
+    def write_tables(self) -> None:
+        self.trials = self.ledger.trials()
+        keys = list(self.plan.space)
+        rows = (
+            [t.number, t.status, t.score, *map(t.parameters.get, keys), t.rounds, t.seconds, brief(t.error)]
+            for t in self.trials
+        )
+        write_csv(self.directory.trials_file, ["trial", "status", "score", *keys, "rounds", "seconds", "error"], rows)
+        if best := self.best:
+            config = self.plan.best_config(self.ledger.decoded(best.parameters))
+            write_atomically(self.directory.best_file, yaml_io.dump(config.to_dict()))
+
+    def conclude(self) -> Parameters:
+        """Write the results, and return the best parameters."""
+        self.write_tables()
+        self.ledger.close()
+        if best := self.best:
+            chosen = {"trial": best.number, "score": best.score, "parameters": best.parameters}
+            self.directory.update_record(status="finished", best=chosen, error=None)
+            return self.ledger.decoded(best.parameters)
+        cause = f"All {len(self.trials)} trials failed or diverged. The first cause: {self.trials[0].error}"
+        self.directory.update_record(status="failed", error=cause)
+        raise RaysimError(cause)
+
+    def tidy(self) -> None:
+        """Call once no trial's process is left."""
+        if self.is_done:
+            shutil.rmtree(self.directory.unfinished, ignore_errors=True)
+
+
+class _Trial:
+    def __init__(self, search: SearchCampaign, trial: optuna.Trial, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.round = 0
+        self._search, self._trial, self._began = search, trial, time.monotonic()
+
+    def hear(self, news: News) -> bool:
+        self.round = news.round
+        return news.score is not None and self._search.ledger.is_weak(self._trial, news.round, news.score)
+
+    def finish(self, news: News) -> None:
+        search, seconds = self._search, round(time.monotonic() - self._began, 2)
+        if news.status == "complete" and news.score is not None:
+            self._trial.report(news.score, news.round)
+        search.ledger.tell(self._trial, news.status, news.score, rounds=news.round, seconds=seconds, error=news.error)
+        del search.live[self._trial.number]
+        search.write_tables()
+        shutil.rmtree(search.folder_of(self._trial), ignore_errors=True)

@@ -1,0 +1,136 @@
+"""A checked search: its space, its objective, and the config of any trial."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from raysim.config.layers import Layer, as_layer
+from raysim.config.loading import merge_where_applicable
+from raysim.config.schema import Config
+from raysim.config.search_schema import SearchSettings
+from raysim.config.space import Space, default_space, parse_space
+from raysim.errors import ConfigError
+
+DEFAULT_TRIALS = 24
+DEFAULT_VALIDATION = 0.1
+_MAX_PROBES = 64
+_MODES = {"accuracy": "max", "loss": "min", "mae": "min"}
+
+Parameters = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    settings: SearchSettings
+    base: list[Layer]
+    tune_on: Layer
+    space: Space
+
+    @classmethod
+    def checked(cls, settings: SearchSettings, base: Sequence[Layer], tune_on: Layer) -> "SearchPlan":
+        plan = cls(settings, list(base), tune_on, {})
+        config = plan.trial_config({})[0]
+        space = parse_space(settings.space, Path.cwd()) if settings.space else default_space(config)
+        if overlap := sorted(space.keys() & tune_on.keys()):
+            raise ConfigError(f"tune_on: {overlap[0]} is also searched, so its value here would be ignored.")
+        plan = replace(plan, space=space)
+        plan._check()
+        return replace(plan, space=plan._with_whole_ranges())
+
+    @property
+    def grid(self) -> list[Parameters]:
+        combinations = itertools.product(*(dimension.values for dimension in self.space.values()))
+        return [dict(zip(self.space, values, strict=True)) for values in combinations]
+
+    @property
+    def trials(self) -> int:
+        if self.settings.sampler != "grid":
+            return self.settings.trials or DEFAULT_TRIALS
+        size = math.prod(len(dimension.values) for dimension in self.space.values())
+        return min(self.settings.trials or size, size)
+
+    @property
+    def metric(self) -> str:
+        is_classification = self.best_config({}).task == "classification"
+        return self.settings.objective.metric or ("accuracy" if is_classification else "loss")
+
+    @property
+    def maximize(self) -> bool:
+        return (self.settings.objective.mode or _MODES[self.metric]) == "max"
+
+    @property
+    def holds_out_validation(self) -> bool:
+        """Whether the search makes validation data that the base does not have."""
+        config = merge_where_applicable(self.base, [self.tune_on])[0]
+        return self.settings.objective.split == "validation" and not config.data.validation
+
+    @property
+    def first_check(self) -> int:
+        """Trials are evaluated at each multiple of this round, and first compared at it."""
+        rounds = merge_where_applicable(self.base, [self.tune_on])[0].rounds
+        return self.settings.asha_first_round or max(1, math.ceil(rounds / self.settings.asha_factor**2))
+
+    def trial_config(self, parameters: Mapping[str, Any]) -> tuple[Config, dict[str, ConfigError]]:
+        """Also returns the keys that do not apply under these parameters, and were left out."""
+        reports = self.settings.asha or self.settings.objective.over == "best"
+        frugal = {"evaluation.every": self.first_check if reports else 0, "diagnostics.every": 0, "checkpoint.keep": 1}
+        held_out = {"data.validation": DEFAULT_VALIDATION} if self.holds_out_validation else {}
+        return merge_where_applicable(self.base, [self.tune_on, frugal | held_out, dict(parameters)])
+
+    def trial_configs(self, parameters: Mapping[str, Any]) -> list[Config]:
+        config = self.trial_config(parameters)[0]
+        return [config.model_copy(update={"seed": seed}) for seed in self.settings.seeds or [config.seed]]
+
+    def best_config(self, parameters: Mapping[str, Any]) -> Config:
+        return merge_where_applicable(self.base, [dict(parameters)])[0]
+
+    def probes(self) -> Iterator[Parameters]:
+        """Points that show every value of every key, under each combination of the choices that are words."""
+        start = {key: dimension.values[0] for key, dimension in self.space.items()}
+        words = [key for key, value in start.items() if isinstance(value, str)]
+        for chosen in itertools.islice(itertools.product(*(self.space[key].values for key in words)), _MAX_PROBES):
+            point = start | dict(zip(words, chosen, strict=True))
+            yield point
+            for key in self.space.keys() - set(words):
+                yield from (point | {key: value} for value in self.space[key].values[1:_MAX_PROBES])
+
+    def unused_keys(self) -> dict[str, ConfigError]:
+        """The keys of the space and of `tune_on` that no trial would read."""
+        left_out = [self.trial_config(point)[1] for point in self.probes()]
+        keys = [key for key in (*self.space, *self.tune_on) if all(key in reasons for reasons in left_out)]
+        return {key: left_out[0][key] for key in keys}
+
+    def _check(self) -> None:
+        objective = self.settings.objective
+        if not objective.mode and self.metric not in _MODES:
+            raise ConfigError(f"objective.mode: say whether {self.metric} is better at its max or its min.")
+        if self.settings.sampler == "grid" and (ranges := [k for k, d in self.space.items() if d.kind != "choice"]):
+            raise ConfigError(f"space.{ranges[0]}: a grid search needs {{choice: [...]}} for every key.")
+        for point in self.probes():
+            try:
+                rounds = self.trial_config(point)[0].rounds
+            except ConfigError as error:
+                raise ConfigError(f"space: {error}") from None
+            if not rounds:
+                raise ConfigError("rounds: a trial needs at least one round.")
+
+    def _with_whole_ranges(self) -> Space:
+        """A range over a key such as client.epochs takes whole numbers."""
+        resolved = [as_layer(self.trial_config(point)[0].to_dict(), Path.cwd()) for point in self.probes()]
+        space = dict(self.space)
+        for key, dimension in space.items():
+            if dimension.kind != "choice":
+                kinds = {type(values[key]) for values in resolved if key in values}
+                space[key] = replace(dimension, whole=kinds == {int})
+        return space
+
+
+def refuse_unused(plans: Sequence[SearchPlan]) -> None:
+    """A searched key must apply somewhere. In a study, the cells that it does not apply to go without it."""
+    unused = [plan.unused_keys() for plan in plans]
+    for key, reason in unused[0].items():
+        if all(key in others for others in unused):
+            raise ConfigError(f"{'space' if key in plans[0].space else 'tune_on'}: {reason}")

@@ -1,0 +1,146 @@
+"""A study in progress: each cell tunes, and then runs its best config on every seed."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from raysim.config import yaml_io
+from raysim.config.layers import as_layer
+from raysim.config.schema import Config
+from raysim.config.search_schema import StudySpec
+from raysim.engine.resuming import resumed_config
+from raysim.errors import RaysimError
+from raysim.files import write_atomically
+from raysim.runs.directory import RunDirectory, SearchDirectory, StudyDirectory
+from raysim.tuning.search import SearchCampaign, create_search, spec_text
+from raysim.tuning.search_plan import Parameters
+from raysim.tuning.study_plan import Cell
+from raysim.tuning.work import Assignment, News, Work
+
+
+class StudyCampaign:
+    def __init__(self, directory: StudyDirectory, spec: StudySpec, cells: list[Cell]) -> None:
+        self.cells = [CellCampaign(directory.cells / cell.folder, cell, spec) for cell in cells]
+
+    @property
+    def has_more(self) -> bool:
+        return any(cell.has_more for cell in self.cells)
+
+    def cell_records(self) -> list[dict[str, Any]]:
+        """For `study.json`. Other outcomes are in the runs' own records."""
+        return [
+            {
+                "labels": each.cell.labels,
+                "folder": each.cell.folder,
+                "errors": {seed: news.error for seed, news in each.outcomes.items() if news.status == "failed"},
+            }
+            for each in self.cells
+        ]
+
+    def next_work(self) -> Work | None:
+        """From the least busy cell, since a search learns most when its trials run one after another."""
+        for cell in sorted((cell for cell in self.cells if cell.has_more), key=lambda cell: cell.busy):
+            if work := cell.next_work():
+                return work
+        return None
+
+
+class CellCampaign:
+    def __init__(self, folder: Path, cell: Cell, spec: StudySpec) -> None:
+        self.folder, self.cell, self.seeds = folder, cell, spec.seeds
+        self.search: SearchCampaign | None = None
+        self.parameters: Parameters | None = None
+        """None until the search has ended."""
+        self.outcomes: dict[int, News] = {}
+        self.running: dict[int, _FinalRun] = {}
+        self._waiting: list[_FinalRun] = []
+        self._is_opened = False
+        self._concurrency = spec.concurrency
+
+    @property
+    def has_more(self) -> bool:
+        return self.parameters is None or bool(self._waiting)
+
+    @property
+    def busy(self) -> int:
+        return len(self.search.live) if self.search else 0
+
+    def next_work(self) -> Work | None:
+        if not self._is_opened:
+            self._open()
+        if self.parameters is None and self.search:
+            if (work := self.search.next_work()) or not self.search.is_done:
+                return work
+            try:
+                self._plan_runs(self.search.conclude())
+            except RaysimError as error:
+                self.parameters = {}
+                self.outcomes = dict.fromkeys(self.seeds, News("failed", error=str(error)))
+        if not self._waiting:
+            return None
+        run = self._waiting.pop(0)
+        self.running[run.seed] = run
+        return run
+
+    def _open(self) -> None:
+        self._is_opened = True
+        if not (plan := self.cell.search):
+            self._plan_runs({})
+            return
+        directory = SearchDirectory(self.folder / "search")
+        if directory.record_file.exists():
+            write_atomically(directory.spec_file, spec_text(plan, self._concurrency))
+        else:
+            create_search(directory, plan, self._concurrency)
+        self.search = SearchCampaign(directory, plan)
+
+    def _plan_runs(self, parameters: Parameters) -> None:
+        self.parameters = parameters
+        for seed in self.seeds:
+            config, directory = self.cell.run_config(seed, parameters), RunDirectory(self.folder / f"seed-{seed}")
+            try:
+                if directory.record_file.exists() and _has_other_values(directory, config, parameters):
+                    _set_aside(directory.path)
+                if directory.record_file.exists():
+                    record, stored = directory.record(), yaml_io.read_mapping(directory.config_file)
+                    if record["status"] == "diverged":
+                        self.outcomes[seed] = News("diverged", error=record["error"])
+                    elif record["status"] == "finished" and stored["rounds"] == config.rounds:
+                        self.outcomes[seed] = News("complete", config.rounds)
+                    else:
+                        config = resumed_config(directory, {"rounds": config.rounds, **_code_of(config)})
+            except RaysimError as error:
+                self.outcomes[seed] = News("failed", error=str(error))
+            if seed not in self.outcomes:
+                self._waiting.append(_FinalRun(self, seed, Assignment([(config, directory.path)])))
+
+
+def _code_of(config: Config) -> Parameters:
+    """The stored config cannot hold what was given as a Python object."""
+    values = {"task": config.task, "model.name": config.model.name, "algorithm.name": config.algorithm.name}
+    return {key: value for key, value in values.items() if not isinstance(value, str)}
+
+
+def _has_other_values(directory: RunDirectory, config: Config, parameters: Parameters) -> bool:
+    """Whether more trials have found a better config since the run began."""
+    stored = as_layer(yaml_io.read_mapping(directory.config_file), directory.path)
+    wanted = as_layer(config.to_dict(), directory.path)
+    return any(stored.get(key) != wanted.get(key) for key in parameters)
+
+
+def _set_aside(path: Path) -> None:
+    names = (path.with_name(f"superseded-{count}-{path.name}") for count in itertools.count(1))
+    path.rename(next(name for name in names if not name.exists()))
+
+
+class _FinalRun:
+    def __init__(self, cell: CellCampaign, seed: int, assignment: Assignment) -> None:
+        self.assignment, self.seed = assignment, seed
+        self._cell = cell
+
+    def hear(self, news: News) -> bool:
+        return False
+
+    def finish(self, news: News) -> None:
+        del self._cell.running[self.seed]
+        self._cell.outcomes[self.seed] = news

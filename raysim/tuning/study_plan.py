@@ -1,0 +1,95 @@
+"""A checked study: its cells, and the work in each."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass, replace
+
+from raysim.config.layers import Layer
+from raysim.config.loading import merge_where_applicable
+from raysim.config.schema import Config
+from raysim.config.search_schema import StudySpec
+from raysim.errors import ConfigError
+from raysim.tuning.search_plan import Parameters, SearchPlan, refuse_unused
+
+MAX_CELLS = 10_000
+
+
+@dataclass(frozen=True)
+class Cell:
+    labels: dict[str, str]
+    folder: str
+    layers: list[Layer]
+    run_on: Layer
+    search: SearchPlan | None = None
+
+    @property
+    def name(self) -> str:
+        return " / ".join(self.labels.values()) or "base"
+
+    def run_config(self, seed: int, parameters: Parameters) -> Config:
+        return merge_where_applicable(self.layers, [parameters, self.run_on, {"seed": seed}])[0]
+
+
+def cells_of(spec: StudySpec) -> list[Cell]:
+    """A key of an axis or an override is left out of the cells that it does not apply to."""
+    if (count := math.prod(len(axis) for axis in spec.axes.values())) > MAX_CELLS:
+        raise ConfigError(f"axes: {count:,} cells are more than the limit of {MAX_CELLS:,}.")
+    if taken := sorted(spec.axes.keys() & {"seed", "status", "directory", "error"}):
+        raise ConfigError(f"axes.{taken[0]}: results.csv has a column of that name already. Rename the axis.")
+    if spec.tune_on and not spec.search:
+        raise ConfigError("tune_on: this study has no search. Add `search: {}`.")
+    cells: list[Cell] = []
+    unused: dict[str, ConfigError] = {}
+    used: set[str] = set()
+    for number, names in enumerate(itertools.product(*spec.axes.values())):
+        labels = dict(zip(spec.axes, names, strict=True))
+        own = [*(spec.axes[axis][name] for axis, name in labels.items()), spec.overrides]
+        try:
+            if any("seed" in layer for layer in (*own, spec.run_on)):
+                raise ConfigError("seed: a study's runs take their seeds from `seeds`.")
+            left_out = merge_where_applicable(spec.base, own)[1]
+            layers = [*spec.base, *({k: v for k, v in layer.items() if k not in left_out} for layer in own)]
+            left_out |= merge_where_applicable(layers, [spec.run_on])[1]
+            search = SearchPlan.checked(spec.search, layers, spec.tune_on) if spec.search else None
+        except ConfigError as error:
+            raise ConfigError(f"In the cell {' / '.join(names) or 'base'}: {error}") from None
+        unused |= left_out
+        used |= {key for layer in (*own, spec.run_on) for key in layer} - left_out.keys()
+        slug = re.sub(r"[^a-z0-9]+", "-", " ".join(names).lower())[:60].strip("-")
+        cells.append(Cell(labels, f"{number:03d}-{slug}".rstrip("-"), layers, spec.run_on, search))
+    for key in unused.keys() - used:
+        raise unused[key]
+    if spec.search:
+        refuse_unused([cell.search for cell in cells if cell.search])
+    return [_without_unused_keys(cell) for cell in cells]
+
+
+def _without_unused_keys(cell: Cell) -> Cell:
+    if not cell.search:
+        return cell
+    unused = cell.search.unused_keys()
+    space = {key: dimension for key, dimension in cell.search.space.items() if key not in unused}
+    tune_on = {key: value for key, value in cell.search.tune_on.items() if key not in unused}
+    return replace(cell, search=replace(cell.search, space=space, tune_on=tune_on) if space else None)
+
+
+@dataclass(frozen=True)
+class CellWork:
+    """What `--dry-run` lists for a cell."""
+
+    name: str
+    searched: list[str]
+    trials: int
+    trial_rounds: int
+    """At most: ASHA stops many trials early."""
+    runs: int
+    run_rounds: int
+
+    @classmethod
+    def of(cls, cell: Cell, seeds: list[int]) -> "CellWork":
+        searched, trials, trial_rounds = [], 0, 0
+        if plan := cell.search:
+            searched, trials = list(plan.space), plan.trials
+            trial_rounds = trials * sum(config.rounds for config in plan.trial_configs({}))
+        return cls(cell.name, searched, trials, trial_rounds, len(seeds), len(seeds) * cell.run_config(0, {}).rounds)
