@@ -74,7 +74,9 @@ def resume_study(directory: StudyDirectory, overrides: Overrides, address: str |
 def _allowed(overrides: Overrides, changeable: tuple[str, ...]) -> dict[str, Any]:
     changes = {key.removeprefix("search."): value for key, value in parse_overrides(overrides).items()}
     for key, value in changes.items():
-        is_python_object = key in CODE_KEYS and not isinstance(value, str)  # these cannot be stored
+        is_python_object = key.removeprefix("space.") in CODE_KEYS and not isinstance(
+            value, str
+        )  # these cannot be stored
         if key not in changeable and not is_python_object:
             raise ConfigError(f"{key}: a resume cannot change this. It may change: {', '.join(changeable)}.")
     return changes

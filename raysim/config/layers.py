@@ -66,11 +66,6 @@ def as_layer(values: Mapping[Any, Any], folder: Path) -> Layer:
     return layer
 
 
-def stored_form(layer: Layer) -> Layer:
-    """A layer fit to be written as YAML."""
-    return {key: usercode.describe(value) if key in CODE_KEYS else value for key, value in layer.items()}
-
-
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():

@@ -45,7 +45,7 @@ Space = dict[str, Dimension]
 def parse_space(entries: Any, folder: Path) -> Space:
     if not isinstance(entries, Mapping):
         raise ConfigError(f"space: should map config keys to {_FORMS}.")
-    space = {}
+    space: Space = {}
     for key, entry in entries.items():
         if key in SECTIONS and isinstance(entry, Mapping) and not {"log", "uniform", "choice"} & entry.keys():
             space |= parse_space({f"{key}.{name}": inner for name, inner in entry.items()}, folder)

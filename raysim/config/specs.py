@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from raysim.config import presets, yaml_io
 from raysim.config.applicability import schema_defaults
-from raysim.config.layers import Overrides, as_layer, layers_of, parse_overrides, stored_form
+from raysim.config.layers import Overrides, as_layer, layers_of, parse_overrides
 from raysim.config.messages import unknown_key, validated
 from raysim.config.schema import SECTIONS
 from raysim.config.search_schema import Objective, SearchSettings, SearchSpec, StudySpec
@@ -19,6 +19,7 @@ from raysim.errors import ConfigError
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | SearchSpec | StudySpec
 Spec = TypeVar("Spec", SearchSpec, StudySpec)
 
+_INNER: dict[str, type[BaseModel]] = {"search": SearchSettings, "objective": Objective}
 _LAYERS = ("overrides", "tune_on", "run_on")
 
 
@@ -49,12 +50,7 @@ def load_spec(kind: type[Spec], source: SpecLike, overrides: Overrides = None) -
 
 
 def dump_spec(spec: SearchSpec | StudySpec) -> str:
-    values = spec.model_dump()
-    values["base"] = [stored_form(layer) for layer in spec.base]
-    values |= {name: stored_form(values[name]) for name in _LAYERS if name in values}
-    for axis in values.get("axes", {}).values():
-        axis |= {name: stored_form(layer) for name, layer in axis.items()}
-    return yaml_io.dump(values)
+    return yaml_io.dump(spec.model_dump())
 
 
 def _anchored(source: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -88,7 +84,7 @@ def _mapping(value: Any, key: str) -> Mapping[Any, Any]:
     return value or {}
 
 
-def _set_own(kind: type[Spec], values: dict[str, Any], key: str, value: Any) -> bool:
+def _set_own(kind: type[BaseModel], values: dict[str, Any], key: str, value: Any) -> bool:
     """Apply an override that is meant for the search or the study, and not for its runs."""
     head, _, rest = key.partition(".")
     if kind is StudySpec and head not in kind.model_fields and head in SearchSettings.model_fields:
@@ -114,5 +110,5 @@ def _check_keys(kind: type[BaseModel], values: Any, prefix: str = "") -> None:
     for key, value in values.items() if isinstance(values, Mapping) else ():
         if key not in kind.model_fields:
             raise unknown_key(f"{prefix}{key}", [prefix + name for name in kind.model_fields])
-        if inner := {"search": SearchSettings, "objective": Objective}.get(key):
+        if inner := _INNER.get(key):
             _check_keys(inner, value, f"{prefix}{key}.")

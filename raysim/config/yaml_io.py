@@ -2,11 +2,13 @@
 
 import codecs
 import re
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from raysim import usercode
 from raysim.errors import ConfigError
 
 MAX_FILE_BYTES = 1 << 20
@@ -36,6 +38,15 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+
+def _represent_other(dumper: yaml.SafeDumper, value: Any) -> yaml.Node:
+    """NumPy's numbers as numbers, paths as text, and the user's Python objects by name."""
+    if isinstance(value, Real):
+        return dumper.represent_data(int(value) if isinstance(value, Integral) else float(value))
+    return dumper.represent_str(str(value) if isinstance(value, Path) else usercode.describe(value))
+
+
+_Dumper.add_multi_representer(object, _represent_other)
 
 # YAML 1.1 reads 1e-3 as text, 010 as eight, 1:30 as ninety and `no` as false.
 _Loader.yaml_implicit_resolvers = {

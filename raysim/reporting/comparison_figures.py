@@ -1,5 +1,7 @@
 """Cells of runs compared in figures."""
 
+from typing import Any
+
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
@@ -8,7 +10,7 @@ from matplotlib.lines import Line2D
 from raysim.reporting.comparison import Comparison, Entry
 from raysim.reporting.figures import by_round, new_axes
 
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
 
 
 def _line(place: int) -> Line2D:

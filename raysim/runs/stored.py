@@ -36,15 +36,11 @@ class Stored(Generic[Directory]):
         return self.directory.record()
 
     def _table(self, path: Path, text_columns: Sequence[str] = ()) -> "pd.DataFrame":
-        import pandas as pd
+        from pyarrow import csv
 
         if not path.exists():
             raise DataError(f"{path} has not been written yet: the {self.directory.KIND} is {self.status}.")
-        # A client or a cell may be named NA or None.
-        return pd.read_csv(
-            path,
-            dtype=dict.fromkeys(text_columns, str),
-            keep_default_na=False,
-            na_values=[""],
-            float_precision="round_trip",
-        )
+        # Arrow reads floats back exactly. A client or a cell may be named NA or None.
+        types = dict.fromkeys(text_columns, "string")
+        cells = csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True)
+        return csv.read_csv(path, None, csv.ParseOptions(newlines_in_values=True), cells).to_pandas()

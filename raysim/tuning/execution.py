@@ -69,7 +69,7 @@ def _progress(assignment: Assignment, backend: Backend) -> Generator[News, None,
     scoring, last_round = assignment.scoring, assignment.runs[0][0].rounds
     with contextlib.ExitStack() as stack:
         runs = [
-            stack.enter_context(contextlib.closing(Follower(config, path, backend, scoring and scoring.split)))
+            stack.enter_context(contextlib.closing(Follower(config, path, backend, scoring.split if scoring else None)))
             for config, path in assignment.runs
         ]
         scores: list[float] = []

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -187,6 +188,8 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
 
 
 def _label(choice: Any) -> Any:
-    if choice is None or isinstance(choice, bool | int | float | str):
+    if choice is None or isinstance(choice, bool | str):
         return choice
+    if isinstance(choice, Real):
+        return int(choice) if isinstance(choice, Integral) else float(choice)
     return str(choice) if isinstance(choice, list | tuple | dict) else usercode.describe(choice)

@@ -58,8 +58,11 @@ class BayesianSampler(SeededSampler):
                     create_trial(state=other.state, params=other.params, distributions=other.distributions)
                 )
         sampler = GPSampler(seed=self._seed_for(trial.number), n_startup_trials=1)
+        shadow.ask()
         with isolated(ResourcesConfig(threads=1)):
-            return sampler.sample_relative(shadow, shadow.trials[shadow.ask().number], search_space)
+            point = sampler.sample_relative(shadow, shadow.trials[-1], search_space)
+        # A trial is repeatable, so the same point again would teach nothing. A random one takes its place.
+        return {} if any(point.items() <= other.params.items() for other in shadow.trials) else point
 
 
 def ranked_copy(study: optuna.Study) -> optuna.Study:

@@ -1,0 +1,51 @@
+"""Writes docs/reference.md from the schemas: python docs/make_reference.py"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from raysim.config.methods import BUILT_IN
+from raysim.config.schema import SECTIONS, Config
+from raysim.config.search_schema import SearchSpec, StudySpec
+
+PAGE = Path(__file__).with_name("reference.md")
+OPENING = """# Reference of settings
+
+Generated from the schemas by `python docs/make_reference.py`. [Configs](running.md#configs) says how keys are
+layered, and [Methods](methods.md#which-keys-apply) which of them each method reads.
+"""
+
+
+def rows(model: type[BaseModel], prefix: str) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        kind = field.annotation
+        if model is Config and name in SECTIONS:
+            continue
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from rows(kind, f"{prefix}{name}.")
+            continue
+        default = "required" if field.is_required() else f"`{json.dumps(field.default).replace(chr(34), '')}`"
+        choices = get_args(kind) if get_origin(kind) is Literal else ()
+        options = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else ""
+        yield f"| `{prefix}{name}` | {default} | {field.description}{options} |"
+
+
+def table(title: str, model: type[BaseModel], prefix: str = "") -> str:
+    return "\n".join([f"\n## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows(model, prefix), ""])
+
+
+def page() -> str:
+    tables = [table("A run", Config), *(table(name, model, f"{name}.") for name, model in SECTIONS.items())]
+    tables += [
+        table(f"algorithm, with {method.name}", method.settings, "algorithm.")
+        for method in BUILT_IN.values()
+        if method.settings.model_fields
+    ]
+    return OPENING + "".join([*tables, table("A search", SearchSpec), table("A study", StudySpec)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,60 @@
+"""The manual's examples, and the rules that the architecture page states."""
+
+import ast
+import re
+import runpy
+import textwrap
+
+import pytest
+
+import raysim
+from raysim.config.yaml_io import parse
+from tests.support import ROOT
+from tests.tuning.test_plans import plan_of
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run: python docs/make_reference.py"
+
+
+def test_the_configs_in_the_manual_load():
+    (first,), (layered,), (search, study) = (
+        [parse(text, page) for text in blocks(page, "yaml")]
+        for page in ("README.md", "docs/running.md", "docs/tuning.md")
+    )
+    assert raysim.load_config(first).partition.kind == "dirichlet"
+    assert raysim.load_config(layered).model.name == "small_cnn"
+    assert plan_of(search).space["client.epochs"].whole
+    assert len(raysim.plan_study(study)) == 6
+
+
+def test_the_manuals_model_and_task_train(train, tmp_path):
+    for name, source in zip(("net.py", "tasks.py"), blocks("docs/models.md", "python"), strict=True):
+        (tmp_path / name).write_text(source)
+    run = train(
+        "quickstart", {"rounds": 3, "model": f"{tmp_path}/net.py:make", "task": f"{tmp_path}/tasks.py:Smoothed"}
+    )
+    assert run.final["test_top3"] > 0.8
+
+
+def test_the_walk_through_quotes_the_example():
+    example = (ROOT / "examples" / "ditto.py").read_text(encoding="utf-8")
+    quoted = [line for block in blocks("docs/own-method.md", "python") for line in textwrap.dedent(block).splitlines()]
+    assert [line for line in quoted if line.strip() not in example] == []
+
+
+@pytest.mark.parametrize(("module", "allowed"), [("ray", {"engine", "tuning", "cluster"}), ("raysim.cli", {"cli"})])
+def test_only_some_packages_import(module, allowed):
+    importers = set()
+    for path in (ROOT / "raysim").glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) else []
+            if any(f"{name}.".startswith(f"{module}.") for name in names):
+                importers.add(path.parent.name)
+    assert importers == allowed
