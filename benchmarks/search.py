@@ -44,7 +44,7 @@ def best_by_rounds(trials: pd.DataFrame) -> np.ndarray:
 def efficiency(source: Path, folder: Path, seeds: int, chart: Path | None) -> bool:
     searches = {
         "random": {"sampler": "random", "asha": False, "trials": RANDOM_TRIALS},
-        "Bayesian with ASHA": {"trials": 48},
+        "Bayesian with ASHA": {"trials": 44},
     }
     curves: dict[str, list[np.ndarray]] = {name: [] for name in searches}
     spent, shares = [], []
@@ -88,7 +88,7 @@ def overhead(source: Path, folder: Path) -> bool:
     search = {"base": base, "space": {"client.lr": {"log": [0.01, 0.1]}}, "trials": 12, "asha": False}
     directory = raysim.tune(search | {"concurrency": 1}, out=folder / "overhead", progress=False).directory
 
-    stored = optuna.load_study(study_name=None, storage=f"sqlite:///{directory.storage}").trials
+    stored = optuna.load_study(study_name="raysim", storage=f"sqlite:///{directory.storage}").trials
     ends = np.array([trial.datetime_complete.timestamp() for trial in stored])
     alone, same_work = [], {"data.validation": 0.1, "evaluation.every": 0, "evaluation.train_limit": 0}
     for count in range(6):

@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,27 +76,35 @@ def loss_of(weights: dict[str, torch.Tensor], run: raysim.Run, data: FederatedDa
     return torch.nn.functional.cross_entropy(outputs, torch.tensor(test.data.labels[test.rows])).item()
 
 
-def race(name: str, source: Path, peers: dict[str, list[object]], folder: Path) -> dict[str, Result]:
-    overrides = [f"data.source={source}"]
-    data = prepare_data(raysim.load_config(f"benchmarks/{name}", overrides))
-    process = measured(raysim_command("run", f"benchmarks/{name}", *overrides, "--out", folder / "run"), interval=2)
-    run = raysim.load(folder / "run")
-    results = {"raysim": Result(run.metrics.seconds[1:].tolist(), run.final["test_loss"], process)}
-    export(run, data, folder)
-    for peer, command in peers.items():
-        process = measured([*command, folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=2)
-        loss = loss_of(torch.load(folder / "final.pt", weights_only=True), run, data)
-        results[peer] = Result(json.loads((folder / "seconds.json").read_text()), loss, process)
-        (folder / "final.pt").unlink()
-    return results
+def race(name: str, source: Path, peers: dict[str, list[object]], folder: Path, passes: int) -> dict[str, Result]:
+    """The simulators take turns, and each counts with its fastest pass, since noise only ever slows one down."""
+    preset, overrides, out = f"benchmarks/{name}", [f"data.source={source}"], folder / "run"
+    data = prepare_data(raysim.load_config(preset, overrides))
+    results: dict[str, list[Result]] = defaultdict(list)
+    for _ in range(passes):
+        for simulator, extra in (("raysim", []), ("raysim, plain path", ["resources.path=plain"])):
+            process = measured(
+                raysim_command("run", preset, *overrides, *extra, "--out", out, "--overwrite"), interval=2
+            )
+            run = raysim.load(out)
+            results[simulator].append(Result(run.metrics.seconds[1:].tolist(), run.final["test_loss"], process))
+        export(run, data, folder)
+        for peer, command in peers.items():
+            process = measured([*command, folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=2)
+            loss = loss_of(torch.load(folder / "final.pt", weights_only=True), run, data)
+            results[peer].append(Result(json.loads((folder / "seconds.json").read_text()), loss, process))
+            (folder / "final.pt").unlink()
+    for simulator, own in results.items():
+        print(f"  {simulator}, by pass: {', '.join(f'{result.seconds:.3f}' for result in own)}")
+    return {simulator: min(own, key=lambda result: result.seconds) for simulator, own in results.items()}
 
 
 def judge(name: str, results: dict[str, Result]) -> bool:
     ours = results["raysim"]
-    print(f"\n{name:<14}s a round   ÷ raysim   test loss   peak MB   whole command, s")
+    print(f"\n{name:<24}s a round   ÷ raysim   test loss   peak MB   whole command, s")
     for simulator, result in results.items():
         print(
-            f"  {simulator:<10}{result.seconds:>11.3f}{result.seconds / ours.seconds:>11.2f}{result.loss:>12.3f}"
+            f"  {simulator:<20}{result.seconds:>11.3f}{result.seconds / ours.seconds:>11.2f}{result.loss:>12.3f}"
             f"{result.process.peak_bytes / 1e6:>10,.0f}{result.process.seconds:>19.0f}"
         )
     gap = max(abs(result.loss / ours.loss - 1) for result in results.values())
@@ -110,6 +119,7 @@ def main() -> None:
     arguments.add_argument("--python", type=Path, default=ROOT / ".venv-peers/bin/python", help="the peers' Python")
     arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     arguments.add_argument("--peers", nargs="*", choices=["pfl", "flower", "plain"], default=["pfl", "flower", "plain"])
+    arguments.add_argument("--passes", type=int, default=3)
     options = arguments.parse_args()
     if options.peers and not options.python.exists():
         arguments.error(f"{options.python} does not exist; `make peers` installs it")
@@ -118,7 +128,9 @@ def main() -> None:
     met = []
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            met.append(judge(name, race(name, options.data / WORKLOADS[name].data, peers, Path(folder))))
+            met.append(
+                judge(name, race(name, options.data / WORKLOADS[name].data, peers, Path(folder), options.passes))
+            )
     sys.exit(0 if all(met) else 1)
 
 

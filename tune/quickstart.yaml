@@ -1,5 +1,5 @@
 # Client and server rates for FedAvg on digits, where each client sees few classes.
 base:
   - quickstart
-  - {rounds: 27, partition: {kind: dirichlet, alpha: 0.3}}
-trials: 20
+  - {rounds: 40, partition: {kind: dirichlet, alpha: 0.3}}
+trials: 24

@@ -6,7 +6,6 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from urllib.parse import urlsplit
 
 from raysim.errors import ConfigError
 
@@ -28,26 +27,34 @@ def connected(address: str | None, min_cpus: int = 0) -> Iterator[None]:
             log.warning("Ray is already connected, so the address %s is not used.", address)
         yield
         return
+    if address not in ("local", "auto"):
+        _check_head(address)
+    import ray  # only now, so that a wrong address is refused at once
+    from ray._private import ray_constants
+
+    was_open = ray_constants.ENABLE_RAY_CLUSTER
     try:
         if address == "local":
+            # This process read the variable of that meaning when it imported Ray, perhaps long ago.
+            ray_constants.ENABLE_RAY_CLUSTER = False
             _start_local(min_cpus)
         else:
             _join(address)
         yield
     finally:
-        if "ray" in sys.modules:
-            sys.modules["ray"].shutdown()
+        ray.shutdown()
+        ray_constants.ENABLE_RAY_CLUSTER = was_open
 
 
 def _start_local(min_cpus: int) -> None:
+    import ray
+    from ray._private.utils import get_num_cpus
+
+    cores = get_num_cpus(override_docker_cpu_warning=True)
+    if min_cpus > cores:
+        log.warning("The workers ask for %d cores and will share this machine's %d.", min_cpus, cores)
     proxies = {name: os.environ.get(name, os.environ.get(name.upper(), "")) for name in _DEAD_END}
     with environment(_LOCAL_ONLY | _DEAD_END):
-        import ray
-        from ray._private.utils import get_num_cpus
-
-        cores = get_num_cpus(override_docker_cpu_warning=True)
-        if min_cpus > cores:
-            log.warning("The workers ask for %d cores and will share this machine's %d.", min_cpus, cores)
         ray.init(
             address="local",
             num_cpus=max(int(cores), min_cpus),
@@ -58,32 +65,26 @@ def _start_local(min_cpus: int) -> None:
 
 
 def _join(address: str) -> None:
-    if "://" in address:
-        raise ConfigError(
-            f"--address: {address} is not the address of a Ray head. Give HOST:PORT (the port is usually 6379) "
-            "or auto, from a node of the cluster."
-        )
-    if address != "auto":
-        check_reachable(f"//{address}", "--address")
     import ray
 
     try:
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise ConfigError(f"--address: cannot join Ray at {address}: {error}") from None
 
 
-def check_reachable(url: str, key: str) -> None:
+def _check_head(address: str) -> None:
     """Ray itself keeps trying a wrong address for minutes."""
-    shown = url.removeprefix("//")
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65_535:
+        raise ConfigError(
+            f"--address: {address} is not the address of a Ray head. Give HOST:PORT (the port is usually 6379) "
+            "or auto, from a node of the cluster."
+        )
     try:
-        parts = urlsplit(url)
-        port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
-        if not (parts.hostname and port):
-            raise ValueError("it needs a host and a port")
-        socket.create_connection((parts.hostname, port), CONNECT_SECONDS).close()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{key}: nothing answers at {shown}: {error}.") from None
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"--address: nothing answers at {address}: {error}.") from None
 
 
 @contextmanager

@@ -46,8 +46,8 @@ class SearchSettings(Settings):
     asha: bool = True
     """Stop weak trials early."""
     asha_first_round: Count | None = None
-    """The first round at which a trial may be stopped. By default a ninth of the rounds."""
-    asha_factor: Annotated[int, Field(ge=2, le=100)] = 3
+    """The first round at which a trial may be stopped. By default the rounds over the square of `asha_factor`."""
+    asha_factor: Annotated[int, Field(ge=2, le=100)] = 2
     """One trial in this many goes on from each check, and the checks are this factor apart."""
 
 

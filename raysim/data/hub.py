@@ -1,14 +1,18 @@
 """Parquet data sets from the Hugging Face Hub."""
 
+import hashlib
+import json
 import logging
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
+from raysim.data.cache import cache_folder
 from raysim.data.parquet import read_splits, split_of
 from raysim.data.tables import Source
 from raysim.errors import DataError
+from raysim.files import write_atomically
 
 log = logging.getLogger("raysim")
 
@@ -39,26 +43,27 @@ def _download(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath
     names = _choose([PurePosixPath(file.rfilename) for file in info.siblings or []], repository, subfolder)
     folder = snapshot_download(repository, repo_type="dataset", allow_patterns=[str(n) for n in names])
     # Lets a later offline run tell a whole download from an interrupted one.
-    (Path(folder) / _listing(subfolder)).write_text("\n".join(map(str, names)), encoding="utf-8")
+    receipt = _receipt(repository, subfolder)
+    receipt.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(receipt, json.dumps([str(folder), *map(str, names)]))
     return Path(folder), names
 
 
 def _downloaded_before(repository: str, subfolder: str, cause: Exception) -> tuple[Path, list[PurePosixPath]]:
-    try:
-        folder = Path(snapshot_download(repository, repo_type="dataset", allow_patterns=[], local_files_only=True))
-        listing = (folder / _listing(subfolder)).read_text(encoding="utf-8")
-    except (OSError, ValueError):
+    receipt = _receipt(repository, subfolder)
+    folder, *names = json.loads(receipt.read_bytes()) if receipt.exists() else [""]
+    if not names or not all(Path(folder, name).exists() for name in names):
         reason = str(cause).strip().partition("\n")[0]
         raise DataError(
             f"data.source: cannot download {repository} from the Hugging Face Hub ({reason}). "
             "Check the connection, or set data.source to a folder with its Parquet files."
         ) from None
     log.warning("The Hub did not answer. Using the copy of %s that was downloaded before.", repository)
-    return folder, [PurePosixPath(line) for line in listing.splitlines()]
+    return Path(folder), list(map(PurePosixPath, names))
 
 
-def _listing(subfolder: str) -> str:
-    return f".raysim-files-{subfolder.replace('/', '-')}"
+def _receipt(repository: str, subfolder: str) -> Path:
+    return cache_folder() / f"hub-{hashlib.sha256(f'{repository}/{subfolder}'.encode()).hexdigest()[:16]}.json"
 
 
 def _choose(names: list[PurePosixPath], repository: str, subfolder: str) -> list[PurePosixPath]:

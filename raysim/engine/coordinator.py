@@ -14,9 +14,10 @@ from raysim.data.layout import Index
 from raysim.engine.cohorts import cut_into_groups, draw_cohort
 from raysim.engine.evaluation import Values, score_models, score_personal_models
 from raysim.engine.experiment import Experiment
+from raysim.engine.group_job import Broadcast, Member, TrainGroup
 from raysim.engine.pool import Pool
+from raysim.engine.server_job import UpdateServer
 from raysim.engine.totals import Totals
-from raysim.engine.training_jobs import Broadcast, Member, TrainGroup, UpdateServer
 from raysim.errors import DivergedError, blaming
 from raysim.randomness import derive_seed
 from raysim.runs import codec

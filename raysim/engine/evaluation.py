@@ -9,8 +9,8 @@ import numpy as np
 from raysim.algorithms.base import Candidate
 from raysim.config.schema import Config
 from raysim.data.layout import Index, Span
+from raysim.engine.group_job import Member
 from raysim.engine.pool import Pool
-from raysim.engine.training_jobs import Member
 from raysim.engine.worker import Worker
 from raysim.errors import blaming
 from raysim.randomness import derive_seed

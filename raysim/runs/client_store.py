@@ -4,9 +4,9 @@ Each value is one file, named by kind, client and the round that wrote it, and i
 checkpoint therefore only has to flush the new files, and going back to one only to delete later ones.
 """
 
+import hashlib
 import os
 import re
-import zlib
 from pathlib import Path
 from typing import Literal
 
@@ -79,7 +79,7 @@ class ClientStore:
 
     def _note(self, key: Key, round_number: int, size: int) -> None:
         for entry in filter(None, (self._latest.get(key), (round_number, size))):
-            self._checksum ^= zlib.crc32(repr((key, entry)).encode())
+            self._checksum ^= int.from_bytes(hashlib.blake2b(repr((key, entry)).encode(), digest_size=6).digest())
         self._latest[key] = (round_number, size)
 
     def _path(self, key: Key) -> Path:

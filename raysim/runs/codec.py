@@ -5,6 +5,7 @@ one at the same place in a template: the state that the method starts from.
 """
 
 import json
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ def _describe(value: Any, template: Any, path: str, tensors: dict[str, Tensor]) 
         is_shared = any(other.untyped_storage().data_ptr() == storage for other in tensors.values())
         tensors[key := str(len(tensors))] = tensor.clone() if is_shared else tensor
         return {"array" if is_array else "tensor": key}
-    if isinstance(value, dict) and all(type(key) in (str, int) for key in value):
+    if type(value) in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
         return {"dict": [[k, _describe(v, _at(template, k), f"{path}[{k!r}]", tensors)] for k, v in value.items()]}
     if type(value) in (list, tuple):
         items = [_describe(item, _at(template, i), f"{path}[{i}]", tensors) for i, item in enumerate(value)]

@@ -174,11 +174,9 @@ def open_directory(path: PathLike) -> RunDirectory | SearchDirectory | StudyDire
 
 
 def default_out(source: object, kind: str = "run") -> Path:
-    """runs/NAME-DATE-TIME, with a counter where that is taken."""
+    """runs/NAME-DATE-TIME-TAG. The random tag keeps apart runs that start in the same second."""
     name = Path(source).stem if isinstance(source, str | os.PathLike) else kind
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    candidates = (Path("runs", f"{stem}-{count}" if count > 1 else stem) for count in range(1, 10_000))
-    return next(path for path in candidates if not path.exists())
+    return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
 
 
 def nearest_existing(path: Path) -> Path:

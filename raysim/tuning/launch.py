@@ -3,17 +3,17 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from raysim.config.schema import Config
 from raysim.config.search_schema import SearchSpec, StudySpec
 from raysim.config.specs import dump_spec
 from raysim.data.federated import FederatedData
-from raysim.engine.experiment import prepare_data
+from raysim.engine.experiment import assemble, prepare_data
 from raysim.engine.sessions import ray_backend
-from raysim.errors import DataError, RaysimError
+from raysim.errors import DataError, RaysimError, TrainingError
 from raysim.files import write_atomically
-from raysim.models.zoo import builder
 from raysim.reporting.search_report import write_search_report
 from raysim.reporting.study_report import write_study_report, write_study_results
 from raysim.reporting.tables import LiveTable
@@ -104,8 +104,12 @@ def _conducting(directory: RecordedDirectory) -> Iterator[None]:
 
 
 def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new: bool) -> list[str]:
-    """Decode each data set once, before trials race to, and meet its errors now. Returns the fingerprints."""
+    """Decode each data set once, before trials race to, and meet the mistakes in data and code now.
+
+    Returns the data's fingerprints.
+    """
     prepared: dict[str, FederatedData] = {}
+    built: set[str] = set()
     said: set[str] = set()
 
     def is_new_notice(record: logging.LogRecord) -> bool:
@@ -119,7 +123,11 @@ def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new:
             key = repr((config.data, config.partition, config.server.cohort, config.task, config.algorithm.name))
             if key not in prepared:
                 prepared[key] = prepare_data(config)
-            builder(config.model.name, config.model.norm, prepared[key].description)
+            if (code := repr((config.model, config.algorithm.name, config.task, config.data.source))) not in built:
+                built.add(code)
+                # An exception in one cell's code fails that cell, and not the others.
+                with contextlib.suppress(TrainingError):
+                    assemble(replace(prepared[key], config=config))
     finally:
         log.removeFilter(is_new_notice)
     fingerprints = sorted({data.clients.data.fingerprint for data in prepared.values()})

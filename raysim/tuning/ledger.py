@@ -42,7 +42,7 @@ class TrialRecord:
         notes = trial.user_attrs
         return cls(
             trial.number,
-            notes["status"] if trial.state.is_finished() else "running",
+            notes.get("status", "failed") if trial.state.is_finished() else "running",
             trial.value,
             trial.params,
             trial.intermediate_values,

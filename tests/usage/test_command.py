@@ -3,17 +3,15 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 
 import pandas as pd
-import psutil
 import pytest
 import yaml
 
 import raysim
-from tests.support import MODELS, command, lines_in, outcome, start, wait_until, write_splits
+from tests.support import command, write_splits
 
 
 def test_the_quickstart_learns_on_its_own_ray_and_stays_on_loopback(tmp_path):
@@ -68,31 +66,6 @@ def test_a_mistake_is_one_line_and_status_2(tmp_path, arguments, named):
 def test_checking_a_config_loads_neither_torch_nor_ray():
     script = "import sys, raysim.cli.main; raysim.load_config('quickstart'); print({'torch', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
-
-
-def test_ctrl_c_and_sigkill_then_resume_give_the_bits_of_an_undisturbed_run(train, tmp_path):
-    overrides = ["algorithm=feddyn", f"model={MODELS}:Noisy", "rounds=70", "checkpoint.every=4", "client.lr=0.01"]
-    overrides += ["resources.group_clients=2", "resources.gpus_per_worker=0"]
-    out = tmp_path / "out"
-
-    process = start("run", "quickstart", *overrides, "resources.workers=2", "--out", out)
-    wait_until(lambda: lines_in(out / "metrics.jsonl") > 10)
-    children = psutil.Process(process.pid).children(recursive=True)
-    os.killpg(process.pid, signal.SIGINT)
-    assert f"raysim resume {out}" in process.communicate(timeout=60)[1]
-    assert (process.returncode, raysim.load(out).record["status"]) == (1, "interrupted")
-    wait_until(lambda: not any(child.is_running() for child in children), 30)
-
-    for workers in (1, 0):
-        reached = lines_in(out / "metrics.jsonl")
-        process = start("resume", out, f"resources.workers={workers}")
-        wait_until(lambda: lines_in(out / "metrics.jsonl") > reached + 10)  # noqa: B023
-        process.kill()
-        process.wait()
-        process.stderr.close()
-        assert raysim.load(out).status == "interrupted"
-    resumed = raysim.resume(out, progress=False, report=False)
-    assert outcome(resumed) == outcome(train(raysim.load_config("quickstart", overrides)))
 
 
 def test_partition_writes_a_table_and_a_figure_and_names_stay_text(tmp_path):

@@ -1,0 +1,44 @@
+"""The server's step, which runs on the coordinator or, where it trains a network, on a worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from raysim.algorithms.base import Algorithm, Round, ServerUpdate
+from raysim.engine.worker import Worker
+from raysim.errors import ConfigError, blaming
+from raysim.randomness import derive_seed
+from raysim.training.environment import CPU, seed_globals
+from raysim.training.trees import to_device
+from raysim.training.weights import Weights
+
+
+@dataclass(frozen=True)
+class UpdateServer:
+    round: Round
+    state: Any
+
+    def __str__(self) -> str:
+        return "the server's update"
+
+    def run(self, worker: Worker, shared: None, parcels: Sequence[Any]) -> tuple[ServerUpdate, None]:
+        on_device, state = to_device((self.round, self.state), worker.device)
+        job = UpdateServer(replace(on_device, model=worker.run_model.model), state)
+        return job.apply(worker.algorithm, parcels), None
+
+    def apply(self, algorithm: Algorithm, parcels: Sequence[dict[int, Any]]) -> ServerUpdate:
+        number, name = self.round.number, type(algorithm).__name__
+        uploads = {client: upload for parcel in parcels for client, upload in parcel.items()}
+        device = self.round.model.device if self.round.model else CPU
+        with blaming(f"in round {number}, on the server"):
+            seed_globals(derive_seed(algorithm.setup.config.seed, "globals", number, "server"), device)
+            update = algorithm.update_server(replace(self.round, uploads=dict(sorted(uploads.items()))), self.state)
+        if not (isinstance(update, ServerUpdate) and isinstance(update.model, Tensor | Weights)):
+            raise ConfigError(f"{name}.update_server must return raysim.ServerUpdate(parameters, ...).")
+        new = update.model.parameters if isinstance(update.model, Weights) else update.model
+        old = self.round.weights.parameters
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ConfigError(f"{name}.update_server must return {len(old)} parameters as one vector of {old.dtype}.")
+        return replace(update, state=self.state) if update.state is None else update

@@ -1,0 +1,64 @@
+"""Runs that are interrupted and killed, in processes of their own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+import raysim
+from tests.support import MODELS, ROOT, lines_in, outcome, start, wait_until
+
+BASE = {
+    "base": "quickstart",
+    "rounds": 16,
+    "model": f"{MODELS}:Noisy",
+    "client.lr": 0.01,
+    "checkpoint.every": 2,
+    "resources": {"workers": 0, "gpus_per_worker": 0, "group_clients": 2},
+}
+
+
+def test_every_method_ends_with_the_same_bits_after_sigkill_at_random_moments(train, tmp_path):
+    small = {"data.limit": 20, "evaluation.limit": 10, "partition.clients": 3, "server.cohort": 2}
+    changes = {
+        "fedadam": {"server.optimizer": "adam"},
+        "feddyn": {"algorithm": "feddyn"},
+        "scaffold": {"algorithm": "scaffold"},
+        "centralized": {"algorithm": "centralized", "client.momentum": 0.9, "data.limit": 300},
+        "fedgkt": small | {"algorithm": {"name": "fedgkt", "server_epochs": 1}, "rounds": 4, "checkpoint.every": 1},
+        "ditto": {"algorithm": f"{ROOT}/examples/ditto.py:Ditto"},
+    }
+    configs = {name: [BASE, own] for name, own in changes.items()}
+    expected = {name: outcome(train(config)) for name, config in configs.items()}
+    (tmp_path / "configs.json").write_text(json.dumps(configs))
+    kills = subprocess.check_output([sys.executable, Path(__file__).with_name("kill_at_random.py"), tmp_path]).split()
+    assert min(map(int, kills)) >= 1
+    for name in configs:
+        assert outcome(tmp_path / name) == expected[name], name
+
+
+def test_ctrl_c_and_sigkill_on_ray_leave_no_process_and_resume_to_the_same_bits(train, tmp_path):
+    config, out = [BASE, {"algorithm": "feddyn", "rounds": 60, "resources.workers": 2}], tmp_path / "out"
+    (tmp_path / "config.yaml").write_text(json.dumps({"base": config}))
+
+    def stopped(arguments, stop):
+        reached = lines_in(out / "metrics.jsonl")
+        with start(*arguments) as process:
+            wait_until(lambda: lines_in(out / "metrics.jsonl") > reached + 6)
+            children = psutil.Process(process.pid).children(recursive=True)
+            stop(process.pid)
+            printed = process.communicate(timeout=60)[1]
+        wait_until(lambda: not any(child.is_running() for child in children), 60)
+        assert raysim.load(out).status == "interrupted"
+        return process.returncode, printed
+
+    status, printed = stopped(
+        ["run", tmp_path / "config.yaml", "--out", out], lambda pid: os.killpg(pid, signal.SIGINT)
+    )
+    assert (status, printed.splitlines()[-1]) == (1, f"raysim: Interrupted. Continue with: raysim resume {out}")
+    stopped(["resume", out, "resources.workers=1"], lambda pid: os.kill(pid, signal.SIGKILL))
+    assert outcome(raysim.resume(out, ["resources.workers=0"], report=False)) == outcome(train(config))
