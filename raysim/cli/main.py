@@ -119,7 +119,7 @@ def presets() -> None:
     for command, files in presets_by_command().items():
         print(f"raysim {command}")
         for name in sorted(files, key=lambda name: "/" in name):
-            print(f"  {name:<38} {summary(files[name])}")
+            print(f"  {name:<44} {summary(files[name])}")
 
 
 def _start(function: Callable[..., Any], source: str, overrides: Any, out: str | None, **options: Any) -> None:

@@ -1,5 +1,6 @@
 """Validation errors as sentences that name the key."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "") -
         for error in failure.errors():
             key = prefix + _key_at(error["loc"], values, missing=error["type"] == "missing")
             text = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            text = re.sub(r"\d{17,}", lambda digits: f"{int(digits[0]):.3g}", text)
             problems.setdefault(key.rstrip("."), []).append(text[0].lower() + text[1:])
             if not isinstance(error["input"], Mapping):
                 given[key] = error["input"]

@@ -71,7 +71,8 @@ def parse(text: str, origin: str) -> Any:
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+        hint = " It has a non-breaking space, which YAML does not count as a space." * ("\xa0" in text)
+        raise ConfigError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
 

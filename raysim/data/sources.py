@@ -22,6 +22,6 @@ def open_source(source: str) -> Source:
         raise DataError(f"data.source: {source} is not supported. Give a name, hf://OWNER/NAME or a path.")
     path = Path(source)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
-        hint = "" if path.suffix else f" If you meant a built-in data set: {suggest(path.name, DATASETS)}"
+        hint = "" if path.suffix else f" Nor is it a built-in data set. {suggest(path.name, DATASETS)}"
         raise DataError(f"data.source: there is no file or folder {path}.{hint}")
     return read_folder(path) if path.is_dir() else Source({"train": [read_file(path)]})

@@ -1,6 +1,7 @@
 """raysim as Ray Tune trainables: the one behind searches and studies, and one for a user's own `Tuner`."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -103,6 +104,9 @@ class TrialCoordinator(tune.Trainable):
         self._news.close()
         if isinstance(self._backend, RayBackend):
             self._backend.close()
+        # Ray signals the process soon after. A handle that was freed only then would print a traceback.
+        del self._backend, self._news
+        gc.collect()
 
 
 def trainable(base: ConfigLike, overrides: Overrides = None) -> type[tune.Trainable]:
