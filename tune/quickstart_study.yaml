@@ -12,4 +12,4 @@ axes:
     IID: {}
     Dirichlet 0.1: {partition.kind: dirichlet, partition.alpha: 0.1}
 seeds: 3
-search: {trials: 10}
+search: {trials: 20}
