@@ -10,7 +10,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.samplers import BaseSampler, GPSampler, QMCSampler, RandomSampler
+from optuna.samplers import BaseSampler, GPSampler, QMCSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from raysim.config.schema import ResourcesConfig
@@ -61,8 +61,11 @@ class BayesianSampler(SeededSampler):
         shadow.ask()
         with isolated(ResourcesConfig(threads=1)):
             point = sampler.sample_relative(shadow, shadow.trials[-1], search_space)
-        # A trial is repeatable, so the same point again would teach nothing. A random one takes its place.
-        return {} if any(point.items() <= other.params.items() for other in shadow.trials) else point
+        if not any(point.items() <= other.params.items() for other in shadow.trials):
+            return point
+        # A trial is repeatable, so the same point again would teach nothing. TPE draws one near the good ones.
+        nearby = TPESampler(seed=self._seed_for(trial.number), n_startup_trials=1)
+        return {key: nearby.sample_independent(shadow, shadow.trials[-1], key, d) for key, d in search_space.items()}
 
 
 def ranked_copy(study: optuna.Study) -> optuna.Study:

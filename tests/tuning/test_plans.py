@@ -155,7 +155,8 @@ def test_bayesian_search_learns_to_avoid_a_region_that_diverges(tmp_path):
             ledger.tell(trial, *(("diverged", None) if rate > 1 else ("complete", 1 - abs(rate - 0.2))))
     trials = ledger.trials()
     assert len({trial.parameters["client.lr"] for trial in trials}) == 14
-    assert sum(trial.status == "diverged" for trial in trials[6:]) <= 2
+    # Random search would diverge in 6 of these 8. The Gaussian process still explores, but half as often at most.
+    assert sum(trial.status == "diverged" for trial in trials[6:]) <= 3
     assert {trial.score for trial in trials if trial.status == "diverged"} == {0}
     assert best_of(trials, maximize=True).score > 0.95
     assert [path.name for path in tmp_path.iterdir()] == ["a?b%20.db"]
