@@ -16,9 +16,9 @@ def private_cache(tmp_path_factory):
     os.environ.pop("RAY_ADDRESS", None)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def warm_ray():
-    """One real local Ray with warm actors for a whole folder of tests."""
+    """One real local Ray with warm actors for all the tests that need one."""
     with raysim.session():
         yield
 

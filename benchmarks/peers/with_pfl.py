@@ -55,3 +55,6 @@ if __name__ == "__main__":
     )
     if os.environ.get("RANK", "0") == "0":
         work.report(network, clock.ends)
+    if torch.distributed.is_initialized():  # otherwise gloo sometimes aborts at exit
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

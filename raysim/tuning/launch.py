@@ -88,7 +88,7 @@ def conduct_study(
 def _on_cluster(address: str | None, configs: Sequence[Config], concurrency: int | str) -> Iterator[Any]:
     """Connect, and refuse a trial that cannot fit. Yields the function that runs a campaign."""
     with ray_backend(address) as backend:
-        from raysim.tuning.runner import room_for, run_campaign  # imports Ray, which is configured only now
+        from raysim.tuning.runner import room_for, run_campaign  # Tune is slow to import
 
         backend.dismiss_workers()  # a session's warm workers would hold the cores that trials need
         room = room_for(configs)
