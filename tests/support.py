@@ -1,5 +1,6 @@
 """Small data sets, and ways to compare runs and to start the command."""
 
+import hashlib
 import io
 import json
 import os
@@ -63,11 +64,11 @@ def flat(module):
 
 
 def outcome(run):
-    """All that must be the same from one way of running to another: the model's bytes and the untimed metrics."""
+    """All that must be the same from one way of running to another: the model's digest and the untimed metrics."""
     run = run if isinstance(run, raysim.Run) else raysim.load(run)
     lines = (run.path / "metrics.jsonl").read_text().splitlines()
     rows = [{k: v for k, v in json.loads(line).items() if not k.endswith("seconds")} for line in lines]
-    return (run.path / "model.safetensors").read_bytes(), rows
+    return hashlib.sha256((run.path / "model.safetensors").read_bytes()).hexdigest(), rows
 
 
 def command(*arguments, **options):
