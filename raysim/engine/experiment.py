@@ -13,7 +13,7 @@ from raysim.config.methods import find_method
 from raysim.config.schema import Config
 from raysim.data.federated import FederatedData, prepare
 from raysim.errors import ConfigError, blaming
-from raysim.models.building import build_seeded, tensors_of
+from raysim.models.building import build_seeded
 from raysim.models.tasks import find_task
 from raysim.models.zoo import Builder, builder
 from raysim.runs import codec
@@ -40,6 +40,12 @@ class Blueprint:
     weights: Weights
     frozen: dict[str, Tensor]
     """The parameters that do not train. A worker gets them once."""
+
+    def module(self, setup: Setup) -> nn.Module:
+        """A new module with the frozen values in place, ready to load weights."""
+        module = build_seeded(self.build, setup.config.seed, setup.data)
+        module.load_state_dict(self.frozen, strict=False)
+        return module
 
 
 @dataclass(frozen=True)
@@ -102,9 +108,8 @@ def assemble(data: FederatedData) -> Experiment:
 def _blueprint(name: Any, setup: Setup) -> tuple[Blueprint, nn.Module]:
     build = builder(name, setup.config.model.norm, setup.data)
     module = build_seeded(build, setup.config.seed, setup.data)
-    frozen = {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
-    values = {name: value for name, value in tensors_of(module).items() if name in frozen}
-    return Blueprint(build, FlatModel(module).read(), values), module
+    frozen = {name: p.detach().contiguous() for name, p in module.named_parameters() if not p.requires_grad}
+    return Blueprint(build, FlatModel(module).read(), frozen), module
 
 
 def _check_hooks(algorithm: Algorithm) -> None:

@@ -18,7 +18,7 @@ from raysim.data.summary import summarize
 from raysim.engine.evaluation import Values
 from raysim.engine.experiment import Experiment
 from raysim.files import write_atomically, write_csv
-from raysim.models.building import build_seeded, tensors_of
+from raysim.models.building import tensors_of
 from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.directory import RunDirectory
 from raysim.training.environment import isolated
@@ -62,8 +62,7 @@ def write_final_model(directory: RunDirectory, experiment: Experiment) -> None:
     """Save the last checkpoint's model, and record how far each snapshot lies from it."""
     config, checkpoints = experiment.config, Checkpoints(directory.checkpoints)
     final = checkpoints.weights(config.rounds)
-    module = build_seeded(experiment.model.build, config.seed, experiment.setup.data)
-    module.load_state_dict(experiment.model.frozen, strict=False)
+    module = experiment.model.module(experiment.setup)
     FlatModel(module).load(final)
     write_atomically(directory.model_file, safetensors.torch.save(tensors_of(module)))
 

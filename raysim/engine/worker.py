@@ -4,7 +4,6 @@ import torch
 
 from raysim.data.blocks import BlockReader
 from raysim.engine.experiment import Blueprint, Experiment
-from raysim.models.building import build_seeded
 from raysim.training.batches import Preprocessor
 from raysim.training.client import Equipment
 from raysim.training.resident import Resident
@@ -25,7 +24,5 @@ class Worker:
 
     def _equip(self, blueprint: Blueprint) -> Equipment:
         setup = self.algorithm.setup
-        module = build_seeded(blueprint.build, self.config.seed, setup.data)
-        module.load_state_dict(blueprint.frozen, strict=False)
-        model = Resident(module, self.device)
+        model = Resident(blueprint.module(setup), self.device)
         return Equipment(self.config, setup.task, model, Preprocessor(setup.data, self.device, model.flat.dtype))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class SearchPlan:
         plan._check()
         return replace(plan, space=plan._with_whole_ranges())
 
-    @property
+    @cached_property
     def grid(self) -> list[Parameters]:
         combinations = itertools.product(*(dimension.values for dimension in self.space.values()))
         return [dict(zip(self.space, values, strict=True)) for values in combinations]
@@ -52,7 +53,7 @@ class SearchPlan:
         size = math.prod(len(dimension.values) for dimension in self.space.values())
         return min(self.settings.trials or size, size)
 
-    @property
+    @cached_property
     def metric(self) -> str:
         is_classification = self.best_config({}).task == "classification"
         return self.settings.objective.metric or ("accuracy" if is_classification else "loss")
@@ -61,13 +62,13 @@ class SearchPlan:
     def maximize(self) -> bool:
         return (self.settings.objective.mode or _MODES[self.metric]) == "max"
 
-    @property
+    @cached_property
     def holds_out_validation(self) -> bool:
         """Whether the search makes validation data that the base does not have."""
         config = merge_where_applicable(self.base, [self.tune_on])[0]
         return self.settings.objective.split == "validation" and not config.data.validation
 
-    @property
+    @cached_property
     def first_check(self) -> int:
         """Trials are evaluated at each multiple of this round, and first compared at it."""
         rounds = merge_where_applicable(self.base, [self.tune_on])[0].rounds
