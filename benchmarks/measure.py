@@ -50,6 +50,15 @@ def tree_memory(root: psutil.Process) -> int:
     return total
 
 
+def actor_process(name: str) -> psutil.Process:
+    """The one actor of this process's own Ray whose class starts with `name`."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.name().startswith(f"ray::{name}"[:15]):
+                return process
+    raise LookupError(name)
+
+
 def raysim_command(*arguments: object) -> list[object]:
     return [sys.executable, "-m", "raysim", *arguments]
 

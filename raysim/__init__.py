@@ -10,9 +10,11 @@ from raysim.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from raysim.algorithms.base import Algorithm, Candidate, ClientUpdate, Round, ServerUpdate
+    from raysim.api.jobs import job, jobs, submit
     from raysim.api.running import partition, run
     from raysim.api.stored import load, report, resume
     from raysim.api.tuning import plan_study, study, tune
+    from raysim.cluster.job import Job
     from raysim.config.base import Settings
     from raysim.config.loading import load_config
     from raysim.config.methods import Traits
@@ -29,9 +31,11 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "algorithms.base": ("Algorithm", "Candidate", "ClientUpdate", "Round", "ServerUpdate"),
+    "api.jobs": ("job", "jobs", "submit"),
     "api.running": ("partition", "run"),
     "api.stored": ("load", "report", "resume"),
     "api.tuning": ("plan_study", "study", "tune"),
+    "cluster.job": ("Job",),
     "config.base": ("Settings",),
     "config.loading": ("load_config",),
     "config.methods": ("Traits",),
@@ -57,6 +61,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "DivergedError",
+    "Job",
     "RaysimError",
     "Round",
     "Run",
@@ -70,6 +75,8 @@ __all__ = [
     "Traits",
     "Weights",
     "__version__",
+    "job",
+    "jobs",
     "load",
     "load_config",
     "partition",
@@ -79,6 +86,7 @@ __all__ = [
     "run",
     "session",
     "study",
+    "submit",
     "trainable",
     "tune",
 ]

@@ -5,9 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from raysim.files import with_addresses
+
 
 class RaysimError(Exception):
     """The base of raysim's errors."""
+
+    def __str__(self) -> str:
+        return with_addresses(super().__str__())
 
 
 class ConfigError(RaysimError):
@@ -24,8 +29,16 @@ class DataError(ConfigError):
     """A data set or a stored run cannot be read."""
 
 
+class StorageError(ConfigError):
+    """A bucket cannot be reached, read or written."""
+
+
 class TrainingError(RaysimError):
     """A model, task or method raised an exception. The message holds its traceback."""
+
+
+class OutOfMemoryError(TrainingError):
+    """A job does not fit in memory. The message names the setting to lower."""
 
 
 class DivergedError(RaysimError):

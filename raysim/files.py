@@ -1,12 +1,27 @@
-"""Writing files so that a crash leaves the old version or the new one, and text stays text."""
+"""Where the cache is, and writing files so that a crash leaves a whole version and text stays text."""
 
 import csv
 import io
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("RAYSIM_CACHE") or home / "raysim").absolute()
+
+
+def bucket_copies() -> Path:
+    return cache_folder() / "buckets"
+
+
+def with_addresses(text: str) -> str:
+    """Name the working copies in a text by their buckets' addresses, which are what the user knows."""
+    return re.sub(re.escape(str(bucket_copies())) + r"/(s3|gs)-\w+/", r"\1://", text) if "buckets" in text else text
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

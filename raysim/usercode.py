@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from raysim import uploads
 from raysim.errors import ConfigError, suggest
 
 OBJECT_PREFIX = "python:"
@@ -83,7 +84,7 @@ def _load_file(path: Path, key: str) -> ModuleType:
     if known and all(_unchanged(source) for source in known):
         return sys.modules[known[-1].module]
     try:
-        text = path.read_bytes()
+        text = (found := uploads.located(path)).read_bytes()
     except OSError as error:
         raise ConfigError(f"{key}: cannot read {path}: {error.strerror}.") from None
 
@@ -93,30 +94,30 @@ def _load_file(path: Path, key: str) -> ModuleType:
         if not name.startswith("raysim_user_"):
             sys.modules.pop(name, None)
     before = set(sys.modules)
-    sys.path.append(str(path.parent))
+    sys.path.append(str(found.parent))
     try:
         module = _execute(source)
     except Exception as error:
         raise ConfigError(f"{key}: {_locate(error, path)}: {type(error).__name__}: {error}") from error
     finally:
-        sys.path.remove(str(path.parent))
-    neighbours = _neighbours(path.parent, [name for name in sys.modules if name not in before])
+        sys.path.remove(str(found.parent))
+    neighbours = _neighbours(found.parent, path.parent, [name for name in sys.modules if name not in before])
     _installed.update({neighbour.module: neighbour for neighbour in neighbours})
     _sources[str(path)] = (*neighbours, source)
     return module
 
 
-def _neighbours(folder: Path, imported: list[str]) -> list[Source]:
+def _neighbours(folder: Path, known_as: Path, imported: list[str]) -> list[Source]:
     files = {name: folder / f"{name}.py" for name in imported}
     return [
-        Source(name, str(file), file.read_bytes())
+        Source(name, str(known_as / file.name), file.read_bytes())
         for name, file in files.items()
         if vars(sys.modules[name] or sys).get("__file__") == str(file)
     ]
 
 
 def _unchanged(source: Source) -> bool:
-    file = Path(source.path)
+    file = uploads.located(source.path)
     return file.is_file() and file.read_bytes() == source.text
 
 

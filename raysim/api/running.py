@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raysim.config.layers import ConfigLike, Overrides
@@ -55,12 +54,16 @@ def resume_run(
 
     config = resumed_config(directory, overrides)
     stored = Run(directory.path, config=config)
-    if stored.status == "finished" and stored.settings["rounds"] == config.rounds and directory.model_file.exists():
+    if stored.status == "finished" and stored.settings["rounds"] == config.rounds and _has_model(directory):
         if report and not directory.report.exists():
             _write_report(stored)
         return stored
     with showing_notices(progress):
         return _drive(_driver(config, directory, is_new=False), address, progress, report, callback)
+
+
+def _has_model(directory: RunDirectory) -> bool:
+    return directory.fetched(directory.model_file).exists()
 
 
 def partition(
@@ -70,7 +73,7 @@ def partition(
     checked = load_config(config, overrides)
     from raysim.reporting.partition import write_partition
 
-    return write_partition(checked, Path(out), overwrite)
+    return write_partition(checked, out, overwrite)
 
 
 def _driver(config: Config, directory: RunDirectory, is_new: bool, overwrite: bool = False) -> "Driver":
@@ -107,3 +110,4 @@ def _write_report(stored: Run) -> None:
     from raysim.reporting.run_report import write_run_report
 
     write_run_report(stored)
+    stored.directory.push()

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from raysim.api.running import Callback, resume_run
 from raysim.api.tuning import resume_search, resume_study
+from raysim.buckets import Remote, local_path
 from raysim.config.layers import Overrides
 from raysim.errors import ConfigError
 from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, open_directory
-from raysim.runs.experiments import Search, Study
+from raysim.runs.experiments import Search, Study, open_result
 from raysim.runs.run import Run
 
 Result = Run | Search | Study
@@ -17,10 +18,7 @@ Result = Run | Search | Study
 
 def load(path: PathLike, overrides: Overrides = None) -> Result:
     """Open a run, a search or a study. `overrides` can say where a model or a method is now."""
-    directory = open_directory(path)
-    if isinstance(directory, RunDirectory):
-        return Run(path, overrides)
-    return Search(path, overrides) if isinstance(directory, SearchDirectory) else Study(path)
+    return open_result(path, overrides)
 
 
 def resume(
@@ -58,11 +56,14 @@ def report(
         raise ConfigError("report: name at least one directory.")
     if target is not None and not 0 < target <= 1:
         raise ConfigError(f"--target: an accuracy lies above 0 and up to 1 (got {target:g}).")
-    page = Path(out) if out else results[0].directory.report if len(results) == 1 else Path("comparison.html")
+    page = local_path(out or (results[0].directory.report if len(results) == 1 else "comparison.html"))
     if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out: {page} should be the name of an .html file.")
     page.parent.mkdir(parents=True, exist_ok=True)
     from raysim.reporting.dispatch import write_report
 
     write_report(results, page, target)
-    return page.absolute()
+    if remote := Remote.of(page.parent):
+        figures = page.with_name(f"{page.stem}-files").glob("*")
+        remote.upload([*(path.relative_to(page.parent).as_posix() for path in figures), page.name])
+    return page

@@ -10,7 +10,7 @@ OverridesArgument = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to override, such as client.lr=0.1."),
 ]
 OutOption = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Where the results go. By default a new folder in runs/.")
+    str | None, typer.Option(metavar="DIR", help="A folder, s3:// or gs://. By default a new folder in runs/.")
 ]
 AddressOption = Annotated[
     str | None,

@@ -1,17 +1,17 @@
 """The `raysim` command. Exit status: 0 done, 2 bad config or data, 1 anything else."""
 
-import shlex
 import signal
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import raysim
+from raysim.cli import jobs
 from raysim.cli.arguments import AddressOption, ConfigArgument, OutOption, OverridesArgument, OverwriteOption
+from raysim.cli.outcomes import finish, start
 from raysim.errors import ConfigError, RaysimError
+from raysim.files import with_addresses
 
 app = typer.Typer(
     help="A fast, bit-for-bit repeatable federated-learning simulator on Ray.",
@@ -44,7 +44,7 @@ def run(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Train a model."""
-    _start(raysim.run, config, overrides, out, address=address, overwrite=overwrite)
+    start(raysim.run, config, overrides, out, address=address, overwrite=overwrite)
 
 
 @app.command()
@@ -56,7 +56,7 @@ def tune(
     overwrite: OverwriteOption = False,
 ) -> None:
     """Search for the best settings."""
-    _start(raysim.tune, search, overrides, out, address=address, overwrite=overwrite)
+    start(raysim.tune, search, overrides, out, address=address, overwrite=overwrite)
 
 
 @app.command()
@@ -74,7 +74,7 @@ def study(
 
         print_plan(raysim.plan_study(study, overrides))
     else:
-        _start(raysim.study, study, overrides, out, address=address, overwrite=overwrite)
+        start(raysim.study, study, overrides, out, address=address, overwrite=overwrite)
 
 
 @app.command()
@@ -84,7 +84,7 @@ def resume(
     address: AddressOption = None,
 ) -> None:
     """Continue where it stopped. rounds=N or trials=N extends it."""
-    _finish(lambda: raysim.resume(folder, overrides, address=address), Path(folder))
+    finish(lambda: raysim.resume(folder, overrides, address=address), folder)
 
 
 @app.command()
@@ -94,7 +94,7 @@ def report(
     target: Annotated[float | None, typer.Option(help="Count the rounds to this accuracy, from 0 to 1.")] = None,
 ) -> None:
     """Compare runs on one page, or write one directory's report again."""
-    print(f"Report: {raysim.report(folders, out=out, target=target)}")
+    print(with_addresses(f"Report: {raysim.report(folders, out=out, target=target)}"))
 
 
 @app.command()
@@ -122,22 +122,8 @@ def presets() -> None:
             print(f"  {name:<44} {summary(files[name])}")
 
 
-def _start(function: Callable[..., Any], source: str, overrides: Any, out: str | None, **options: Any) -> None:
-    from raysim.runs.directory import default_out
-
-    folder = Path(out or default_out(source))
-    _finish(lambda: function(source, overrides, out=folder, **options), folder)
-
-
-def _finish(work: Callable[[], Any], folder: Path) -> None:
-    try:
-        result = work()
-    except KeyboardInterrupt:
-        hint = f" Continue with: raysim resume {shlex.quote(str(folder))}" if any(folder.glob("*.json")) else ""
-        raise RaysimError(f"Interrupted.{hint}") from None
-    from raysim.cli.summaries import summarize
-
-    summarize(result)
+app.command()(jobs.submit)
+app.add_typer(jobs.app, name="jobs")
 
 
 def main() -> None:

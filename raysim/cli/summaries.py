@@ -1,5 +1,6 @@
 """What the commands print when they end."""
 
+from raysim.files import with_addresses
 from raysim.reporting.pages import Table, number
 from raysim.reporting.progress import headline
 from raysim.reporting.tables import print_table
@@ -11,14 +12,16 @@ from raysim.tuning.study_plan import CellWork
 def summarize(result: Run | Search | Study) -> None:
     if isinstance(result, Run):
         print(f"Final, round {result.final['round']}: {headline(result.final)}")
+        if faults := [f"{name.replace('_', ' ')} {count}" for name, count in result.events.items() if count]:
+            print(f"Faults survived: {', '.join(faults)}")
     elif isinstance(result, Search):
         _summarize_search(result)
     else:
         from raysim.reporting.study_report import comparison_of
 
         print_table(comparison_of(result).summary())
-        print(f"Results: {result.directory.results_file}")
-    print(f"Report: {result.directory.report}")
+        print(with_addresses(f"Results: {result.directory.results_file}"))
+    print(with_addresses(f"Report: {result.directory.report}"))
 
 
 def _summarize_search(search: Search) -> None:
@@ -29,7 +32,7 @@ def _summarize_search(search: Search) -> None:
     print(f"Best {score}: {number(search.best_score, score)}, with {values}")
     for warning in edge_warnings(search):
         print(warning)
-    print(f"Config: {search.directory.best_file}")
+    print(with_addresses(f"Config: {search.directory.best_file}"))
 
 
 def print_plan(cells: list[CellWork]) -> None:

@@ -39,7 +39,7 @@ def connected(address: str | None, min_cpus: int = 0) -> Iterator[None]:
             ray_constants.ENABLE_RAY_CLUSTER = False
             _start_local(min_cpus)
         else:
-            _join(address)
+            join(address)
         yield
     finally:
         ray.shutdown()
@@ -64,7 +64,7 @@ def _start_local(min_cpus: int) -> None:
         )
 
 
-def _join(address: str) -> None:
+def join(address: str) -> None:
     import ray
 
     try:

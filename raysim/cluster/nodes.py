@@ -1,8 +1,19 @@
-"""The resources of the connected cluster's nodes."""
+"""The nodes that the connected cluster has, and those that its autoscaler may add."""
 
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
 import ray
 
-from raysim.cluster.plan import Node
+from raysim.cluster.plan import Capacity, Node
+from raysim.config import yaml_io
+from raysim.errors import ConfigError
+
+HEAD = "node:__internal_head__"
+NODE_TYPES_VARIABLE = "RAYSIM_NODE_TYPES"
 
 
 def live_nodes() -> list[Node]:
@@ -18,4 +29,53 @@ def own_node() -> Node:
 def own_node_resource() -> str:
     """The name of a resource that pins a placement bundle to this node."""
     names = [name for name in own_node() if name.startswith("node:")]
-    return "node:__internal_head__" if "node:__internal_head__" in names else names[0]
+    return HEAD if HEAD in names else names[0]
+
+
+def capacity() -> Capacity:
+    context = ray.get_runtime_context()
+    settings: dict[str, Any] | None
+    if text := os.environ.get(NODE_TYPES_VARIABLE):
+        settings = {"available_node_types": yaml_io.parse(text, NODE_TYPES_VARIABLE)}
+    else:
+        settings = _autoscaler_settings(context.gcs_address, context.get_node_id())
+    live = live_nodes()
+    if not settings:
+        return Capacity(live)
+    head = [node for node in live if HEAD in node]
+    return Capacity(head, _worker_types(settings), settings.get("max_workers"))
+
+
+def _worker_types(settings: dict[str, Any]) -> list[tuple[Node, int]]:
+    types: list[tuple[Node, int]] = []
+    overall = settings.get("max_workers", 1)
+    try:
+        for name, kind in settings["available_node_types"].items():
+            count = kind.get("max_workers", 0 if name == settings.get("head_node_type") else overall)
+            types.append(({key: float(kind["resources"].get(key, 0)) for key in ("CPU", "GPU")}, int(count)))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ConfigError(
+            f"The cluster's node types cannot be read. Set {NODE_TYPES_VARIABLE} to a mapping like "
+            "{gpu: {resources: {CPU: 4, GPU: 1}, max_workers: 8}}."
+        ) from None
+    return types
+
+
+@functools.cache
+def _autoscaler_settings(address: str, node_id: str) -> dict[str, Any] | None:
+    """Ray has no call that gives them, so they are read from the file that the head's autoscaler was given."""
+    if HEAD in own_node():
+        return _read_on_head(address)
+    settings: dict[str, Any] | None = ray.get(
+        ray.remote(num_cpus=0, resources={HEAD: 0.001})(_read_on_head).remote(address)
+    )
+    return settings
+
+
+def _read_on_head(address: str) -> dict[str, Any] | None:
+    port = address.rpartition(":")[2]
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(word.split("=", 1) for word in process.info["cmdline"] or () if "=" in word)
+        if options.get("--gcs-address", "").endswith(f":{port}") and (file := options.get("--autoscaling-config")):
+            return yaml_io.read_mapping(Path(file).expanduser())
+    return None

@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from raysim.config.schema import Config, ResourcesConfig
+from raysim.config.schema import Config, ResourcesConfig, WorkerRange
 from raysim.errors import ConfigError
 
 # The most examples and clients in a group. Low-rank steps are so quick that small groups would be all messaging.
-_GROUPS = {"plain": (512, 32), "low_rank": (1536, 128), "cuda": (65_536, 1024)}
+# On the plain path a group's clients train one after another, so a group of a whole cohort would use one GPU.
+_GROUPS = {
+    "cpu": {"plain": (512, 32), "low_rank": (1536, 128)},
+    "cuda": {"plain": (2048, 64), "low_rank": (65_536, 1024)},
+}
 
 Node = Mapping[str, float]
 
@@ -30,11 +34,44 @@ class WorkerShape:
         return min(by_cpu, int(node.get("GPU", 0)) * int(1 / self.gpus + 1e-9)) if self.gpus else by_cpu
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """A cluster at its largest."""
+
+    fixed: Sequence[Node]
+    node_types: Sequence[tuple[Node, int]] = ()
+    """What an autoscaler may add, with the most of each."""
+    max_added: int | None = None
+
+    def __str__(self) -> str:
+        nodes = (f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU" for node in self._kinds)
+        return "nodes of " + "; ".join(dict.fromkeys(nodes))
+
+    @property
+    def can_grow(self) -> bool:
+        return any(count for _, count in self.node_types)
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(node.get("GPU") for node in self._kinds)
+
+    @property
+    def _kinds(self) -> list[Node]:
+        return [*self.fixed, *(node for node, count in self.node_types if count)]
+
+    def room(self, shape: WorkerShape) -> int:
+        room, left = sum(map(shape.fits_in, self.fixed)), self.max_added
+        for fits, count in sorted(((shape.fits_in(node), count) for node, count in self.node_types), reverse=True):
+            taken = count if left is None else min(count, left)
+            room, left = room + fits * taken, None if left is None else left - taken
+        return room
+
+
 def resolve(config: Config, has_gpus: bool) -> Config:
     """Fix all that changes the bits, once the path is known. The number of workers plays no part."""
     config = _with_worker_shape(config, has_gpus)
     given = config.resources
-    examples, clients = _GROUPS.get("cuda" if given.gpus_per_worker else given.path, _GROUPS["plain"])
+    examples, clients = _GROUPS[given.device]["low_rank" if given.path == "low_rank" else "plain"]
     return _with_defaults(config, group_examples=examples, group_clients=clients)
 
 
@@ -50,20 +87,26 @@ def _with_defaults(config: Config, **defaults: float) -> Config:
     return config.filled("resources", **{k: v for k, v in defaults.items() if getattr(config.resources, k) == "auto"})
 
 
-def worker_count(resources: ResourcesConfig, nodes: Sequence[Node], useful: int) -> int:
-    shape = WorkerShape.of(resources)
-    room = sum(map(shape.fits_in, nodes))
-    wanted = max(1, min(room, useful)) if resources.workers == "auto" else resources.workers
-    if wanted > room:
+def worker_range(resources: ResourcesConfig, capacity: Capacity, useful: int) -> tuple[int, int]:
+    """How many workers a run waits for, and how many it asks for."""
+    shape, given = WorkerShape.of(resources), resources.workers
+    room = capacity.room(shape)
+    if not room:
         raise ConfigError(
-            f"resources.workers: {wanted} workers of {shape} each do not fit in the cluster, which has room for "
+            f"resources: no node of the cluster can hold a worker of {shape}. It offers {capacity}. "
+            "Lower resources.threads or resources.gpus_per_worker."
+        )
+    if (fewest := resources.min_workers) > room:
+        raise ConfigError(
+            f"resources.workers: {fewest} workers of {shape} each do not fit in the cluster, which has room for "
             f"{room}. Lower resources.workers, resources.threads or resources.gpus_per_worker."
         )
-    return wanted
+    most = (given.max or room) if isinstance(given, WorkerRange) else room if given == "auto" else given
+    return fewest, max(fewest, min(most, room, useful))
 
 
-def fitted_to(config: Config, nodes: Sequence[Node]) -> Config:
+def fitted_to(config: Config, capacity: Capacity) -> Config:
     """Fix a worker's cores and GPU for a cluster, and refuse what it cannot hold."""
-    config = _with_worker_shape(config, any(node.get("GPU") for node in nodes))
-    worker_count(config.resources, nodes, useful=1)
+    config = _with_worker_shape(config, capacity.has_gpus)
+    worker_range(config.resources, capacity, useful=1)
     return config

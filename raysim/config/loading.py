@@ -25,8 +25,8 @@ def load_config(source: ConfigLike, overrides: Overrides = None) -> Config:
 
 
 def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) -> Config:
-    given = {key: value for layer in layers for key, value in layer.items()}
-    set_in = {key: index for index, layer in enumerate(layers) for key in layer}
+    given = _flattened(layers)
+    set_in = {key: index for index, layer in enumerate(layers) for key in layer if key in given}
     method = find_method(given.get("algorithm.name", "fedopt"))
 
     dropped = _drop_outdated(given, set_in, method)
@@ -70,6 +70,19 @@ def check_cohort(config: Config, population: int) -> None:
         )
 
 
+def _flattened(layers: Sequence[Layer]) -> Layer:
+    given: Layer = {}
+    for key, value in (item for layer in layers for item in layer.items()):
+        holder, _, end = key.rpartition(".")
+        if holder == "resources.workers" and end in ("min", "max"):  # the only value with keys of its own
+            before = given.get(holder)
+            ends = dict(zip(("min", "max"), before, strict=False)) if isinstance(before, list) else before
+            given[holder] = (ends if isinstance(ends, dict) else {}) | {end: value}
+        else:
+            given[key] = value
+    return given
+
+
 def _drop_outdated(given: Layer, set_in: dict[str, int], method: Method) -> dict[str, list[str]]:
     """Remove the inherited keys that a later layer has made pointless. Returns them by their cause."""
     dropped: dict[str, list[str]] = {}
@@ -80,7 +93,7 @@ def _drop_outdated(given: Layer, set_in: dict[str, int], method: Method) -> dict
             Conflict("client.steps", "client.epochs"),
             *applicability.conflicts(values, method.traits),
         ]
-        outdated = (c for c in candidates if c.key in given and set_in[c.key] < set_in.get(c.cause, -1))
+        outdated = (c for c in candidates if c.key in given and set_in.get(c.key, 0) < set_in.get(c.cause, -1))
         if (conflict := next(outdated, None)) is None:
             return dropped
         value = given.pop(conflict.key)

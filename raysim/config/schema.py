@@ -1,12 +1,15 @@
 """The config of a run. Which keys apply to which method is in `applicability`."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, PlainValidator, Tag, model_validator
 
 from raysim import usercode
+from raysim.buckets import is_url
 from raysim.config.base import Count, NonNegative, Positive, Settings, Share, Whole
 
 
@@ -191,9 +194,39 @@ class CheckpointConfig(Settings):
     """How many of the newest checkpoints stay."""
 
 
+class WorkerRange(Settings):
+    min: Count = 1
+    max: Count | None = None
+
+    @model_validator(mode="after")
+    def _range_is_in_order(self) -> "WorkerRange":
+        if self.max is not None and self.min > self.max:
+            raise ValueError("the minimum is above the maximum")
+        return self
+
+
+def _workers(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return dict(zip(("min", "max"), value, strict=True))
+    return value
+
+
+def _form_of_workers(value: Any) -> str:
+    return "range" if isinstance(value, Mapping | WorkerRange) else "count"
+
+
+Workers = Annotated[
+    Annotated[Whole | Literal["auto"], Tag("count")] | Annotated[WorkerRange, Tag("range")],
+    Discriminator(_form_of_workers),
+    BeforeValidator(_workers),
+]
+
+
 class ResourcesConfig(Settings):
-    workers: Whole | Literal["auto"] = "auto"
-    """Worker actors. 0 runs in the calling process; `auto` takes as many as fit and have work."""
+    workers: Workers = "auto"
+    """A number, `auto` (as many as fit and have work) or `{min: 2, max: 16}`. 0 runs in the calling process."""
+    timeout: Positive | Literal["auto"] = "auto"
+    """Seconds for one job, after which its worker is replaced. `auto`: ten times the slowest pace, and 300 or more."""
     gpus_per_worker: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """A GPU or a share of one; 0 trains on CPUs. `auto` is 1 where there are GPUs."""
     threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
@@ -201,13 +234,20 @@ class ResourcesConfig(Settings):
     path: Literal["auto", "plain", "low_rank"] = "auto"
     """How local steps run. `plain` forces the reference path; the others use `low_rank` where it suits."""
     group_examples: Count | Literal["auto"] = "auto"
-    """The most examples in a group of clients. `auto`: 512, 1,536 on `low_rank`, 65,536 on GPUs. Changes the bits."""
+    """The most examples in a group of clients. `auto` follows the path and the device. Changes the bits."""
     group_clients: Count | Literal["auto"] = "auto"
-    """The most clients in a group. `auto`: 32, 128 on `low_rank`, 1,024 on GPUs. Changes the bits."""
+    """The most clients in a group. `auto` follows the path and the device. Changes the bits."""
+    fan_in: Literal[0, "auto"] | Annotated[int, Field(ge=2, le=1024)] = "auto"
+    """Group sums added at a time on the workers' nodes; 0 adds all on the coordinator. Changes the bits."""
     deterministic: bool = False
     """Use only deterministic kernels, which GPUs need for repeatable bits."""
     data_memory_mb: Count = 2048
     """The budget for data blocks in the object store."""
+
+    @property
+    def min_workers(self) -> int:
+        given = self.workers
+        return given.min if isinstance(given, WorkerRange) else 1 if given == "auto" else given
 
     @property
     def device(self) -> str:
@@ -246,6 +286,15 @@ class Config(Settings):
             if holder and key in holder:
                 holder[key] = usercode.describe(holder[key])
         return values
+
+    def code(self) -> dict[str, Any]:
+        """The values that may be the user's code."""
+        return dict(zip(CODE_KEYS, (self.task, self.model.name, self.algorithm.name), strict=True))
+
+    def inputs(self) -> dict[str, str]:
+        """The values that are paths or buckets' addresses."""
+        places = {"data.source": self.data.source}
+        return {key: place for key, place in places.items() if is_url(place) or Path(place).is_absolute()}
 
     def filled(self, section: str, **values: Any) -> "Config":
         """A copy with values that were worked out from the data or the cluster."""

@@ -1,15 +1,20 @@
 """Keeping blocks under a budget, and reading examples out of them without a copy."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from raysim.data.layout import Block, Span
+from raysim.data.layout import Block, Layout, Span
 
 BlockKey = tuple[str, int]
 Value = TypeVar("Value")
+
+# Whole blocks are fetched while they are at most this many times the examples wanted. Beyond that, as with a
+# few small clients of a huge population, only those examples travel.
+_WASTE_IF_KEPT, _WASTE_IF_DROPPED = 1000, 2
 
 
 class BudgetedCache(Generic[Value]):
@@ -57,23 +62,60 @@ class Examples:
         return Block(inputs, labels)
 
 
-class BlockReader:
-    """A worker's cache of blocks. `fetch` brings those that it lacks."""
+class BlockSource(Protocol):
+    def blocks(self, keys: list[BlockKey]) -> list[Block]: ...
 
-    def __init__(self, fetch: Callable[[list[BlockKey]], list[Block]], budget: int) -> None:
-        self._fetch = fetch
+    def gathered(self, spans: Sequence[Span]) -> Block: ...
+
+
+class LocalBlocks:
+    """Straight from the decoded data on this machine's disk."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self._layouts = {layout.index.layout: layout for layout in layouts}
+
+    def __contains__(self, layout: str) -> bool:
+        return layout in self._layouts
+
+    def blocks(self, keys: list[BlockKey]) -> list[Block]:
+        return [self._layouts[layout].block(number) for layout, number in keys]
+
+    def gathered(self, spans: Sequence[Span]) -> Block:
+        return self._layouts[spans[0].layout].gathered(spans)
+
+
+def cache_budget(layouts: Sequence[Layout], budget: int) -> int:
+    """A cache smaller than the data would only churn, and a block that a worker holds stays in the object store."""
+    return budget if sum(layout.nbytes for layout in layouts) <= budget else 0
+
+
+class BlockReader:
+    """A worker's cache of blocks."""
+
+    def __init__(self, source: BlockSource, budget: int) -> None:
+        self._source = source
         self._cache: BudgetedCache[Block] = BudgetedCache(budget)
 
     def examples(self, span: Span) -> Examples:
-        keys = [(span.layout, number) for number in span.blocks]
-        blocks = {key: block for key in keys if (block := self._cache.get(key))}
-        if missing := [key for key in keys if key not in blocks]:
-            for key, block in zip(missing, self._fetch(missing), strict=True):
-                blocks[key] = block
-                self._cache.put(key, block, block.nbytes)
-        views = []
-        for key in keys:
-            first = key[1] * span.block_rows
-            rows = slice(max(span.start - first, 0), span.stop - first)
-            views.append(Block(blocks[key].inputs[rows], blocks[key].labels[rows]))
-        return Examples(views)
+        return self.each([span])[0]
+
+    def each(self, spans: Sequence[Span]) -> list[Examples]:
+        """The spans are of one layout."""
+        layout, size = spans[0].layout, spans[0].block_rows
+        numbers = {number for span in spans for number in span.blocks}
+        blocks = {number: block for number in numbers if (block := self._cache.get((layout, number)))}
+        if missing := sorted(numbers - blocks.keys()):
+            waste = _WASTE_IF_KEPT if self._cache.budget else _WASTE_IF_DROPPED
+            if len(missing) * size > waste * sum(map(len, spans)):
+                return self._gathered(spans)
+            for number, block in zip(missing, self._source.blocks([(layout, n) for n in missing]), strict=True):
+                blocks[number] = block
+                self._cache.put((layout, number), block, block.nbytes)
+        return [
+            Examples([blocks[n].rows(max(span.start - n * size, 0), span.stop - n * size) for n in span.blocks])
+            for span in spans
+        ]
+
+    def _gathered(self, spans: Sequence[Span]) -> list[Examples]:
+        block = self._source.gathered(spans)
+        return [Examples([block.rows(*ends)]) for ends in pairwise(accumulate(map(len, spans), initial=0))]

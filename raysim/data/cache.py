@@ -20,7 +20,7 @@ from raysim.data.columns import Columns, class_names, is_image, is_number, is_ve
 from raysim.data.decode import ColourFoundError, ColumnDecoder, Place
 from raysim.data.tables import Source
 from raysim.errors import DataError
-from raysim.files import write_atomically
+from raysim.files import cache_folder, write_atomically
 
 log = logging.getLogger("raysim")
 
@@ -65,11 +65,6 @@ class Decoded:
 
     def __getstate__(self) -> dict[str, Any]:
         return asdict(self)  # without the mapped arrays, which would be copied
-
-
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("RAYSIM_CACHE") or home / "raysim").absolute()
 
 
 def decoded(source: Source, columns: Columns, regression: bool) -> Decoded:

@@ -8,11 +8,10 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-from raysim.data.cache import cache_folder
 from raysim.data.parquet import read_splits, split_of
 from raysim.data.tables import Source
 from raysim.errors import DataError
-from raysim.files import write_atomically
+from raysim.files import cache_folder, write_atomically
 
 log = logging.getLogger("raysim")
 

@@ -1,6 +1,7 @@
 """The examples of a split in client order, and the blocks that they are cut into."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +20,9 @@ class Block:
     @property
     def nbytes(self) -> int:
         return self.inputs.nbytes + self.labels.nbytes
+
+    def rows(self, start: int, stop: int) -> "Block":
+        return Block(self.inputs[start:stop], self.labels[start:stop])
 
 
 @dataclass(frozen=True)
@@ -109,5 +113,11 @@ class Layout:
 
     def block(self, number: int) -> Block:
         size = self.index.block_rows
-        rows = self.rows[number * size : (number + 1) * size]
+        return self._take(self.rows[number * size : (number + 1) * size])
+
+    def gathered(self, spans: Sequence[Span]) -> Block:
+        """Just these examples, one span after another."""
+        return self._take(np.concatenate([self.rows[span.start : span.stop] for span in spans]))
+
+    def _take(self, rows: np.ndarray) -> Block:
         return Block(self.data.inputs[rows], self.data.labels[rows])

@@ -55,6 +55,6 @@ def read_file(path: Path) -> Part:
 
     try:
         with pq.ParquetFile(path) as file:
-            return Part(str(path), file.schema_arrow, batches, digest)
+            return Part(str(path), file.schema_arrow, batches, digest, [path])
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise unreadable(error) from None

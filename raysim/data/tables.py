@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -17,6 +18,8 @@ class Part:
     """Streams the named columns."""
     digest: Callable[[], str]
     """Changes whenever the content does."""
+    files: Sequence[Path] = ()
+    """What it is read from."""
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,22 @@
 
 import sys
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
 import torch
 
 from raysim import usercode
+from raysim.cluster.pickling import carrying_modules_of
 from raysim.data.blocks import BlockReader
-from raysim.engine.block_store import fetch_blocks
+from raysim.engine.addends import Addend
+from raysim.engine.block_store import StoredBlocks
 from raysim.engine.coordinator import Coordinator, Indexes, Step
 from raysim.engine.experiment import Experiment
 from raysim.engine.pool import execute
-from raysim.engine.ray_pool import RayPool, Roster
-from raysim.engine.wire import Packed, carrying_modules_of, pack, unpack
+from raysim.engine.ray_pool import RayPool
+from raysim.engine.roster import Roster
+from raysim.engine.wire import Packed, pack, unpack
 from raysim.engine.worker import Worker
 from raysim.errors import ConfigError
 from raysim.runs.journal import Journal
@@ -36,11 +38,10 @@ class Briefing:
     worker_cache_bytes: int
 
     @classmethod
-    def of(cls, experiment: Experiment, store: ray.actor.ActorHandle, worker_cache_bytes: int) -> "Briefing":
-        config = experiment.config
-        with carrying_modules_of([config.task, config.model.name, config.algorithm.name]):
+    def of(cls, key: str, experiment: Experiment, store: ray.actor.ActorHandle, worker_cache_bytes: int) -> "Briefing":
+        with carrying_modules_of(experiment.config.code().values()):
             packed = pack(experiment)
-        return cls(experiment.key, packed, experiment.sources, list(sys.path), store, worker_cache_bytes)
+        return cls(key, packed, experiment.sources, list(sys.path), store, worker_cache_bytes)
 
     def open(self) -> Experiment:
         sys.path += [folder for folder in self.search_path if folder not in sys.path]
@@ -61,6 +62,9 @@ class WorkerActor:
         self._worker: Worker | None = None
         self._shared: tuple[str | None, Any] = (None, None)
 
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
     def prepare(self, key: str, briefings: list[ray.ObjectRef]) -> None:
         """The briefing comes in a list, so that Ray fetches it only when it is new."""
         if key != self._key:
@@ -69,10 +73,11 @@ class WorkerActor:
             experiment = briefing.open()
             resources = experiment.config.resources
             if resources.device == "cuda":
-                torch.cuda.set_per_process_memory_fraction(float(resources.gpus_per_worker))
-            blocks = BlockReader(partial(fetch_blocks, briefing.store), briefing.worker_cache_bytes)
+                _claim_gpu(float(resources.gpus_per_worker))
+            blocks = BlockReader(StoredBlocks(briefing.store), briefing.worker_cache_bytes)
             self._worker, self._key = Worker(experiment, blocks), key
 
+    @ray.method(num_returns=3)
     def run(
         self,
         key: str,
@@ -81,15 +86,25 @@ class WorkerActor:
         shared: Packed,
         job: Packed,
         *parcels: Packed,
-    ) -> tuple[Packed, Packed]:
+    ) -> tuple[Packed, Packed, Addend | None]:
         self.prepare(key, briefings)
         worker = self._worker
         assert worker is not None
         with isolated(worker.config.resources, worker.device):
             if shared_key != self._shared[0]:
                 self._shared = (shared_key, to_device(unpack(shared), worker.device))
-            result, parcel = execute(unpack(job), worker, self._shared[1], [unpack(p) for p in parcels])
-        return pack(result), pack(parcel)
+            outcome = execute(unpack(job), worker, self._shared[1], [unpack(p) for p in parcels])
+        return pack(outcome.result), pack(outcome.parcel), outcome.addend
+
+
+def _claim_gpu(share: float) -> None:
+    """Ray has hidden the node's other cards from this process."""
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            "resources.gpus_per_worker: Ray gave a worker a GPU, but PyTorch finds none on that node. "
+            "Check its driver and its build of PyTorch, or train on CPUs with resources.gpus_per_worker=0."
+        )
+    torch.cuda.set_per_process_memory_fraction(share)
 
 
 class CoordinatorActor:
@@ -104,7 +119,9 @@ class CoordinatorActor:
     def start(self, briefing: Briefing, indexes: Indexes, roster: Roster, generation: Generation) -> Step:
         experiment = briefing.open()
         with isolated(experiment.config.resources):
-            coordinator = Coordinator(experiment, indexes, RayPool(roster), Journal(generation))
+            journal = Journal(generation)
+            pool = RayPool(roster, experiment.config, journal.count_event)
+            coordinator = Coordinator(experiment, indexes, pool, journal)
             self._runs[briefing.key] = (experiment, coordinator)
             return coordinator.start()
 

@@ -8,9 +8,8 @@ import torch
 
 from raysim.cluster.plan import resolve
 from raysim.config.schema import Config
-from raysim.data.blocks import BlockKey, BlockReader
+from raysim.data.blocks import BlockReader, LocalBlocks, cache_budget
 from raysim.data.federated import FederatedData
-from raysim.data.layout import Block
 from raysim.engine.coordinator import Coordinator, Indexes, Step
 from raysim.engine.experiment import Experiment
 from raysim.engine.pool import LocalPool, Pool
@@ -72,9 +71,5 @@ class LocalBackend:
 
     @contextmanager
     def reading(self, experiment: Experiment, data: FederatedData) -> Iterator[BlockReader]:
-        layouts = {layout.index.layout: layout for layout in data.layouts}
-
-        def fetch(keys: list[BlockKey]) -> list[Block]:
-            return [layouts[layout].block(number) for layout, number in keys]
-
-        yield BlockReader(fetch, experiment.config.resources.data_memory_mb << 20)
+        budget = experiment.config.resources.data_memory_mb << 20
+        yield BlockReader(LocalBlocks(data.layouts), cache_budget(data.layouts, budget))

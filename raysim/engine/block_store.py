@@ -1,36 +1,69 @@
 """The actor that puts data blocks into the object store on first use. It runs beside the driver."""
 
-import ray
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from raysim.data.blocks import BlockKey, BudgetedCache
-from raysim.data.layout import Block, Layout
+import ray
+from ray.exceptions import ObjectLostError, RayActorError
+
+from raysim.data.blocks import BlockKey, BudgetedCache, LocalBlocks
+from raysim.data.layout import Block, Layout, Span
+from raysim.engine.faults import ActorLostError
+from raysim.engine.roster import get
 
 
 class BlockStore:
     def __init__(self) -> None:
-        self._layouts: dict[str, dict[str, Layout]] = {}
+        self._sources: dict[str, LocalBlocks] = {}
         self._blocks: BudgetedCache[ray.ObjectRef] = BudgetedCache(0)
 
     def register(self, user: str, layouts: list[Layout], budget: int) -> None:
-        self._layouts[user] = {layout.index.layout: layout for layout in layouts}
+        self._sources[user] = LocalBlocks(layouts)
         self._blocks.budget = budget
 
     def release(self, user: str) -> None:
         """The blocks stay, within the budget, for the next run on the same data."""
-        self._layouts.pop(user, None)
+        self._sources.pop(user, None)
 
     def references(self, keys: list[BlockKey]) -> list[ray.ObjectRef]:
         return [self._blocks.get(key) or self._put(key) for key in keys]
 
+    def gathered(self, layout: str, ends: list[tuple[int, int]]) -> Block:
+        return self._source(layout).gathered([Span(layout, 1, start, stop) for start, stop in ends])
+
     def _put(self, key: BlockKey) -> ray.ObjectRef:
-        layout, number = key
-        block = next(own[layout] for own in self._layouts.values() if layout in own).block(number)
+        (block,) = self._source(key[0]).blocks([key])
         reference = ray.put(block)
         self._blocks.put(key, reference, block.nbytes)
         return reference
 
+    def _source(self, layout: str) -> LocalBlocks:
+        for source in self._sources.values():
+            if layout in source:
+                return source
+        raise ActorLostError("The block store was restarted.")
 
-def fetch_blocks(store: ray.actor.ActorHandle, keys: list[BlockKey]) -> list[Block]:
-    """The arrays are read-only views of the object store's memory."""
-    blocks: list[Block] = ray.get(ray.get(store.references.remote(keys)))
-    return blocks
+
+class StoredBlocks:
+    """The store as a worker sees it. Arrays are read-only views of the object store's memory."""
+
+    def __init__(self, store: ray.actor.ActorHandle) -> None:
+        self._store = store
+
+    def blocks(self, keys: list[BlockKey]) -> list[Block]:
+        with _noticing_loss():
+            blocks: list[Block] = ray.get(get(self._store.references.remote(keys)))
+        return blocks
+
+    def gathered(self, spans: Sequence[Span]) -> Block:
+        with _noticing_loss():
+            block: Block = get(self._store.gathered.remote(spans[0].layout, [(s.start, s.stop) for s in spans]))
+        return block
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except (RayActorError, ObjectLostError) as error:
+        raise ActorLostError(f"The block store died: {error}") from None

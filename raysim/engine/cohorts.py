@@ -24,3 +24,9 @@ def cut_into_groups(cohort: list[int], index: Index, resources: ResourcesConfig)
         groups[-1].append(client)
         room -= sizes[client]
     return sorted(groups, key=lambda group: -sum(sizes[client] for client in group))
+
+
+def usual_groups(config: Config, index: Index) -> int:
+    """The most groups in any of the first few rounds, which is how many workers a round can keep busy."""
+    cohorts = (draw_cohort(config, index.clients, number) for number in range(1, 6))
+    return max(len(cut_into_groups(cohort, index, config.resources)) for cohort in cohorts)

@@ -14,17 +14,20 @@ from raysim.data.layout import Index
 from raysim.engine.cohorts import cut_into_groups, draw_cohort
 from raysim.engine.evaluation import Values, score_models, score_personal_models
 from raysim.engine.experiment import Experiment
+from raysim.engine.faults import MAX_ATTEMPTS, ResultsLostError
 from raysim.engine.group_job import Broadcast, Member, TrainGroup
 from raysim.engine.pool import Pool
 from raysim.engine.server_job import UpdateServer
+from raysim.engine.sum_tree import SumTree
 from raysim.engine.totals import Totals
-from raysim.errors import DivergedError, blaming
+from raysim.errors import DivergedError, RaysimError, blaming
 from raysim.randomness import derive_seed
 from raysim.runs import codec
 from raysim.runs.checkpoints import Checkpoint
 from raysim.runs.journal import Journal
 from raysim.runs.metrics import Row, finite
 from raysim.training.environment import CPU, seed_globals
+from raysim.training.schedule import most_examples_seen
 from raysim.training.trees import map_tensors
 from raysim.training.weights import Weights
 
@@ -46,6 +49,7 @@ class Step:
     by_client: dict[str, Values] = field(default_factory=dict)
     """In the last round, the results by client."""
     notices: list[str] = field(default_factory=list)
+    is_checkpoint: bool = True
 
 
 class Coordinator:
@@ -75,6 +79,18 @@ class Coordinator:
 
     def advance(self) -> Step:
         began = time.perf_counter()
+        for _ in range(MAX_ATTEMPTS):
+            try:
+                row = self._run_round()
+            except ResultsLostError as error:
+                self._journal.count_event("rounds_repeated")
+                cause = error
+            else:
+                return self._close_round(row | {"seconds": time.perf_counter() - began})
+        raise RaysimError(f"The results of round {self._now.round + 1} were lost {MAX_ATTEMPTS} times: {cause}")
+
+    def _run_round(self) -> Row:
+        """Nothing that the next attempt would read changes until the server's update is in hand."""
         number, before = self._now.round + 1, self._now
         cohort = draw_cohort(self._config, self._indexes.clients.clients, number)
         diagnose = self._diagnoses(number)
@@ -85,10 +101,12 @@ class Coordinator:
         aggregate = totals.mean_delta()
         similarity = cosine(aggregate, before.aggregate) if diagnose and before.aggregate is not None else None
         gathered = Round(number, cohort, before.weights, aggregate.clone(), totals.weight, totals.sums, {})
-        update = self._update_server(UpdateServer(gathered, before.state), parcels)
+        examples = sum(len(self._indexes.clients.client_span(client)) for client in cohort)
+        update = self._update_server(UpdateServer(gathered, before.state, examples), parcels)
         self._now = Checkpoint(number, self._new_weights(number, update, totals), update.state, aggregate)
         replies = {client: codec.encode(reply, None, "a reply") for client, reply in update.replies.items()}
         self._journal.store_for_clients("reply", number, replies)
+        self._journal.commit_clients()
 
         is_sent = self._algorithm.traits.federated
         row: Row = {"round": number, "cohort": cohort}
@@ -99,26 +117,33 @@ class Coordinator:
             row["gradient_diversity"] = totals.spread.gradient_diversity()
             row["pairwise_cosine"] = totals.spread.pairwise_cosine()
             row["consecutive_cosine"] = similarity
-        return self._close_round(row | {"seconds": time.perf_counter() - began})
+        return row
 
     def _train(self, number: int, cohort: list[int], diagnose: bool) -> tuple[Totals, list[Any]]:
-        index, stored = self._indexes.clients, self._journal.client_value
         with blaming(f"in round {number}, on the server"):
             seed_globals(derive_seed(self._config.seed, "globals", number, "broadcast"), CPU)
             message = self._algorithm.broadcast(self._now.state)
-        shared = Broadcast(number, None if self._client_start else self._now.weights, message, diagnose)
-        groups = cut_into_groups(cohort, index, self._config.resources)
-        jobs = (
-            TrainGroup([Member(c, index.client_span(c), stored("state", c), stored("reply", c)) for c in group])
-            for group in groups
-        )
-        totals, parcels = Totals.zero(self._client_start or self._now.weights, diagnose), []
-        for outcome in self._pool.map(jobs, len(groups), shared):
+        groups = cut_into_groups(cohort, self._indexes.clients, self._config.resources)
+        fan_in = int(self._config.resources.fan_in)
+        tree = SumTree(self._pool, fan_in) if 0 < fan_in < len(groups) else None
+        shared = Broadcast(number, None if self._client_start else self._now.weights, message, diagnose, bool(tree))
+        like = self._client_start or self._now.weights
+        totals, parcels = Totals.zero(like.with_parameters(like.parameters[:0]) if tree else like, diagnose), []
+        for outcome in self._pool.map(map(self._group_job, groups), len(groups), shared):
             totals.merge(outcome.result.totals)
+            if tree:
+                tree.include(outcome.addend)
             self._journal.store_for_clients("state", number, outcome.result.states)
             if outcome.result.has_uploads:
                 parcels.append(outcome.parcel)
+        if tree:
+            totals.attach_vectors(tree.total())
         return totals, parcels
+
+    def _group_job(self, group: list[int]) -> TrainGroup:
+        index, stored = self._indexes.clients, self._journal.client_value
+        members = [Member(c, index.client_span(c), stored("state", c), stored("reply", c)) for c in group]
+        return TrainGroup(members, sum(most_examples_seen(self._config, len(member.span)) for member in members))
 
     def _update_server(self, job: UpdateServer, parcels: list[Any]) -> ServerUpdate:
         if self._algorithm.server_trains:
@@ -144,9 +169,9 @@ class Coordinator:
             row |= measured
         keeps_snapshot = config.diagnostics.distance and self._diagnoses(number)
         self._journal.record(row, self._now.weights.parameters if keeps_snapshot else None)
-        if self._is_due(config.checkpoint.every, number):
+        if is_checkpoint := self._is_due(config.checkpoint.every, number):
             self._journal.checkpoint(self._now, self._template, config.checkpoint.keep)
-        return Step(number, finite(row), by_client)
+        return Step(number, finite(row), by_client, is_checkpoint=is_checkpoint)
 
     def _evaluate(self) -> tuple[Row, dict[str, Values]]:
         began, now = time.perf_counter(), self._now

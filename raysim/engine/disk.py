@@ -25,6 +25,7 @@ def disk_needed(experiment: Experiment) -> dict[str, int]:
     # Until the next checkpoint, a client that has trained again also keeps the state that the last one needs.
     seen = min(population, rounds * cohort)
     twice = min(seen, interval * cohort) if rounds > interval else 0
+    twice += cohort if rounds > 1 else 0  # and a round in progress keeps the states that it began with
     written = 2 + rounds // interval
     kept = written if config.checkpoint.keep == "all" else min(written, config.checkpoint.keep + 1)
     every = config.diagnostics.every

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Generator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 
 from raysim.config.schema import Config
 from raysim.data.federated import FederatedData
@@ -11,11 +12,15 @@ from raysim.engine.backend import Backend
 from raysim.engine.coordinator import Step
 from raysim.engine.disk import check_disk
 from raysim.engine.experiment import Experiment, assemble
-from raysim.runs import ownership
-from raysim.runs.directory import RunDirectory
+from raysim.engine.faults import ActorLostError
+from raysim.errors import OutOfMemoryError, RaysimError, brief
+from raysim.runs.directory import FORMAT_VERSION, RunDirectory
 from raysim.runs.ownership import Generation
 
 log = logging.getLogger("raysim")
+
+# In a row, without a new round in between.
+MAX_RESTARTS = 8
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Driver:
         experiment = assemble(data)
         if not is_new:
             resuming.check_same_inputs(directory, experiment, data)
+            directory.pull_bulk()
         check_disk(experiment, directory)
         return cls(directory, data, experiment, is_new, overwrite)
 
@@ -39,25 +45,63 @@ class Driver:
         return self.experiment.config
 
     def steps(self, backend: Backend) -> Generator[Step, None, None]:
-        """Run to the end, yielding after each round. Closing this early leaves a run that can be resumed."""
+        """Run to the end, yielding each round once. Closing this early leaves a run that can be resumed."""
+        directory = self.directory
         self.experiment = self.experiment.with_config(backend.resolve(self.config))
         if self.is_new:
-            results.create_run(self.directory, self.experiment, self.data, self.overwrite)
-        with ownership.driving(self.directory.path), self.directory.recording_failure():
-            generation = Generation.begin(self.directory.path)
+            results.create_run(directory, self.experiment, self.data, self.overwrite)
+        with directory.driven():
             if not self.is_new:
-                self.directory.update_record(status="running", error=None)
-                self.directory.write_config(self.config)
+                directory.write_config(self.config)
+                directory.update_record(format_version=FORMAT_VERSION)
+            try:
+                last = yield from self._supervised(backend)
+            except OutOfMemoryError:
+                directory.count_event("out_of_memory")
+                raise
+            results.write_client_results(directory, self.data, last.by_client)
+            results.write_final_model(directory, self.experiment)
+            directory.report.unlink(missing_ok=True)
+            directory.update_record(status="finished")
+            directory.push(prune=True)
+            if directory.mirror:
+                directory.mirror.drop_bulk()
+
+    def _supervised(self, backend: Backend) -> Generator[Step, None, Step]:
+        """Replaces a dead coordinator, and keeps quiet about the rounds that the new one repeats."""
+        reached, restarts = -1, 0
+        while True:
+            try:
+                with closing(self._hosted(backend)) as steps:
+                    for step in steps:
+                        if step.round > reached:
+                            if step.row is None and (self.is_new or reached >= 0):  # it died just after a checkpoint
+                                step = replace(step, row=self.directory.metrics.read()[step.round])
+                            reached, restarts = step.round, 0
+                            yield step
+                return step
+            except ActorLostError as error:
+                if (restarts := restarts + 1) > MAX_RESTARTS:
+                    raise RaysimError(
+                        f"The run was restarted {MAX_RESTARTS} times without getting past round {reached}. "
+                        f"The head may be short of memory. {error}"
+                    ) from None
+                log.warning("Going back to the last checkpoint. %s", brief(str(error)))
+
+    def _hosted(self, backend: Backend) -> Generator[Step, None, None]:
+        generation = Generation.begin(self.directory.path)
+        try:
             with backend.host(self.experiment, self.data) as coordinator:
                 step = coordinator.start(generation)
                 while True:
                     for notice in step.notices:
                         log.warning(notice)
+                    if step.is_checkpoint:
+                        self.directory.push(prune=True)
                     yield step
                     if step.round == self.config.rounds:
-                        break
+                        return
                     step = coordinator.advance()
-            results.write_client_results(self.directory, self.data, step.by_client)
-            results.write_final_model(self.directory, self.experiment)
-            self.directory.report.unlink(missing_ok=True)
-            self.directory.update_record(status="finished")
+        except ActorLostError:
+            self.directory.count_event("coordinator_restarts")
+            raise

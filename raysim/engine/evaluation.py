@@ -10,7 +10,7 @@ from raysim.algorithms.base import Candidate
 from raysim.config.schema import Config
 from raysim.data.layout import Index, Span
 from raysim.engine.group_job import Member
-from raysim.engine.pool import Pool
+from raysim.engine.pool import Outcome, Pool
 from raysim.engine.worker import Worker
 from raysim.errors import blaming
 from raysim.randomness import derive_seed
@@ -33,14 +33,21 @@ class EvaluateSpan:
     def __str__(self) -> str:
         return f"evaluating on the {self.split} data"
 
-    def run(self, worker: Worker, shared: Candidate, parcels: Sequence[Any]) -> tuple[Values, None]:
+    @property
+    def size(self) -> int:
+        return len(self.span)
+
+    def memory_setting(self, config: Config) -> str:
+        return "evaluation.batch_size"
+
+    def run(self, worker: Worker, shared: Candidate, parcels: Sequence[Any]) -> Outcome[Values]:
         equipment = worker.client_model if shared.is_client_model else worker.run_model
         examples = worker.blocks.examples(self.span)
         when = "after its clients had trained" if self.round else "before any client had trained"
         with blaming(f"in round {self.round}, {self} {when}"):
             seed_globals(derive_seed(worker.config.seed, "evaluate", self.split, self.span.start), worker.device)
             equipment.model.load(shared.weights)
-            return evaluate(equipment, examples), None
+            return Outcome(evaluate(equipment, examples))
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,14 @@ class EvaluatePersonal:
     def __str__(self) -> str:
         return f"evaluating the own models of clients {', '.join(str(member.id) for member in self.members)}"
 
-    def run(self, worker: Worker, shared: Weights, parcels: Sequence[Any]) -> tuple[dict[int, Values], None]:
+    @property
+    def size(self) -> int:
+        return sum(len(member.span) for member in self.members)
+
+    def memory_setting(self, config: Config) -> str:
+        return "evaluation.batch_size"
+
+    def run(self, worker: Worker, shared: Weights, parcels: Sequence[Any]) -> Outcome[dict[int, Values]]:
         weights = worker.client_start or shared
         results = {}
         for member in self.members:
@@ -61,7 +75,7 @@ class EvaluatePersonal:
                 state, _ = member.open_state(worker, weights)
                 worker.client_model.model.load(worker.algorithm.personal_model(weights, state))
                 results[member.id] = evaluate(worker.client_model, examples)
-        return results, None
+        return Outcome(results)
 
 
 @dataclass

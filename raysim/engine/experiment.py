@@ -1,8 +1,8 @@
 """Everything that the coordinator and the workers need to know, checked before Ray starts."""
 
+import copy
 import inspect
-import uuid
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +21,10 @@ from raysim.training import low_rank
 from raysim.training.environment import isolated
 from raysim.training.resident import FlatModel
 from raysim.training.weights import Weights
+
+# Below this many parameters, a task that adds group sums costs the coordinator more than adding them itself.
+LARGE_MODEL = 4_000_000
+FAN_IN = 4
 
 _HOOKS = {
     "init_server": ("weights",),
@@ -50,7 +54,6 @@ class Blueprint:
 
 @dataclass(frozen=True)
 class Experiment:
-    config: Config
     algorithm: Algorithm
     model: Blueprint
     client_model: Blueprint | None
@@ -58,15 +61,19 @@ class Experiment:
     client_bytes: int
     """The disk that one client's state takes."""
     sources: tuple[usercode.Source, ...]
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def setup(self) -> Setup:
         return self.algorithm.setup
 
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
     def with_config(self, config: Config) -> "Experiment":
-        self.algorithm.setup = replace(self.setup, config=config)
-        return replace(self, config=config)
+        algorithm = copy.copy(self.algorithm)
+        algorithm.setup = replace(self.setup, config=config)
+        return replace(self, algorithm=algorithm)
 
 
 def prepare_data(config: Config) -> FederatedData:
@@ -94,15 +101,19 @@ def assemble(data: FederatedData) -> Experiment:
         codec.encode(server_state, server_state, f"{method.name}'s server state")
         state = algorithm.init_client((client_model or model).weights)
         size = 0 if state is None else len(codec.encode(state, state, f"{method.name}'s client state"))
-    sources = usercode.sources_of(config.task, config.model.name, config.algorithm.name)
-    experiment = Experiment(config, algorithm, model, client_model, size + algorithm.stored_bytes(), sources)
+    sources = usercode.sources_of(*config.code().values())
+    experiment = Experiment(algorithm, model, client_model, size + algorithm.stored_bytes(), sources)
     is_low_rank = (
         config.resources.path != "plain"
         and algorithm.weighing() is not None
         and client_model is None
         and low_rank.suits(config, setup.task, module, len(setup.data.input_shape), int(data.clients.sizes.max()))
     )
-    return experiment.with_config(config.filled("resources", path="low_rank" if is_low_rank else "plain"))
+    config = config.filled("resources", path="low_rank" if is_low_rank else "plain")
+    if config.resources.fan_in == "auto":
+        is_large = len((client_model or model).weights.parameters) >= LARGE_MODEL
+        config = config.filled("resources", fan_in=FAN_IN if is_large else 0)
+    return experiment.with_config(config)
 
 
 def _blueprint(name: Any, setup: Setup) -> tuple[Blueprint, nn.Module]:

@@ -8,7 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from raysim.algorithms.base import Algorithm, ClientUpdate
+from raysim.config.schema import Config
+from raysim.data.blocks import Examples
 from raysim.data.layout import Span
+from raysim.engine.pool import Outcome
 from raysim.engine.totals import Totals
 from raysim.engine.worker import Worker
 from raysim.errors import ConfigError, blaming
@@ -28,6 +31,7 @@ class Broadcast:
     """None where the clients have a model of their own."""
     message: Any
     diagnose: bool
+    sums_in_tree: bool
 
 
 @dataclass(frozen=True)
@@ -58,21 +62,34 @@ class GroupResult:
 @dataclass(frozen=True)
 class TrainGroup:
     members: list[Member]
+    size: int
+    """The examples that the clients step through."""
 
     def __str__(self) -> str:
         return f"training client{'s' * (len(self.members) > 1)} {', '.join(str(m.id) for m in self.members)}"
 
-    def run(self, worker: Worker, shared: Broadcast, parcels: Sequence[Any]) -> tuple[GroupResult, dict[int, Any]]:
+    def memory_setting(self, config: Config) -> str:
+        return "client.batch_size" if config.resources.path == "plain" else "resources.group_clients"
+
+    def run(self, worker: Worker, shared: Broadcast, parcels: Sequence[Any]) -> Outcome[GroupResult]:
         weights = shared.weights or worker.client_start
         assert weights is not None
-        totals = Totals.zero(weights, shared.diagnose)
+        totals, data = Totals.zero(weights, shared.diagnose), worker.blocks.each([m.span for m in self.members])
+        states: dict[int, np.ndarray] = {}
+        uploads: dict[int, Any] = {}
         if worker.config.resources.path == "low_rank":
             with blaming(f"in round {shared.round}, {self}"):
-                self._train_together(worker, shared, weights, totals)
-            return GroupResult(totals, {}, has_uploads=False), {}
+                self._train_together(worker, shared, weights, data, totals)
+        else:
+            states, uploads = self._train_in_turn(worker, shared, weights, data, totals)
+        addend = totals.detach_vectors() if shared.sums_in_tree else None
+        return Outcome(GroupResult(totals, states, bool(uploads)), uploads, addend)
+
+    def _train_in_turn(
+        self, worker: Worker, shared: Broadcast, weights: Weights, examples: list[Examples], totals: Totals
+    ) -> tuple[dict[int, np.ndarray], dict[int, Any]]:
         states, uploads = {}, {}
-        for member in self.members:
-            data = worker.blocks.examples(member.span)
+        for member, data in zip(self.members, examples, strict=True):
             with blaming(f"in round {shared.round}, on client {member.id}"):
                 seed_globals(derive_seed(worker.config.seed, "globals", shared.round, member.id), worker.device)
                 reply = None if member.reply is None else codec.decode(member.reply.tobytes(), None)
@@ -94,12 +111,17 @@ class TrainGroup:
                     states[member.id] = np.frombuffer(codec.encode(state, template, name), np.uint8)
                 if update.upload is not None:
                     uploads[member.id] = update.upload
-        return GroupResult(totals, states, bool(uploads)), uploads
+        return states, uploads
 
-    def _train_together(self, worker: Worker, shared: Broadcast, weights: Weights, totals: Totals) -> None:
+    def _train_together(
+        self, worker: Worker, shared: Broadcast, weights: Weights, examples: list[Examples], totals: Totals
+    ) -> None:
         equipment, weigh = worker.client_model, worker.algorithm.weighing()
         assert weigh is not None
-        clients = [Client(equipment, worker.blocks.examples(m.span), m.id, shared.round, weights) for m in self.members]
+        clients = [
+            Client(equipment, data, member.id, shared.round, weights)
+            for member, data in zip(self.members, examples, strict=True)
+        ]
         group, factors = GroupTraining(equipment, clients), []
         for place, client in enumerate(clients):
             scale, sums = weigh(client, group.steps[place])

@@ -20,7 +20,7 @@ from raysim.engine.experiment import Experiment
 from raysim.files import write_atomically, write_csv
 from raysim.models.building import tensors_of
 from raysim.runs.checkpoints import Checkpoints
-from raysim.runs.directory import RunDirectory
+from raysim.runs.directory import EVENTS, RunDirectory
 from raysim.training.environment import isolated
 from raysim.training.resident import FlatModel
 from raysim.version import VERSION
@@ -50,6 +50,7 @@ def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedD
         "parameters": len(experiment.model.weights.parameters),
         "code": code_digests(experiment),
         "data": asdict(data.description),
+        "events": dict.fromkeys(EVENTS, 0),
     }
     files = {
         directory.config_file.name: yaml_io.dump(experiment.config.to_dict()),

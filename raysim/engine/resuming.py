@@ -3,7 +3,6 @@
 import logging
 
 from raysim import usercode
-from raysim.config import yaml_io
 from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
 from raysim.config.schema import CODE_KEYS, Config
@@ -26,13 +25,14 @@ CHANGEABLE = (
     "checkpoint.every",
     "checkpoint.keep",
     "resources.workers",
+    "resources.timeout",
     "resources.data_memory_mb",
 )
 
 
 def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
-    config = load_config(directory.config_file, overrides)
-    before = as_layer(yaml_io.read_mapping(directory.config_file), directory.path)
+    before = as_layer(directory.settings(), directory.path)
+    config = load_config(before, overrides)
     for key, value in as_layer(config.to_dict(), directory.path).items():
         if key in before and value != before[key] and not _may_change(key, before[key], value):
             raise ConfigError(

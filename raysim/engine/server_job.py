@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from raysim.algorithms.base import Algorithm, Round, ServerUpdate
+from raysim.config.schema import Config
+from raysim.engine.pool import Outcome
 from raysim.engine.worker import Worker
 from raysim.errors import ConfigError, blaming
 from raysim.randomness import derive_seed
@@ -19,14 +21,19 @@ from raysim.training.weights import Weights
 class UpdateServer:
     round: Round
     state: Any
+    size: int = 1
+    """The cohort's examples."""
 
     def __str__(self) -> str:
-        return "the server's update"
+        return "updating the server"
 
-    def run(self, worker: Worker, shared: None, parcels: Sequence[Any]) -> tuple[ServerUpdate, None]:
+    def memory_setting(self, config: Config) -> str:
+        return "server.cohort, or the method's batch size on the server"
+
+    def run(self, worker: Worker, shared: None, parcels: Sequence[Any]) -> Outcome[ServerUpdate]:
         on_device, state = to_device((self.round, self.state), worker.device)
         job = UpdateServer(replace(on_device, model=worker.run_model.model), state)
-        return job.apply(worker.algorithm, parcels), None
+        return Outcome(job.apply(worker.algorithm, parcels))
 
     def apply(self, algorithm: Algorithm, parcels: Sequence[dict[int, Any]]) -> ServerUpdate:
         number, name = self.round.number, type(algorithm).__name__

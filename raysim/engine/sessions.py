@@ -36,8 +36,8 @@ def backend_for(resources: ResourcesConfig, address: str | None) -> Iterator["Ba
 
         yield LocalBackend()
         return
-    workers, threads = (1 if value == "auto" else int(value) for value in (resources.workers, resources.threads))
-    with ray_backend(address, workers * threads) as backend:
+    threads = 1 if resources.threads == "auto" else resources.threads
+    with ray_backend(address, resources.min_workers * threads) as backend:
         yield backend
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raysim.algorithms.base import ClientUpdate
 from raysim.algorithms.diagnostics import Spread
+from raysim.engine.addends import Addend
 from raysim.training.client import Client
 from raysim.training.weights import Weights
 
@@ -71,6 +72,26 @@ class Totals:
         _add(self.sums, other.sums)
         _add(self.metric_sums, other.metric_sums)
         self.metric_weights.update(other.metric_weights)
+
+    def detach_vectors(self) -> Addend:
+        """Take out the model-sized sums, to be added up elsewhere."""
+        vectors = {f"sums.{name}": self.sums.pop(name) for name, v in list(self.sums.items()) if isinstance(v, Tensor)}
+        vectors["delta"], self.delta = self.delta, self.delta.new_empty(0)
+        if self.spread:
+            vectors |= {"total": self.spread.total, "directions": self.spread.directions}
+            self.spread.total = self.spread.directions = self.delta
+        # NumPy has no bfloat16.
+        return {name: (v.float() if v.dtype == torch.bfloat16 else v).cpu().numpy() for name, v in vectors.items()}
+
+    def attach_vectors(self, addend: Addend) -> None:
+        vectors = {name: torch.tensor(values) for name, values in addend.items()}
+        dtype = self.delta.dtype
+        self.delta = vectors.pop("delta").to(dtype)
+        if self.spread:
+            self.spread.total, self.spread.directions = (
+                vectors.pop(name).to(dtype) for name in ("total", "directions")
+            )
+        _add(self.sums, {name.removeprefix("sums."): vector for name, vector in vectors.items()})
 
     def mean_delta(self) -> Tensor:
         return self.delta / (self.weight or 1)

@@ -6,13 +6,7 @@ file is installed. This is only ever used between raysim's own processes.
 
 import io
 import pickle
-import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -71,25 +65,3 @@ def pack(value: Any) -> Packed:
 
 def unpack(packed: Packed) -> Any:
     return pickle.loads(packed.pickled, buffers=packed.buffers)
-
-
-@contextmanager
-def carrying_modules_of(values: Iterable[Any]) -> Iterator[None]:
-    """Pack the code of the user's own modules too, since another node cannot import them."""
-    modules = {sys.modules.get(getattr(value, "__module__", None) or "") for value in values}
-    own = [module for module in modules if module and _is_users(module)]
-    own = [module for module in own if module.__name__ not in cloudpickle.cloudpickle.list_registry_pickle_by_value()]
-    for module in own:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in own:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_users(module: ModuleType) -> bool:
-    file = getattr(module, "__file__", None)
-    if not file or module.__name__.startswith(("raysim.", "raysim_user_")):
-        return False
-    return "site-packages" not in Path(file).parts and not file.startswith(sysconfig.get_path("stdlib"))

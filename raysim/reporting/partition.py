@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from raysim.buckets import Remote, delivering
 from raysim.config.schema import Config
 from raysim.data.summary import PartitionSummary, classes_by_client, summarize
 from raysim.engine.experiment import prepare_data
@@ -9,10 +10,22 @@ from raysim.errors import ConfigError
 from raysim.files import write_atomically, write_csv
 from raysim.reporting.figures import encoded, styled
 from raysim.reporting.partition_figure import partition_figure
+from raysim.runs.directory import PathLike
+
+FILES = ("clients.csv", "partition.png")
 
 
-def write_partition(config: Config, folder: Path, overwrite: bool) -> PartitionSummary:
-    table, picture = folder / "clients.csv", folder / "partition.png"
+def write_partition(config: Config, out: PathLike, overwrite: bool) -> PartitionSummary:
+    with delivering(out, *FILES) as folder:
+        if remote := Remote.of(folder):
+            for name in FILES:
+                (folder / name).unlink(missing_ok=True)
+            remote.download({name: stamp for name, stamp in remote.listing().items() if name in FILES})
+        return _write(config, folder, overwrite)
+
+
+def _write(config: Config, folder: Path, overwrite: bool) -> PartitionSummary:
+    table, picture = (folder / name for name in FILES)
     for path in (table, picture):
         if path.exists() and not overwrite:
             raise ConfigError(f"{path} exists. Choose another --out, or replace it with --overwrite.")

@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from raysim.files import with_addresses
 from raysim.runs.metrics import Row
 
 QUIET_SECONDS = 30
@@ -18,7 +19,7 @@ QUIET_SECONDS = 30
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a live bar redirects stderr to keep its place.
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        print(with_addresses(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -63,6 +63,9 @@ class Checkpoints:
         weights: Weights = codec.decode(self._read(round_number, _WEIGHTS), None)[0]
         return weights
 
+    def weights_file(self, round_number: int) -> Path:
+        return self._path(round_number, _WEIGHTS)
+
     def keep_newest(self, count: int) -> None:
         self._keep_only(self.rounds()[-count:])
 

@@ -23,7 +23,12 @@ class ClientStore:
         self._folder = folder
         self._latest: dict[Key, tuple[int, int]] = {}  # the round, and the file's size
         self._unsaved: dict[Key, Path | None] = {}  # changed since the checkpoint, with the file it needs
+        self._staged: dict[Key, tuple[int, int]] = {}
         self._checksum = 0
+
+    @property
+    def has_staged(self) -> bool:
+        return bool(self._staged)
 
     @property
     def checksum(self) -> int:
@@ -40,14 +45,19 @@ class ClientStore:
             raise DataError(f"{path} has disappeared.") from None
 
     def write(self, kind: Kind, client: int, round_number: int, content: bytes) -> None:
-        key = (kind, client)
-        previous = self._path(key) if key in self._latest else None
-        if previous and key in self._unsaved:
-            previous.unlink()
-        self._unsaved.setdefault(key, previous)
-        self._note(key, round_number, len(content))
+        """`read` gives the value from before until `commit`, so a round can be repeated."""
         self._folder.mkdir(exist_ok=True)
-        self._path(key).write_bytes(content)
+        self._file((kind, client), round_number).write_bytes(content)
+        self._staged[kind, client] = (round_number, len(content))
+
+    def commit(self) -> None:
+        for key, (round_number, size) in self._staged.items():
+            previous = self._path(key) if key in self._latest else None
+            if previous and key in self._unsaved:
+                previous.unlink()
+            self._unsaved.setdefault(key, previous)
+            self._note(key, round_number, size)
+        self._staged.clear()
 
     def sync(self) -> None:
         """Call before writing a checkpoint."""
@@ -83,4 +93,7 @@ class ClientStore:
         self._latest[key] = (round_number, size)
 
     def _path(self, key: Key) -> Path:
-        return self._folder / f"{key[0]}-{key[1]}-round-{self._latest[key][0]}.safetensors"
+        return self._file(key, self._latest[key][0])
+
+    def _file(self, key: Key, round_number: int) -> Path:
+        return self._folder / f"{key[0]}-{key[1]}-round-{round_number}.safetensors"

@@ -11,14 +11,24 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from raysim.buckets import Remote, local_path
 from raysim.config import yaml_io
 from raysim.config.schema import Config
 from raysim.errors import ConfigError, DataError, DivergedError, RaysimError
 from raysim.files import write_atomically
-from raysim.runs import ownership
+from raysim.runs import mirror, ownership
 from raysim.runs.metrics import MetricsLog
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+EVENTS = (
+    "workers_lost",
+    "workers_hung",
+    "nodes_lost",
+    "jobs_retried",
+    "rounds_repeated",
+    "coordinator_restarts",
+    "out_of_memory",
+)
 
 PathLike = str | os.PathLike[str]
 
@@ -29,11 +39,35 @@ class RecordedDirectory:
     KIND: str
     FILES: tuple[str, ...]
     """Everything that raysim puts there besides the record. Overwriting removes these and nothing else."""
+    NESTED: tuple[str, ...] = ()
+    """Those of `FILES` that hold other such directories, which see to their own uploads."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path)
+        """For a bucket, its working copy."""
         self.record_file = self.path / f"{self.KIND}.json"
         self.report = self.path / "report.html"
+        remote, own = Remote.of(self.path), [name for name in self.FILES if name not in self.NESTED]
+        self.mirror = remote and mirror.Mirror(remote, self.record_file.name, own)
+
+    @property
+    def location(self) -> str:
+        """The path or the bucket's address, as `resume` and `load` take it."""
+        return str(self.mirror.remote if self.mirror else self.path)
+
+    def push(self, prune: bool = False) -> None:
+        if self.mirror:
+            self.mirror.push(prune)
+
+    def pull_bulk(self) -> None:
+        if self.mirror:
+            with ownership.driving(self.path):
+                mirror.pull(self.mirror.remote, bulk=True)
+
+    def fetched(self, path: Path) -> Path:
+        if self.mirror:
+            self.mirror.fetch(path)
+        return path
 
     def record(self) -> dict[str, Any]:
         try:
@@ -54,19 +88,30 @@ class RecordedDirectory:
         write_atomically(self.record_file, _as_json(self.record() | changes))
 
     def status(self) -> str:
-        """As recorded, except that `running` with no live process is `interrupted`."""
+        """As recorded, except that `running` with no live process is `interrupted`. A bucket cannot tell."""
         status: str = self.record()["status"]
-        return "interrupted" if status == "running" and not ownership.is_driven(self.path) else status
+        is_abandoned = status == "running" and not self.mirror and not ownership.is_driven(self.path)
+        return "interrupted" if is_abandoned else status
 
     @contextlib.contextmanager
-    def recording_failure(self) -> Iterator[None]:
+    def driven(self) -> Iterator[None]:
+        """Be the one process that works here, and record how the work fails."""
+        with ownership.driving(self.path), self._recording_failure():
+            if self.mirror:
+                self.mirror.claim()
+            self.update_record(status="running", error=None)
+            yield
+
+    @contextlib.contextmanager
+    def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             stopped = not isinstance(error, Exception)
             status = "interrupted" if stopped else "diverged" if isinstance(error, DivergedError) else "failed"
-            with contextlib.suppress(OSError, DataError):  # the disk may be what failed, or the folder be gone
+            with contextlib.suppress(OSError, RaysimError):  # the disk or the bucket may be what failed
                 self.update_record(status=status, error=None if stopped else str(error))
+                self.push()
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise RaysimError(
                     f"The disk that holds {self.path} is full ({error.strerror}). The last checkpoint is whole: "
@@ -75,12 +120,9 @@ class RecordedDirectory:
             raise
 
     def check_available(self, overwrite: bool) -> None:
-        existing = nearest_existing(self.path)
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise ConfigError(f"cannot write to {self.path}: {existing} is not a writable folder.")
-        if existing != self.path or not any(self.path.iterdir()):
+        if not (names := self._names_if_writable()):
             return
-        if not self.record_file.exists():
+        if self.record_file.name not in names:
             raise ConfigError(f"{self.path} is not empty and holds no {self.KIND}. Choose another --out.")
         if not overwrite:
             raise ConfigError(
@@ -88,16 +130,32 @@ class RecordedDirectory:
                 "choose another --out, or replace it with --overwrite (overwrite=True)."
             )
 
+    def _names_if_writable(self) -> list[str]:
+        if self.mirror:
+            self.mirror.check_writable()
+            return [name for name in self.mirror.remote.listing() if not name.startswith(".")]
+        existing = nearest_existing(self.path)
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise ConfigError(f"cannot write to {self.path}: {existing} is not a writable folder.")
+        return [path.name for path in self.path.iterdir()] if existing == self.path else []
+
     def create(self, files: Mapping[str, str], record: Mapping[str, Any], overwrite: bool) -> None:
         """A new directory appears whole or not at all."""
         self.check_available(overwrite)
         record = {"format_version": FORMAT_VERSION, "status": "running", **record}
         contents = {**files, self.record_file.name: _as_json(record)}
-        if self.path.exists():
+        if self.mirror or self.path.exists():
+            self.path.mkdir(parents=True, exist_ok=True)
             with ownership.driving(self.path):
                 ownership.Generation.begin(self.path)
-                self._clear()
+                self.clear()
                 _write_all(self.path, contents)
+                if self.mirror:
+                    self.mirror.claim()
+                    self.mirror.clear(self.FILES)
+                    # First, so that a prefix which holds only part of the rest can be overwritten.
+                    self.mirror.remote.upload([self.record_file.name])
+                    self.mirror.push()
             return
         staging = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex[:8]}")
         staging.mkdir(parents=True)
@@ -107,7 +165,7 @@ class RecordedDirectory:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         for path in (self.path / name for name in self.FILES):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
@@ -137,6 +195,17 @@ class RunDirectory(RecordedDirectory):
         self.client_state = self.checkpoints / "clients"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
 
+    def settings(self) -> dict[str, Any]:
+        """`config.yaml`, with the values that an older format implied."""
+        settings = yaml_io.read_mapping(self.config_file)
+        if self.record()["format_version"] < 2 and isinstance(settings.get("resources"), dict):
+            settings["resources"].setdefault("fan_in", 0)
+        return settings
+
+    def count_event(self, name: str) -> None:
+        events = dict.fromkeys(EVENTS, 0) | self.record().get("events", {})
+        self.update_record(events=events | {name: events[name] + 1})
+
     def write_config(self, config: Config) -> None:
         write_atomically(self.config_file, yaml_io.dump(config.to_dict()))
 
@@ -144,6 +213,7 @@ class RunDirectory(RecordedDirectory):
 class SearchDirectory(RecordedDirectory):
     KIND = "search"
     FILES = ("search.yaml", "optuna.db", "optuna.db-journal", "best.yaml", "trials.csv", "report.html", "unfinished")
+    NESTED = ("unfinished",)
 
     def __init__(self, path: PathLike) -> None:
         super().__init__(path)
@@ -157,6 +227,7 @@ class SearchDirectory(RecordedDirectory):
 class StudyDirectory(RecordedDirectory):
     KIND = "study"
     FILES = ("study.yaml", "cells", "results.csv", "report.html", "report-files")
+    NESTED = ("cells",)
 
     def __init__(self, path: PathLike) -> None:
         super().__init__(path)
@@ -166,6 +237,11 @@ class StudyDirectory(RecordedDirectory):
 
 
 def open_directory(path: PathLike) -> RunDirectory | SearchDirectory | StudyDirectory:
+    if (remote := Remote.of(local_path(path))) and not mirror.is_worked_on(remote.copy):
+        is_ours = any(remote.read(f"{kind}.json") for kind in ("run", "search", "study"))
+        if not is_ours:  # and may be any amount of other data
+            raise DataError(f"{path} holds no run, search or study.")
+        mirror.pull(remote, bulk=False)
     for kind in (RunDirectory, SearchDirectory, StudyDirectory):
         if (directory := kind(path)).record_file.exists():
             directory.record()

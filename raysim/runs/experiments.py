@@ -10,7 +10,7 @@ from raysim.config.layers import Overrides
 from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.errors import DataError
-from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, StudyDirectory, open_directory
 from raysim.runs.run import Run
 from raysim.runs.stored import Stored
 
@@ -101,6 +101,13 @@ class Study(Stored[StudyDirectory]):
             has_search = SearchDirectory(folder / "search").record_file.exists()
             cells.append(CellResult(cell["labels"], results, Search(folder / "search") if has_search else None))
         return cells
+
+
+def open_result(path: PathLike, overrides: Overrides = None) -> Run | Search | Study:
+    directory = open_directory(path)
+    if isinstance(directory, RunDirectory):
+        return Run(path, overrides)
+    return Search(path, overrides) if isinstance(directory, SearchDirectory) else Study(path)
 
 
 def _seed_result(folder: Path, seed: int, error: str | None) -> SeedResult:

@@ -15,7 +15,7 @@ from raysim.runs.ownership import Generation
 
 class Journal:
     def __init__(self, generation: Generation) -> None:
-        directory = RunDirectory(generation.folder)
+        directory = self._directory = RunDirectory(generation.folder)
         self._writing = generation.writing
         self._metrics = directory.metrics
         self._checkpoints = Checkpoints(directory.checkpoints)
@@ -43,6 +43,15 @@ class Journal:
             with self._writing():
                 for client, content in values.items():
                     self._clients.write(kind, client, round_number, content)
+
+    def commit_clients(self) -> None:
+        if self._clients.has_staged:
+            with self._writing():
+                self._clients.commit()
+
+    def count_event(self, name: str) -> None:
+        with self._writing():
+            self._directory.count_event(name)
 
     def record(self, row: Row, snapshot: Tensor | None) -> None:
         with self._writing():

@@ -4,12 +4,11 @@ import json
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from raysim.config import yaml_io
-from raysim.config.layers import Overrides
+from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.errors import ConfigError, DataError
-from raysim.runs.directory import PathLike, RunDirectory
+from raysim.runs.directory import EVENTS, PathLike, RunDirectory
 from raysim.runs.stored import Stored
 
 if TYPE_CHECKING:
@@ -29,11 +28,11 @@ class Run(Stored[RunDirectory]):
     @property
     def settings(self) -> dict[str, Any]:
         """`config.yaml` as plain values."""
-        return yaml_io.read_mapping(self.directory.config_file)
+        return self.directory.settings()
 
     @cached_property
     def config(self) -> Config:
-        return self._config or load_config(self.directory.config_file, self._overrides)
+        return self._config or load_config(as_layer(self.settings, self.path), self._overrides)
 
     @property
     def metrics(self) -> "pd.DataFrame":
@@ -54,6 +53,11 @@ class Run(Stored[RunDirectory]):
             if (self.path / name).exists():
                 return self._table(self.path / name)
         raise DataError(f"{self.path} has no results by client. They need test clients or a personalised method.")
+
+    @property
+    def events(self) -> dict[str, int]:
+        """How often workers, nodes and the coordinator were lost, and work was done again."""
+        return dict.fromkeys(EVENTS, 0) | dict(self.record.get("events", {}))
 
     @property
     def partition(self) -> dict[str, Any]:
@@ -95,7 +99,8 @@ class Run(Stored[RunDirectory]):
         )
         if round is None and self.status == "finished":
             try:
-                module.load_state_dict(safetensors.torch.load(self.directory.model_file.read_bytes()))
+                content = self.directory.fetched(self.directory.model_file).read_bytes()
+                module.load_state_dict(safetensors.torch.load(content))
             except (OSError, RuntimeError, safetensors.SafetensorError) as error:
                 raise DataError(f"cannot load {self.directory.model_file}: {error}") from None
             return module.eval()
@@ -103,7 +108,9 @@ class Run(Stored[RunDirectory]):
         kept = checkpoints.rounds()
         if not kept or round not in (None, *kept):
             raise ConfigError(f"{self.path} has no such checkpoint. It keeps the rounds {kept}; see checkpoint.keep.")
-        FlatModel(module).load(checkpoints.weights(kept[-1] if round is None else round))
+        chosen = kept[-1] if round is None else round
+        self.directory.fetched(checkpoints.weights_file(chosen))
+        FlatModel(module).load(checkpoints.weights(chosen))
         for parameter in module.parameters():
             parameter.data = parameter.data.clone()  # as separate tensors, like any other model's
         return module.eval()

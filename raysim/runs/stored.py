@@ -19,11 +19,17 @@ class Stored(Generic[Directory]):
         self.directory = directory
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({str(self.path)!r}, status={self.status!r})"
+        return f"{type(self).__name__}({self.location!r}, status={self.status!r})"
 
     @property
     def path(self) -> Path:
+        """The directory; for a bucket, its working copy on this machine."""
         return self.directory.path
+
+    @property
+    def location(self) -> str:
+        """The directory or the bucket's address."""
+        return self.directory.location
 
     @property
     def status(self) -> str:

@@ -25,14 +25,11 @@ _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sig
 
 def suits(config: Config, task: Task, module: nn.Module, input_rank: int, largest_client: int) -> bool:
     """Decided from the config, the model and the clients' sizes, and never from a timing."""
-    client, spread = config.client, config.heterogeneity
-    size = min(schedule.batch_size(client, largest_client), largest_client)
-    epochs = max(client.epochs, spread.max_epochs if spread.fraction else 1)
-    steps = client.steps or epochs * -(-largest_client // size)
+    client = config.client
     return (
         client.optimizer in ("sgd", "proximal", "nova")
         and not (client.momentum or client.weight_decay or client.clip or client.mu)
-        and steps * size <= MAX_EXAMPLES
+        and schedule.most_examples_seen(config, largest_client) <= MAX_EXAMPLES
         and type(task) in (Classification, Regression)  # a user's loss might mix the examples of a batch
         and _is_dense_stack(module, input_rank)
     )

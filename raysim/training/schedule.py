@@ -25,3 +25,11 @@ def batch_size(client: ClientConfig, examples: int) -> int:
 def local_steps(config: Config, round_number: int, client: int, examples: int) -> int:
     per_epoch = -(-examples // batch_size(config.client, examples))
     return config.client.steps or local_epochs(config, round_number, client) * per_epoch
+
+
+def most_examples_seen(config: Config, examples: int) -> int:
+    """In any one round, with a short batch counted as a full one."""
+    client, spread = config.client, config.heterogeneity
+    size = min(batch_size(client, examples), examples)
+    epochs = max(client.epochs, spread.max_epochs if spread.fraction else 1)
+    return size * (client.steps or epochs * -(-examples // size))

@@ -24,6 +24,8 @@ class Follower:
 
     def __init__(self, config: Config, path: Path, backend: Backend, split: str | None = None) -> None:
         directory, data = RunDirectory(path), prepare_data(config)
+        if split:  # a trial's run is scratch, and is not worth a bucket
+            directory.mirror = None
         is_new = not directory.record_file.exists()
         driver = Driver.checked(directory, data.evaluated_on(split) if split else data, is_new)
         self.is_personal = driver.experiment.algorithm.is_personal()
@@ -61,7 +63,8 @@ def carry_out(assignment: Assignment, backend: Backend) -> Generator[News, None,
     if not assignment.scoring and outcome.status != "failed":
         from raysim.reporting.run_report import write_run_report  # trials do without matplotlib
 
-        write_run_report(Run(assignment.runs[0][1]))
+        write_run_report(run := Run(assignment.runs[0][1]))
+        run.directory.push()
     yield outcome
 
 

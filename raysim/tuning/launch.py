@@ -17,8 +17,7 @@ from raysim.files import write_atomically
 from raysim.reporting.search_report import write_search_report
 from raysim.reporting.study_report import write_study_report, write_study_results
 from raysim.reporting.tables import LiveTable
-from raysim.runs import ownership
-from raysim.runs.directory import RecordedDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.directory import FORMAT_VERSION, RecordedDirectory, SearchDirectory, StudyDirectory
 from raysim.runs.experiments import Search, Study
 from raysim.tuning.ledger import quiet_optuna
 from raysim.tuning.progress import search_table, study_table
@@ -41,6 +40,7 @@ def conduct_search(
             create_search(directory, plan, spec.concurrency, data_fingerprints=fingerprints)
         with _conducting(directory):
             write_atomically(directory.spec_file, spec_text(plan, spec.concurrency))
+            directory.push()
             campaign = SearchCampaign(directory, plan)
             with LiveTable(lambda: search_table(campaign), progress) as table:
                 run(campaign, table.refresh)
@@ -66,6 +66,7 @@ def conduct_study(
             directory.create({directory.spec_file.name: dump_spec(spec)}, record, overwrite=True)
         with _conducting(directory):
             write_atomically(directory.spec_file, dump_spec(spec))
+            directory.push()
             try:
                 with LiveTable(lambda: study_table(campaign), progress) as table:
                     run(campaign, table.refresh)
@@ -75,6 +76,7 @@ def conduct_study(
             for search in filter(None, (cell.search for cell in campaign.cells)):
                 search.tidy()
                 write_search_report(Search(search.directory.path))
+                search.directory.push()
             outcomes = [news for cell in campaign.cells for news in cell.outcomes.values()]
             any_finished = any(news.status == "complete" for news in outcomes)
             directory.update_record(status="finished" if any_finished else "failed")
@@ -98,9 +100,10 @@ def _on_cluster(address: str | None, configs: Sequence[Config], concurrency: int
 
 @contextlib.contextmanager
 def _conducting(directory: RecordedDirectory) -> Iterator[None]:
-    with ownership.driving(directory.path), directory.recording_failure():
-        directory.update_record(status="running", error=None)
+    with directory.driven():
+        directory.update_record(format_version=FORMAT_VERSION)
         yield
+        directory.push()
 
 
 def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new: bool) -> list[str]:

@@ -13,15 +13,20 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from raysim import buckets
 from raysim.cluster import plan
 from raysim.cluster.connection import environment
-from raysim.cluster.nodes import live_nodes
+from raysim.cluster.nodes import capacity, own_node
 from raysim.config.schema import Config
-from raysim.engine.block_store import BlockStore
-from raysim.engine.ray_backend import beside_driver
+from raysim.engine.ray_backend import start_block_store
 from raysim.errors import RaysimError
 from raysim.tuning.trainables import Order, Placement, TrialCoordinator
 from raysim.tuning.work import Campaign, News, Work
+
+# On a cluster, each trial's driver and coordinator are two PyTorch processes on the head.
+TRIAL_BYTES_AT_HOME = 1.2e9
+# A trial whose process died goes on from its runs' checkpoints.
+TRIAL_RESTARTS = 2
 
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -35,10 +40,13 @@ _TUNE_SETTINGS = {
 
 def room_for(configs: Sequence[Config]) -> int:
     """How many of the smallest of these trials fit at once. One that can never fit is refused."""
-    nodes, room = live_nodes(), 1
+    cluster, room = capacity(), 1
     for config in configs:
-        placement = Placement.of(plan.fitted_to(config, nodes))
-        room = max(room, sum(map(placement.shape.fits_in, nodes)) // max(placement.workers, 1))
+        placement = Placement.of(plan.fitted_to(config, cluster))
+        fitting = cluster.room(placement.shape) // max(placement.workers, 1)
+        if placement.home:
+            fitting = min(fitting, int(own_node()["memory"] // TRIAL_BYTES_AT_HOME))
+        room = max(room, fitting)
     return room
 
 
@@ -46,10 +54,15 @@ def run_campaign(campaign: Campaign, concurrency: int, on_change: Callable[[], N
     if not campaign.has_more:
         return
     store_name = f"raysim-data-{uuid.uuid4().hex}"
-    store = beside_driver(BlockStore, store_name)
+    store = start_block_store(store_name)
     dispatcher = _Dispatcher(campaign, store_name, on_change)
     try:
-        with tempfile.TemporaryDirectory(prefix="raysim-tune-", ignore_cleanup_errors=True) as scratch, _quiet_tune():
+        with (
+            tempfile.TemporaryDirectory(prefix="raysim-tune-", ignore_cleanup_errors=True) as scratch,
+            # Only pending trials ask the autoscaler for nodes, and Tune would keep just one pending.
+            environment({"TUNE_MAX_PENDING_TRIALS_PG": str(concurrency)} if capacity().can_grow else {}),
+            _quiet_tune(),
+        ):
             tune.Tuner(
                 TrialCoordinator,
                 tune_config=tune.TuneConfig(
@@ -64,6 +77,7 @@ def run_campaign(campaign: Campaign, concurrency: int, on_change: Callable[[], N
                     storage_path=scratch,
                     verbose=0,
                     callbacks=[_CrashNotes(dispatcher)],
+                    failure_config=tune.FailureConfig(max_failures=TRIAL_RESTARTS),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 ),
             ).fit()
@@ -91,6 +105,7 @@ class _Dispatcher(_Unsaved, Searcher):
         self.live: dict[str, Work] = {}
         self.on_change = on_change
         self._campaign, self._store_name = campaign, store_name
+        self._credentials = ray.put(buckets.credentials())
 
     def suggest(self, trial_id: str) -> Any:
         if not self._campaign.has_more:
@@ -99,7 +114,7 @@ class _Dispatcher(_Unsaved, Searcher):
             return None
         self.live[trial_id] = work
         self.on_change()
-        return {"order": Order.of(work.assignment, self._store_name)}
+        return {"order": Order.of(work.assignment, self._store_name, self._credentials)}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if result and not error:

@@ -85,6 +85,7 @@ class SearchCampaign:
         if best := self.best:
             config = self.plan.best_config(self.ledger.decoded(best.parameters))
             write_atomically(self.directory.best_file, yaml_io.dump(config.to_dict()))
+        self.directory.push()
 
     def conclude(self) -> Parameters:
         """Write the results, and return the best parameters."""
@@ -93,6 +94,7 @@ class SearchCampaign:
         if best := self.best:
             chosen = {"trial": best.number, "score": best.score, "parameters": best.parameters}
             self.directory.update_record(status="finished", best=chosen, error=None)
+            self.directory.push()
             return self.ledger.decoded(best.parameters)
         cause = f"All {len(self.trials)} trials failed or diverged. The first cause: {self.trials[0].error}"
         self.directory.update_record(status="failed", error=cause)

@@ -12,6 +12,7 @@ from raysim.engine.resuming import resumed_config
 from raysim.errors import RaysimError
 from raysim.files import write_atomically
 from raysim.runs.directory import RunDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.ownership import GENERATION
 from raysim.tuning.search import SearchCampaign, create_search, spec_text
 from raysim.tuning.search_plan import Parameters
 from raysim.tuning.study_plan import Cell
@@ -100,7 +101,7 @@ class CellCampaign:
             config, directory = self.cell.run_config(seed, parameters), RunDirectory(self.folder / f"seed-{seed}")
             try:
                 if directory.record_file.exists() and _has_other_values(directory, config, parameters):
-                    _set_aside(directory.path)
+                    _set_aside(directory)
                 if directory.record_file.exists():
                     record, stored = directory.record(), yaml_io.read_mapping(directory.config_file)
                     if record["status"] == "diverged":
@@ -117,8 +118,7 @@ class CellCampaign:
 
 def _code_of(config: Config) -> Parameters:
     """The stored config cannot hold what was given as a Python object."""
-    values = {"task": config.task, "model.name": config.model.name, "algorithm.name": config.algorithm.name}
-    return {key: value for key, value in values.items() if not isinstance(value, str)}
+    return {key: value for key, value in config.code().items() if not isinstance(value, str)}
 
 
 def _has_other_values(directory: RunDirectory, config: Config, parameters: Parameters) -> bool:
@@ -128,9 +128,13 @@ def _has_other_values(directory: RunDirectory, config: Config, parameters: Param
     return any(stored.get(key) != wanted.get(key) for key in parameters)
 
 
-def _set_aside(path: Path) -> None:
+def _set_aside(directory: RunDirectory) -> None:
+    path = directory.path
     names = (path.with_name(f"superseded-{count}-{path.name}") for count in itertools.count(1))
-    path.rename(next(name for name in names if not name.exists()))
+    directory.pull_bulk()
+    RunDirectory(path.rename(next(name for name in names if not name.exists()))).push()
+    if directory.mirror:
+        directory.mirror.clear([directory.record_file.name, *directory.FILES, GENERATION])
 
 
 class _FinalRun:

@@ -15,13 +15,14 @@ import ray
 from ray import tune
 
 from raysim.cluster import plan
-from raysim.cluster.nodes import live_nodes, own_node_resource
+from raysim.cluster.nodes import capacity, own_node_resource
+from raysim.cluster.pickling import carrying_modules_of
 from raysim.config.layers import ConfigLike, Overrides, as_layer, layers_of, parse_overrides
 from raysim.config.loading import merge
 from raysim.config.schema import Config
 from raysim.engine.backend import Backend, LocalBackend
 from raysim.engine.ray_backend import RayBackend, SharedDataBackend
-from raysim.engine.wire import Packed, carrying_modules_of, pack, unpack
+from raysim.engine.wire import Packed, pack, unpack
 from raysim.tuning.execution import Follower, carry_out
 from raysim.tuning.work import Assignment, News
 
@@ -39,9 +40,8 @@ class Placement:
     @classmethod
     def of(cls, config: Config) -> "Placement":
         """With one worker on one machine, a second process would only pass messages."""
-        given = config.resources.workers
-        count = 1 if given in ("auto", 0) else int(given)
-        is_alone = len(live_nodes()) == 1
+        count, cluster = max(1, config.resources.min_workers), capacity()
+        is_alone = len(cluster.fixed) == 1 and not cluster.can_grow
         shape = plan.WorkerShape.of(config.resources)
         return cls(shape, 0 if count == 1 and is_alone else count, None if is_alone else own_node_resource())
 
@@ -60,18 +60,20 @@ class Order:
     store_name: str
     folder: str
     search_path: list[str]
+    credentials: ray.ObjectRef
+    """By reference, because Tune writes an order to disk."""
 
     @classmethod
-    def of(cls, assignment: Assignment, store_name: str) -> "Order":
-        configs = [plan.fitted_to(config, live_nodes()) for config, _ in assignment.runs]
+    def of(cls, assignment: Assignment, store_name: str, credentials: ray.ObjectRef) -> "Order":
+        configs = [plan.fitted_to(config, capacity()) for config, _ in assignment.runs]
         placement = Placement.of(configs[0])
         runs = [
             (config.filled("resources", workers=placement.workers), path)
             for config, (_, path) in zip(configs, assignment.runs, strict=True)
         ]
-        with carrying_modules_of([configs[0].task, configs[0].model.name, configs[0].algorithm.name]):
+        with carrying_modules_of(configs[0].code().values()):
             packed = pack(Assignment(runs, assignment.scoring))
-        return cls(packed, placement, store_name, str(Path.cwd()), list(sys.path))
+        return cls(packed, placement, store_name, str(Path.cwd()), list(sys.path), credentials)
 
 
 class TrialCoordinator(tune.Trainable):
@@ -86,6 +88,7 @@ class TrialCoordinator(tune.Trainable):
         logging.getLogger("raysim").setLevel(logging.ERROR)  # the driver has given the notices once
         order: Order = config["order"]
         os.chdir(order.folder)
+        os.environ.update(ray.get(order.credentials))
         sys.path += [folder for folder in order.search_path if folder not in sys.path]
         store = ray.get_actor(order.store_name)
         self._backend: Backend = RayBackend(store) if order.placement.workers else SharedDataBackend(store)
@@ -119,7 +122,7 @@ def trainable(base: ConfigLike, overrides: Overrides = None) -> type[tune.Traina
     merge(layers)
 
     def config_of(parameters: Mapping[str, Any]) -> Config:
-        return plan.fitted_to(merge([*layers, as_layer(parameters, here)]), live_nodes())
+        return plan.fitted_to(merge([*layers, as_layer(parameters, here)]), capacity())
 
     class Raysim(tune.Trainable):
         @classmethod

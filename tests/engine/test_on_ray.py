@@ -10,7 +10,7 @@ import torch
 
 import raysim
 from raysim.data.blocks import BlockReader
-from raysim.engine.block_store import BlockStore, fetch_blocks
+from raysim.engine.block_store import BlockStore, StoredBlocks
 from raysim.engine.experiment import prepare_data
 from tests.support import MODELS, StopAfter, outcome, vector_clients
 
@@ -35,7 +35,7 @@ METHODS = {
     "low_rank": {"model.name": "mlp", "client.momentum": 0, "partition.scheme": "balanced"}
     | {"resources.group_examples": 220},
     "feddyn": {"algorithm.name": "feddyn"},
-    "scaffold": {"algorithm.name": "scaffold"},
+    "scaffold": {"algorithm.name": "scaffold", "resources.fan_in": 2},
     "centralized": {"algorithm.name": "centralized", "client.optimizer": "adam"},
     "fedgkt": {"algorithm.name": "fedgkt", "algorithm.server_epochs": 1, "algorithm.server_kd_weight": 1}
     | {"data.limit": 40, "evaluation.limit": 20, "partition.clients": 3, "server.cohort": 2, "rounds": 4}
@@ -67,8 +67,7 @@ def test_workers_read_blocks_in_the_object_store_without_a_copy():
     store = ray.remote(num_cpus=0)(BlockStore).remote()
     ray.get(store.register.remote("test", [layout], 10**9))
     one, other = (
-        BlockReader(lambda keys: fetch_blocks(store, keys), 0).examples(layout.index.client_span(3)).views[0].inputs
-        for _ in range(2)
+        BlockReader(StoredBlocks(store), 10**9).examples(layout.index.client_span(3)).views[0].inputs for _ in range(2)
     )
     assert np.shares_memory(one, other)
     assert not one.flags.writeable

@@ -1,0 +1,118 @@
+"""`raysim submit` and `raysim jobs`."""
+
+import shlex
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import raysim
+from raysim.cli.arguments import OverridesArgument, OverwriteOption
+from raysim.cli.outcomes import finish, start
+from raysim.errors import RaysimError
+
+if TYPE_CHECKING:
+    from raysim.cluster.job import Job
+
+app = typer.Typer(help="Follow, stop and fetch submitted jobs.", no_args_is_help=True, rich_markup_mode=None)
+
+JobId = Annotated[str, typer.Argument(metavar="ID", help="As `raysim submit` printed it.")]
+JobsAddress = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Ray's Jobs API, such as http://127.0.0.1:8265. Or set RAY_API_SERVER_ADDRESS."),
+]
+
+
+def submit(
+    command: Annotated[str, typer.Argument(metavar="run|tune|study|resume")],
+    source: Annotated[str, typer.Argument(metavar="FILE", help="A YAML file or a preset; for resume, a bucket.")],
+    overrides: OverridesArgument = None,
+    address: JobsAddress = None,
+    out: Annotated[str | None, typer.Option(help="A bucket, or a folder on the head. By default on the head.")] = None,
+    overwrite: OverwriteOption = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Show the job's output until it ends.")] = False,
+) -> None:
+    """Send work to a cluster, through Ray's Jobs API."""
+    job = raysim.submit(source, overrides, address=address, command=command, out=out, overwrite=overwrite)
+    print(job.id, flush=True)
+    print(f"Follow it with: {_command_for(job, 'logs')} --follow", file=sys.stderr)
+    if wait:
+        _follow(job)
+        print(f"Fetch the results with: {_command_for(job, 'fetch')} --out DIR", file=sys.stderr)
+
+
+@app.command("list")
+def list_jobs(address: JobsAddress = None) -> None:
+    """List the cluster's raysim jobs, oldest first."""
+    for job in raysim.jobs(address):
+        details = job.details()
+        began = time.strftime("%Y-%m-%d %H:%M", time.localtime((details.get("start_time") or 0) / 1000))
+        print(f"{job.id}  {details['status'].lower():<9}  {began}  {details['metadata']['title']}")
+
+
+@app.command()
+def status(job_id: JobId, address: JobsAddress = None) -> None:
+    """Print pending, running, succeeded, failed or stopped."""
+    print(raysim.job(job_id, address).status())
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    address: JobsAddress = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep printing until the job ends.")] = False,
+) -> None:
+    """Print the job's output."""
+    job = raysim.job(job_id, address)
+    if follow:
+        _follow(job)
+    else:
+        print(job.logs(), end="")
+
+
+@app.command()
+def stop(job_id: JobId, address: JobsAddress = None) -> None:
+    """Stop the job. Its results so far can be fetched and resumed."""
+    print(raysim.job(job_id, address).stop())
+
+
+@app.command()
+def fetch(
+    job_id: JobId,
+    folder: Annotated[str | None, typer.Argument(metavar="[DIR]", help="By default runs/ID.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="The same as DIR.")] = None,
+    address: JobsAddress = None,
+    overwrite: OverwriteOption = False,
+) -> None:
+    """Copy the job's results to this machine."""
+    result = raysim.job(job_id, address).fetch(out or folder or f"runs/{job_id}", overwrite=overwrite)
+    print(f"Fetched a {result.directory.KIND} that is {result.status}: {result.location}")
+
+
+@app.command(hidden=True)
+def execute() -> None:
+    """The entry point on the cluster."""
+    from raysim.cluster.request import accept
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # how Ray stops a job
+    request = accept()
+    if request.command == "resume":
+        finish(lambda: raysim.resume(request.out, request.work), request.out)
+    else:
+        start(getattr(raysim, request.command), request.work, None, request.out, overwrite=request.overwrite)
+
+
+def _follow(job: "Job") -> None:
+    try:
+        outcome = job.wait(on_output=lambda text: print(text, end="", flush=True))
+    except KeyboardInterrupt:
+        raise RaysimError(f"The job goes on. Stop it with: {_command_for(job, 'stop')}") from None
+    if outcome != "succeeded":
+        print(f"raysim: job {job.id} has {outcome}.", file=sys.stderr)
+        raise typer.Exit(2 if job.details().get("driver_exit_code") == 2 else 1)
+
+
+def _command_for(job: "Job", verb: str) -> str:
+    return shlex.join(["raysim", "jobs", verb, job.id, "--address", job.address])

@@ -1,0 +1,42 @@
+"""What earlier releases stored must open and resume. The files in tests/stored are never rewritten."""
+
+import shutil
+
+import pytest
+import torch
+
+import raysim
+from tests.support import ROOT, flat
+
+QUIET = {"progress": False, "report": False}
+
+
+@pytest.fixture(params=sorted(path.name for path in (ROOT / "tests" / "stored").glob("version-*")))
+def stored(request, tmp_path):
+    return shutil.copytree(ROOT / "tests" / "stored" / request.param, tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["run", "stateful"])
+def test_a_stored_run_opens_and_resumes_to_the_model_of_a_fresh_one(stored, train, name):
+    run = raysim.load(stored / name)
+    assert run.final["test_accuracy"] > 0.1
+    assert not any(run.events.values())
+    fresh = train(run.config, {"rounds": 6})
+    resumed = raysim.resume(run.path, {"rounds": 6}, **QUIET)
+    # Not bit for bit: the first rounds ran on another processor.
+    torch.testing.assert_close(flat(resumed.model()), flat(fresh.model()))
+    assert resumed.metrics["round"].tolist() == list(range(7))
+
+
+def test_a_stored_search_and_study_open(stored):
+    assert raysim.load(stored / "study").results["status"].tolist() == ["finished"]
+    search = raysim.load(stored / "search")
+    assert search.best_config.client.lr == search.best_parameters["client.lr"]
+    assert "client.lr" in raysim.report(stored / "search").read_text()
+
+
+def test_a_stored_search_goes_on(warm_ray, stored):
+    before = raysim.load(stored / "search").trials["score"]
+    after = raysim.resume(stored / "search", ["trials=4"], progress=False).trials["score"]
+    assert len(after) == 4
+    assert after[:3].equals(before)
