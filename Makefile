@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test lint install peers
+.PHONY: run test lint install models peers
 
 run: $(INSTALLED)
 	$(BIN)/raysim run quickstart
@@ -21,6 +21,10 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@
+
+# The pretrained models that three tests use, about 400 MB.
+models: $(INSTALLED)
+	$(BIN)/python -c "from raysim import downloads as d; [d.model_folder(name, 'model', d.WEIGHTS_FILES) for name in ('distilgpt2', 'timm/resnet18.a1_in1k')]"
 
 # The other simulators, for benchmarks/speed.py. Flower pins its own Ray.
 peers:

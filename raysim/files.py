@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
@@ -37,6 +37,23 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def made_once(path: Path, make: Callable[[Path], None]) -> Path:
+    """Unless the file is there, one process makes it under another name while the others wait."""
+    from filelock import FileLock
+
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            try:
+                if not path.exists():
+                    make(partial)
+                    partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    return path
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -29,6 +29,15 @@ def real_data(name):
     return str(DATA / name)
 
 
+def cached_model(repository):
+    """The folder of a Hugging Face model. Tests never download: `make models` does."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(file := try_to_load_from_cache(repository, "model.safetensors"), str):
+        pytest.skip(f"needs the model {repository}; run `make models`")
+    return Path(file).parent
+
+
 def write_splits(folder, **splits):
     folder.mkdir(parents=True, exist_ok=True)
     for split, columns in splits.items():

@@ -12,6 +12,7 @@ _GROUPS = {
     "cpu": {"plain": (512, 32), "low_rank": (1536, 128)},
     "cuda": {"plain": (2048, 64), "low_rank": (65_536, 1024)},
 }
+_SENTENCE_COST = 8
 
 Node = Mapping[str, float]
 
@@ -72,6 +73,8 @@ def resolve(config: Config, has_gpus: bool) -> Config:
     config = _with_worker_shape(config, has_gpus)
     given = config.resources
     examples, clients = _GROUPS[given.device]["low_rank" if given.path == "low_rank" else "plain"]
+    if config.data.tokenizer:
+        examples //= _SENTENCE_COST
     return _with_defaults(config, group_examples=examples, group_clients=clients)
 
 

@@ -17,6 +17,7 @@ from raysim.cluster.jobs_api import JobsApi
 from raysim.cluster.request import ACCEPTED, MAX_UPLOAD_BYTES, Request
 from raysim.config.schema import Config
 from raysim.data.sources import files_of
+from raysim.downloads import model_files
 from raysim.errors import ConfigError, RaysimError
 from raysim.version import VERSION
 
@@ -74,7 +75,8 @@ def _sort_inputs(configs: Sequence[Config]) -> tuple[Sent, list[dict[str, Any]]]
         if is_url(place) or not Path(place).exists():
             expected.append({"key": key, "place": place, "files": None})
             continue
-        sizes = {file: file.stat().st_size for file in files_of(user)}
+        files = files_of(user) if key == "data.source" else model_files(Path(place))
+        sizes = {file: file.stat().st_size for file in files}
         if sum(sizes.values()) <= room:
             sent[place] = list(sizes)
             room -= sum(sizes.values())

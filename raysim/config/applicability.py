@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from raysim.config.catalog import HUB_DATASETS, MODELS_WITH_NORM
+from raysim import uploads
+from raysim.buckets import is_url
+from raysim.config.catalog import DATASETS, HUB_DATASETS, MODELS_WITH_NORM, STACK_OVERFLOW_USERS, is_language_model
 from raysim.config.methods import Traits
 from raysim.config.schema import SECTIONS, Config
+from raysim.data import formats
 
 Values = Mapping[str, Any]
 
@@ -14,6 +18,9 @@ _STEPPING = ("sgd", "proximal", "nova", "adam")
 _LOCAL_STEP_KEYS = ("lr", "epochs", "steps", "weight_decay", "clip", "lr_decay", "lr_milestones", "lr_gamma")
 _HETEROGENEITY = ("heterogeneity.fraction", "heterogeneity.min_epochs", "heterogeneity.max_epochs")
 _SYNTHETIC = ("iid", "dirichlet", "shards", "unbalanced_shards")
+_ONLY_FOR_TEXT = ("tokenizer", "max_tokens", "max_sentences")
+_NOT_FOR_TEXT = ("label", "normalize", "augment", "resize", "shape", "mean", "std", "exclude", "categorical")
+_TEXT_DEFAULTS = {"client.batch_size": 16, "evaluation.batch_size": 16}
 
 # switch -> key -> the values of the switch under which the key applies
 _ONLY_WITH: dict[str, dict[str, tuple[str, ...]]] = {
@@ -81,10 +88,26 @@ def with_defaults(given: Values, traits: Traits) -> dict[str, Any]:
     for (switch, value), changes in _DEFAULTS_WITH.items():
         if given.get(switch, defaults[switch]) == value:
             defaults |= changes
-    named = HUB_DATASETS.get(str(given.get("data.source")))
-    if given.get("data.client") is not None or (named and named.client):
+    source = str(given.get("data.source"))
+    if given.get("data.client") is not None or _has_own_clients(source, given):
         defaults["partition.kind"] = "natural"
+    if source == "stackoverflow":
+        defaults["data.users"] = STACK_OVERFLOW_USERS
+    if is_language := is_language_model(model := given.get("model.name")):
+        defaults["task"] = "next_token"
+    if given.get("task", defaults["task"]) == "next_token":
+        defaults |= _TEXT_DEFAULTS | {"data.tokenizer": model if is_language else "distilgpt2"}
     return defaults | dict(given)
+
+
+def _has_own_clients(source: str, given: Values) -> bool:
+    if source in DATASETS:
+        return source == "stackoverflow" or bool((named := HUB_DATASETS.get(source)) and named.client)
+    if "partition.kind" in given or "partition.clients" in given:
+        return False
+    if is_url(source):
+        return formats.format_of(Path(source.partition("?")[0])) in formats.BY_CLIENT
+    return Path(source).is_absolute() and formats.has_own_clients(uploads.located(source))
 
 
 def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
@@ -100,6 +123,14 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
         for key, allowed in rules.items():
             if values[switch] not in allowed:
                 yield Conflict(key, switch, f"It applies to: {', '.join(allowed)}.")
+    if values["task"] == "next_token":
+        cause = "model.name" if is_language_model(values["model.name"]) else "task"
+        yield from (Conflict(f"data.{key}", cause) for key in _NOT_FOR_TEXT)
+    else:
+        hint = "It applies to text, with a language model such as model.name=distilgpt2."
+        yield from (Conflict(f"data.{key}", "task", hint) for key in _ONLY_FOR_TEXT)
+    if not values["data.normalize"]:
+        yield from (Conflict(key, "data.normalize") for key in ("data.mean", "data.std"))
     if values["client.steps"] is not None:
         yield from (Conflict(key, "client.steps") for key in ("client.epochs", *_HETEROGENEITY))
     if not values["client.lr_milestones"]:
@@ -110,7 +141,7 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
 
 def is_harmless(key: str, value: Any, traits: Traits) -> bool:
     """Whether a key that does not apply only states what happens anyway."""
-    implied = {"model.norm": "batch", **traits.implies}
+    implied = {"model.norm": "batch", "data.normalize": False, "data.augment": False, **traits.implies}
     return value is None or (key in implied and implied[key] == value)
 
 

@@ -1,6 +1,8 @@
 """The names of built-in data sets, models and tasks, known without importing their code."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,28 @@ HUB_DATASETS = {
     "fashion_mnist": HubDataset("zalando-datasets/fashion_mnist", "image", "label"),
     "femnist": HubDataset("flwrlabs/femnist", "image", "character", "writer_id"),
 }
-DATASETS = ("digits", *HUB_DATASETS)
+DATASETS = ("digits", *HUB_DATASETS, "stackoverflow")
+STACK_OVERFLOW_URL = "https://storage.googleapis.com/tff-datasets-public/stackoverflow.sqlite.lzma"
+STACK_OVERFLOW_USERS = [10_815, 1_115]  # the training and test clients of Nguyen et al.
 
 MODELS_WITH_NORM = ("resnet18", "resnet50_cifar", "resnet8", "resnet49", "resnet55")
 MODELS = ("linear", "mlp", "small_cnn", "feddyn_cnn", "squeezenet1_0", *MODELS_WITH_NORM)
 
-TASKS = ("classification", "regression")
+LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2"}
+PRETRAINED = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "squeezenet1_0": "https://download.pytorch.org/models/squeezenet1_0-b66bff10.pth",
+}
+
+TASKS = ("classification", "regression", "next_token")
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"hf://[\w.-]+(/[\w.-]+)?|\w[\w.-]*/[\w.-]+", name))
+
+
+def is_language_model(name: object) -> bool:
+    """By a name of the zoo, a Hugging Face id, or a folder."""
+    if not isinstance(name, str) or name.endswith(".py") or ".py:" in name:
+        return False
+    return name in LANGUAGE_MODELS or is_hub_id(name) or Path(name).is_absolute()

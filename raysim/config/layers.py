@@ -7,8 +7,8 @@ from typing import Any
 
 from raysim import usercode
 from raysim.config import presets, yaml_io
-from raysim.config.catalog import DATASETS
-from raysim.config.schema import CODE_KEYS, SECTIONS, Config
+from raysim.config.catalog import DATASETS, LANGUAGE_MODELS, MODELS
+from raysim.config.schema import CODE_KEYS, SECTIONS, Config, as_place
 from raysim.errors import ConfigError
 
 Layer = dict[str, Any]
@@ -16,6 +16,8 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | list[Any]
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
 MAX_BASES = 16
+_PATHS_OR_IDS = ("model.name", "model.init", "data.tokenizer")
+_WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 # `model: mlp` is short for `model: {name: mlp}`.
 _MAIN_KEYS = {"data": "source", "partition": "kind", "model": "name", "algorithm": "name"}
 
@@ -92,13 +94,30 @@ def _expand(name: str, value: Any) -> Layer:
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
     if key == "data.source":
-        is_path = isinstance(value, str) and value and value not in DATASETS and "://" not in value
-        if is_path or isinstance(value, os.PathLike):
+        if isinstance(value, os.PathLike):
             return _absolute(value, folder)
+        if not isinstance(value, str):
+            return as_place(value)
+        # A folder of this name was read as one before the name was built in.
+        is_name = value in DATASETS and not (value == "stackoverflow" and (folder / value).exists())
+        return value if is_name or not value or "://" in value else _absolute(value, folder)
     if key in CODE_KEYS and usercode.is_reference(value):
         path, _, name = value.rpartition(":")
         return f"{_absolute(path, folder)}:{name}"
+    if key in _PATHS_OR_IDS and _is_path(value, folder):
+        return _absolute(value, folder)
     return value
+
+
+def _is_path(value: Any, folder: Path) -> bool:
+    """`a/b` is a Hugging Face id, unless there is such a file."""
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    if not value or value in (*MODELS, *LANGUAGE_MODELS, "random", "pretrained") or "://" in value:
+        return False
+    if value.startswith((".", "/", "~")) or value.endswith(_WEIGHTS_SUFFIXES) or value.count("/") > 1:
+        return True
+    return os.path.exists(folder / value)  # noqa: PTH110 (Path.exists raises on an overlong name)
 
 
 def _absolute(path: str | os.PathLike[str], folder: Path) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from raysim import usercode
+from raysim.buckets import is_url
 from raysim.config import applicability
 from raysim.config.applicability import Conflict
-from raysim.config.catalog import MODELS, TASKS
+from raysim.config.catalog import LANGUAGE_MODELS, MODELS, PRETRAINED, TASKS, is_hub_id, is_language_model
 from raysim.config.layers import ConfigLike, Layer, Overrides, as_layer, layers_of, nested, parse_overrides
 from raysim.config.messages import unknown_key, validated
 from raysim.config.methods import BUILT_IN, Method, find_method
@@ -135,12 +136,33 @@ def _with_method_settings(values: Layer, method: Method) -> Layer:
 
 def _check_values(values: Layer) -> None:
     validated(Config, nested(values))
-    for key, names, own in (("model.name", MODELS, "file.py:function"), ("task", TASKS, "file.py:Class")):
+    models = (*MODELS, *LANGUAGE_MODELS)
+    for key, names, own in (("model.name", models, "file.py:function"), ("task", TASKS, "file.py:Class")):
         value = values[key]
+        if key == "model.name" and is_language_model(value):
+            continue
         if isinstance(value, str) and value not in names and not usercode.names_code(value):
             raise ConfigError(f"{key}: unknown name {value!r}. {suggest(value, names)} Your own is {own}.")
         if value is None or isinstance(value, int | float | list | dict):
             raise ConfigError(f"{key}: should be a name or {own} (got {value!r:.80}).")
+    _check_model(values["model.name"], values["model.init"], values["task"])
+    if values["task"] == "next_token" and not values["data.tokenizer"]:
+        raise ConfigError("data.tokenizer: text needs one. Leave the key out for the model's own.")
+
+
+def _check_model(name: Any, init: str, task: Any) -> None:
+    if is_language_model(name) and task != "next_token":
+        raise ConfigError(f"task: {name} is a language model, whose task is next_token.")
+    if name in MODELS and task == "next_token":
+        raise ConfigError(f"model.name: {name} does not read text. Name a language model, such as distilgpt2.")
+    if init == "pretrained" and not (is_language_model(name) or name in tuple(PRETRAINED)):
+        raise ConfigError(
+            f"model.init: {usercode.describe(name)} has no pretrained weights; {', '.join(PRETRAINED)} and language "
+            "models do. Give a weights file or another run's directory."
+        )
+    words = ("random", "pretrained")
+    if not (init in (*words, *LANGUAGE_MODELS) or is_hub_id(init) or is_url(init) or Path(init).is_absolute()):
+        raise ConfigError(f"model.init: {init!r} is no file, folder or Hugging Face id. {suggest(init, words)}")
 
 
 def _inapplicable(key: str, message: str) -> InapplicableError:

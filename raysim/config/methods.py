@@ -97,7 +97,7 @@ FEDDYN = Traits(
 SCAFFOLD = Traits(("sgd",), ("sgd",), ignores=("server.weighting",))
 FEDGKT = Traits(
     ignores=("server.weighting", "diagnostics.every", "diagnostics.distance"),
-    implies={"model.name": "resnet8"},
+    implies={"model.name": "resnet8", "model.init": "random", "model.trainable": "all"},
     defaults={"model.name": "resnet8", "client.lr": 0.05, "client.momentum": 0.9},
     search_ranges={"algorithm.server_lr": (1e-3, 1e-1)},
 )

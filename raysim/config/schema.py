@@ -1,5 +1,6 @@
 """The config of a run. Which keys apply to which method is in `applicability`."""
 
+import os
 from collections.abc import Mapping
 from fractions import Fraction
 from numbers import Integral, Real
@@ -11,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, PlainVal
 from raysim import usercode
 from raysim.buckets import is_url
 from raysim.config.base import Count, NonNegative, Positive, Settings, Share, Whole
+from raysim.config.catalog import is_language_model
 
 
 def _count_or_fraction(value: Any) -> int | float:
@@ -24,13 +26,27 @@ def _count_or_fraction(value: Any) -> int | float:
 Cohort = Annotated[Any, PlainValidator(_count_or_fraction, json_schema_input_type=int | float)]
 
 
+def as_place(source: Any) -> Any:
+    """A table from Python becomes a folder in the cache."""
+    if source is None or isinstance(source, str | Real | list):
+        return source
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
+    from raysim.data.readers.objects import spooled
+
+    return str(spooled(source))
+
+
+Side = Annotated[int, Field(ge=1, le=4096)]
+
+
 class DataConfig(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)  # a column may be named 0
 
-    source: Annotated[str, Field(min_length=1)] = "digits"
-    """A name (digits, mnist, fashion_mnist, femnist, cifar10, cifar100), hf://OWNER/NAME, a file or a folder."""
-    input: str | None = None
-    """The column of images or vectors. Inferred where only one can be meant."""
+    source: Annotated[str, Field(min_length=1), BeforeValidator(as_place)] = "digits"
+    """A name, hf://OWNER/NAME, a file, a folder, a bucket's address, or a table from Python."""
+    input: str | Annotated[list[str], Field(min_length=1)] | None = None
+    """The column of images, vectors or text, or a table's features. Inferred where only one reading is possible."""
     label: str | None = None
     """The column of labels. Inferred where only one can be meant."""
     client: str | None = None
@@ -49,6 +65,45 @@ class DataConfig(Settings):
     """Standardise each channel or feature by the training examples. Otherwise pixels are scaled to [0, 1]."""
     augment: bool = False
     """Pad training images by 4, crop at random and flip half of them."""
+    resize: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
+    """Give the model images of this side, or [height, width]."""
+    shape: Annotated[list[Count], Field(min_length=1, max_length=3)] | None = None
+    """Read each array in this shape, such as [3, 32, 32] for a flat image."""
+    mean: list[float] | None = None
+    """With `std`, standardise by these values for each channel or feature. Pixels count from 0 to 1."""
+    std: list[Positive] | None = None
+    """See `mean`."""
+    exclude: list[str] = Field(default=[])
+    """Columns of a table that are not features."""
+    categorical: list[str] = Field(default=[])
+    """Columns of a table that hold categories, although they look like numbers."""
+    missing: list[str] | None = None
+    """What marks a gap in a CSV file, besides an empty cell. By default NA, N/A, NaN, null and ?."""
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """What parts a CSV file's cells, where the file leaves that open."""
+    decimal: Literal[".", ","] | None = None
+    """A CSV file's decimal mark, where the file leaves that open."""
+    users: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    """Read a seeded subset of a TensorFlow Federated file's clients: [training, test]."""
+    variant: str | None = None
+    """Which data set of a TensorFlow Federated SQLite file, such as `all` or `digits_only`."""
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
+    """For text: a Hugging Face id or a folder. By default the model's own."""
+    max_tokens: Annotated[int, Field(ge=2, le=1 << 20)] = 64
+    """For text: sentences are cut at this many tokens, with the begin and the end token."""
+    max_sentences: Count | None = 200
+    """For text: each client keeps its first so many sentences of each split. Null keeps all."""
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        sides = [self.resize] * 2 if isinstance(self.resize, int) else self.resize
+        return (sides[0], sides[1]) if sides else None
+
+    @model_validator(mode="after")
+    def _mean_comes_with_std(self) -> "DataConfig":
+        if len(self.mean or ()) != len(self.std or ()):
+            raise ValueError("data.mean and data.std need as many values as each other")
+        return self
 
 
 class PartitionConfig(Settings):
@@ -72,13 +127,13 @@ class PartitionConfig(Settings):
 
 class ModelConfig(Settings):
     name: Any = "mlp"
-    """A model of the zoo, file.py:function, or a function from Python."""
-    init: Literal["random"] = "random"
-    """Where the weights start: as the model's constructor leaves them, under the seed."""
+    """A model of the zoo, file.py:function, a function from Python, or a language model's id or folder."""
+    init: Annotated[str, Field(min_length=1)] = "random"
+    """`random`, `pretrained`, a weights file, a Hugging Face id, or another run's directory."""
     norm: Literal["batch", "group"] = "batch"
     """The norm layers of the ResNets."""
-    trainable: Literal["all"] = "all"
-    """Which parameters train: all that have `requires_grad`."""
+    trainable: Literal["all", "last_layer"] = "all"
+    """Which parameters train: all that have `requires_grad`, or those of the output layer."""
 
 
 class AlgorithmConfig(Settings):
@@ -146,7 +201,7 @@ class ServerConfig(Settings):
     cohort: Cohort | None = None
     """Clients a round: a count, or a fraction (1 is one client, 1.0 is all). By default 10, or all if fewer."""
     weighting: Literal["examples", "uniform"] = "examples"
-    """Weight each update by the client's examples, or equally."""
+    """Weight each update by the client's examples (for text, its tokens), or equally."""
     momentum: Share = 0.9
     """β of the `momentum` optimizer."""
     beta1: Share = 0.9
@@ -262,7 +317,7 @@ class Config(Settings):
     rounds: Whole = 50
     """Rounds to train."""
     task: Any = "classification"
-    """classification, regression, file.py:Class, or a task from Python."""
+    """classification, regression, next_token, file.py:Class, or a task from Python."""
     data: DataConfig = Field(default_factory=DataConfig)
     partition: PartitionConfig = Field(default_factory=PartitionConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -293,7 +348,9 @@ class Config(Settings):
 
     def inputs(self) -> dict[str, str]:
         """The values that are paths or buckets' addresses."""
-        places = {"data.source": self.data.source}
+        model = self.model.name if is_language_model(self.model.name) else ""
+        given = (self.data.source, self.data.tokenizer or "", model, self.model.init)
+        places = dict(zip(("data.source", "data.tokenizer", "model.name", "model.init"), given, strict=True))
         return {key: place for key, place in places.items() if is_url(place) or Path(place).is_absolute()}
 
     def filled(self, section: str, **values: Any) -> "Config":

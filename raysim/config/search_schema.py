@@ -24,9 +24,9 @@ class Objective(Settings):
     split: Literal["validation", "test"] = "validation"
     """The data that scores a trial. With `test`, results on the test set are no longer unbiased."""
     metric: str | None = None
-    """`loss` or one of the task's metrics. By default `accuracy` for classification, and otherwise `loss`."""
+    """`loss` or one of the task's metrics. By default `accuracy` for classification and text, and otherwise `loss`."""
     mode: Literal["max", "min"] | None = None
-    """Needed only for a metric other than accuracy, loss and mae."""
+    """Needed only for a metric other than accuracy, loss, mae and perplexity."""
     over: Literal["final", "best"] = "final"
     """Score the last round, or the best evaluated one."""
 

@@ -48,6 +48,11 @@ class Examples:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def tokens(self) -> int:
+        """Of text, whose labels count them."""
+        return sum(int(view.labels.sum()) for view in self.views)
+
     def take(self, indices: np.ndarray) -> Block:
         first = self.views[0]
         if len(self.views) == 1:

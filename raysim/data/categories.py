@@ -5,12 +5,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysim.data.columns import is_number, is_scalar
-from raysim.data.decode import Place
+from raysim.data.tables import Place
 from raysim.errors import DataError
 
 
 def as_categories(cells: pa.Array, place: Place) -> pa.Array:
     """Cells as whole numbers or as text, so that files which store them differently agree."""
+    if pa.types.is_null(cells.type):
+        place.refuse_missing(cells)
     if not is_scalar(cells.type):
         raise place.error(0, "a class is a number or a text; for vectors of targets set task: regression")
     if pa.types.is_dictionary(cells.type):
@@ -18,8 +20,8 @@ def as_categories(cells: pa.Array, place: Place) -> pa.Array:
     place.refuse_missing(cells)
     if not is_number(cells.type):
         return cells.cast(pa.large_string())
-    if pa.types.is_floating(cells.type):
-        values = cells.to_numpy()
+    if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
+        values = cells.cast(pa.float64()).to_numpy()
         problem = "the value is not a whole number; for continuous labels set task: regression"
         place.refuse_any((values != np.round(values)) | (np.abs(values) > 2**53), problem)
     return cells.cast(pa.int64(), safe=False)

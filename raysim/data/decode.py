@@ -1,15 +1,17 @@
-"""From Arrow columns to arrays: uint8 pixels and float32 vectors."""
+"""From a column of images or arrays to uint8 pixels or float32 values."""
 
 import io
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, UnidentifiedImageError
 
-from raysim.data.columns import is_image, is_vector
-from raysim.errors import DataError
+from raysim.data.columns import is_array, is_image, is_list, is_number
+from raysim.data.tables import Place
 
 MAX_IMAGE_PIXELS = 4096 * 4096
 _GREY_MODES = ("1", "L", "LA")
@@ -18,80 +20,133 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a batch of a column's cells comes from."""
+class Storage:
+    """How examples are kept. It starts at the most compact, and gives way where an example needs more."""
 
-    origin: str
-    column: str
-    first_row: int
-
-    def error(self, index: int, problem: str) -> DataError:
-        return DataError(f"{self.origin}, row {self.first_row + index} (from 0), column {self.column!r}: {problem}.")
-
-    def refuse_any(self, is_bad: np.ndarray, problem: str) -> None:
-        if is_bad.any():
-            raise self.error(int(is_bad.argmax()), problem)
-
-    def refuse_missing(self, cells: pa.Array) -> None:
-        missing = pc.is_null(cells, nan_is_null=True).to_numpy(zero_copy_only=False)
-        self.refuse_any(missing, "the value is missing")
+    colour: bool = False
+    floats: bool = False
+    """Arrays that are not 8-bit images in disguise."""
+    resized: bool = False
+    """Images are resized as they are decoded, and not batch by batch in training."""
 
 
-class ColourFoundError(Exception):
-    """A colour image followed grey ones, so decoding must start again in colour."""
+class StartAgainError(Exception):
+    """A later example needs other storage than those before it got."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
 
 
 class ColumnDecoder:
     """Decodes one column batch by batch, and holds every row to the shape of the first."""
 
-    def __init__(self, colour: bool = False) -> None:
+    def __init__(
+        self, storage: Storage, resize: tuple[int, int] | None = None, reshape: list[int] | None = None
+    ) -> None:
         self.shape: tuple[int, ...] | None = None
-        self._colour = colour
+        self.has_pixels = False
+        self._storage, self._resize, self._reshape = storage, resize, reshape
 
-    def decode(self, cells: pa.Array, place: Place) -> np.ndarray:
+    def decode(self, cells: pa.Array, place: Place) -> Iterator[np.ndarray]:
+        """Image by image, since a batch of small files can hold gigabytes of pixels."""
         place.refuse_missing(cells)
         if is_image(cells.type):
             encoded = pc.struct_field(cells, "bytes") if pa.types.is_struct(cells.type) else cells
-            return np.stack([self._image(data, place, row) for row, data in enumerate(encoded.to_pylist())])
-        return self._vectors(cells, place)
+            for row, data in enumerate(encoded.to_pylist()):
+                yield self._checked(self._image(data, place, row)[None], place, row)
+        else:
+            yield self._checked(self._arrays(cells, place), place, 0)
+
+    def _give_way(self, **changes: bool) -> None:
+        self._storage = replace(self._storage, **changes)
+        if self.shape is not None:
+            raise StartAgainError(self._storage)
+
+    def _checked(self, examples: np.ndarray, place: Place, row: int) -> np.ndarray:
+        shape, has_pixels = examples.shape[1:], examples.dtype == np.uint8
+        if self.shape is None:
+            self.shape, self.has_pixels = shape, has_pixels
+        elif shape != self.shape and has_pixels and self.has_pixels and shape[0] == self.shape[0]:
+            if self._resize and not self._storage.resized and is_image_shape(shape):
+                self._give_way(resized=True)
+            size, expected = ("×".join(map(str, each[:0:-1])) for each in (shape, self.shape))
+            raise place.error(row, f"the image is {size}, but the first is {expected}. Set data.resize")
+        elif shape != self.shape or has_pixels != self.has_pixels:
+            raise place.error(row, f"it has {_described(shape)}, but the first has {_described(self.shape)}")
+        return examples
 
     def _image(self, data: bytes | None, place: Place, row: int) -> np.ndarray:
         if data is None:
             raise place.error(row, "the cell holds no image bytes")
         try:
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise ValueError(f"{image.width}×{image.height} is over the limit of 4096×4096 pixels")
             if image.mode.startswith(("I", "F")):
                 raise ValueError("it has more than 8 bits a channel")
-            if image.mode not in _GREY_MODES and not self._colour:
-                if self.shape is not None:
-                    raise ColourFoundError
-                self._colour = True
-            pixels = np.asarray(image.convert("RGB" if self._colour else "L"))
+            if image.mode not in _GREY_MODES and not self._storage.colour:
+                self._give_way(colour=True)
+            image = image.convert("RGB" if self._storage.colour else "L")
         except UnidentifiedImageError:
             raise place.error(row, "the image is unreadable") from None
         except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
             raise place.error(row, f"the image is unreadable: {error}") from None
-        pixels = pixels.transpose(2, 0, 1) if self._colour else pixels[None]
-        self.shape = self.shape or pixels.shape
-        if pixels.shape != self.shape:
-            size, expected = ("×".join(map(str, shape[:0:-1])) for shape in (pixels.shape, self.shape))
-            raise place.error(row, f"the image is {size}, but the first is {expected}")
-        return pixels
+        if self._resize:
+            if not self._storage.resized and image.width * image.height > math.prod(self._resize):
+                self._give_way(resized=True)
+            if self._storage.resized:
+                image = image.resize(self._resize[::-1], Image.Resampling.BILINEAR)
+        pixels = np.asarray(image)
+        return pixels.transpose(2, 0, 1) if self._storage.colour else pixels[None]
 
-    def _vectors(self, cells: pa.Array, place: Place) -> np.ndarray:
-        if is_vector(cells.type):
-            lengths, values = pc.list_value_length(cells).to_numpy(), cells.flatten()
-        else:
-            lengths, values = np.ones(len(cells), dtype=int), cells
-        self.shape = self.shape or (int(lengths[0]),)
-        place.refuse_any(lengths == 0, "the vector is empty")
-        if len(self.shape) != 1:
-            raise place.error(0, "this file holds vectors, but the first holds images")
-        if (wrong := np.flatnonzero(lengths != self.shape[0])).size:
-            problem = f"the vector has {lengths[wrong[0]]} values, but the first has {self.shape[0]}"
-            raise place.error(int(wrong[0]), problem)
-        vectors = values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False).reshape(len(cells), -1)
-        place.refuse_any(~np.isfinite(vectors).all(axis=1), "a value is missing or not finite")
-        return vectors
+    def _arrays(self, cells: pa.Array, place: Place) -> np.ndarray:
+        values = as_arrays(cells, place)
+        if self._reshape:
+            if values[0].size != math.prod(self._reshape):
+                raise place.error(0, f"its {values[0].size} values do not fill data.shape, {self._reshape}")
+            values = values.reshape(-1, *self._reshape)
+        elif values.ndim == 3:
+            values = values[:, None]
+        if values.ndim == 4 and values.shape[1] not in (1, 3) and values.shape[3] in (1, 3):
+            values = values.transpose(0, 3, 1, 2)
+        if is_image_shape(values.shape[1:]) and not self._storage.floats:
+            scaled = values * 255 if values.dtype.kind in "fb" else values
+            pixels = np.clip(scaled, 0, 255).round().astype(np.uint8) if values.dtype != np.uint8 else values
+            if pixels is values or np.abs(scaled - pixels).max() < 1e-3:
+                return pixels
+            self._give_way(floats=True)
+        return values.astype(np.float32, copy=False)
+
+
+def is_image_shape(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3)
+
+
+def as_arrays(cells: pa.Array, place: Place) -> np.ndarray:
+    """Cells of numbers or of nested lists, as one finite array with a row for each."""
+    if not (is_array(cells.type) or is_number(cells.type)):
+        raise place.error(0, f"it holds {cells.type}, not numbers")
+    place.refuse_missing(cells)
+    count, shape = len(cells), list[int]()
+    declared = getattr(cells.type, "shape", None)  # Arrow's tensors are flat lists with a shape
+    values = getattr(cells, "storage", cells)
+    while is_list(values.type):
+        lengths = pc.list_value_length(values).fill_null(0).to_numpy().reshape(count, -1)
+        place.refuse_any((lengths == 0).any(axis=1), "the vector is empty")
+        if (wrong := np.argwhere(lengths != lengths[0, 0])).size:
+            problem = f"the vector has {lengths[tuple(wrong[0])]} values, but an earlier one has {lengths[0, 0]}"
+            raise place.error(int(wrong[0, 0]), problem)
+        shape.append(int(lengths[0, 0]))
+        values = values.flatten()
+    if len(shape := list(declared or shape or [1])) > 3:
+        raise place.error(0, f"it has the shape {shape}, and the limit is 3 dimensions")
+    if values.null_count or not (pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)):
+        values = values.cast(pa.float32(), safe=False)
+    arrays: np.ndarray = values.to_numpy(zero_copy_only=False).reshape(count, *shape)
+    if arrays.dtype.kind == "f":
+        place.refuse_any(~np.isfinite(arrays).reshape(count, -1).all(axis=1), "a value is missing or not finite")
+    return arrays
+
+
+def _described(shape: tuple[int, ...]) -> str:
+    return f"{shape[0]} values" if len(shape) == 1 else f"the shape {shape}"

@@ -1,18 +1,20 @@
 """From a config to clients: read, hold out, limit and partition."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from raysim.config.loading import check_cohort
 from raysim.config.schema import Config
 from raysim.data import cache, grouping, partition, subsets
-from raysim.data.cache import NO_CLIENT, Decoded
-from raysim.data.columns import choose_columns
+from raysim.data.columns import Columns, choose_columns
+from raysim.data.decoded import NO_CLIENT, Decoded
 from raysim.data.description import Description, describe
+from raysim.data.features import fit_encoding
 from raysim.data.layout import Layout
 from raysim.data.sources import open_source
+from raysim.data.writing import Recipe
 from raysim.errors import ConfigError
 from raysim.randomness import generator
 
@@ -43,15 +45,18 @@ class FederatedData:
 
 
 def prepare(config: Config, *, regression: bool, federated: bool = True, personal: bool = False) -> FederatedData:
-    source = open_source(config.data.source)
+    source = open_source(config.data)
     columns = choose_columns(source, config.data, needs_client=federated and config.partition.kind == "natural")
     _check_labels_suit_partition(config, regression)
-    data = cache.decoded(source, columns, regression)
-    config = config.filled("data", **asdict(columns))
-    if config.data.augment and not data.pixel_max:
-        raise ConfigError(f"data.augment: crops and flips need images, but {columns.input!r} holds vectors.")
+    data = cache.decoded(source, Recipe(columns, regression, config.data))
+    named = {"input": columns.inputs[0]} if columns.kind != "table" else {}
+    config = config.filled("data", **named, label=columns.label, client=columns.client)
+    _check_settings_suit_data(config, data, columns)
 
     training, held_out = _split(data, config)
+    _warn_of_unseen_classes(data, training, held_out["test"])
+    if data.table:
+        data = data.encoded_by(fit_encoding(data.table, data.chunks(training), keep_all=bool(config.data.input)))
     if federated:
         config = _with_population(config, data, training)
         clients = _cut(data, training, config.partition.clients, config, "train")
@@ -69,21 +74,48 @@ def prepare(config: Config, *, regression: bool, federated: bool = True, persona
         rows = subsets.sample(training, min(limits, default=None), generator(config.data.seed, "evaluate", "train"))
         evaluation["train"] = Layout.pooled(data, rows)
     by_client = {split: _like(clients, rows, config, split) for split, rows in held_out.items() if personal}
-    return FederatedData(config, describe(data, training, config.data.normalize), clients, evaluation, by_client)
+    return FederatedData(config, describe(data, training, config.data), clients, evaluation, by_client)
 
 
 def _check_labels_suit_partition(config: Config, regression: bool) -> None:
-    if regression and config.partition.kind not in ("iid", "natural"):
+    if (regression or config.data.tokenizer) and config.partition.kind not in ("iid", "natural"):
+        what = "a regression" if regression else "text"
         raise ConfigError(
-            f"partition.kind: {config.partition.kind} cuts by class, and a regression has none. Use iid or natural."
+            f"partition.kind: {config.partition.kind} cuts by class, and {what} has none. Use iid or natural."
+        )
+
+
+def _check_settings_suit_data(config: Config, data: Decoded, columns: Columns) -> None:
+    settings = config.data
+    for key in ("augment", "resize"):
+        if getattr(settings, key) and len(data.input_shape) != 3:
+            raise ConfigError(f"data.{key}: needs images, but {columns.inputs[0]!r} holds none.")
+    if settings.shape and tuple(settings.shape) not in (data.input_shape, (*data.input_shape[1:], data.input_shape[0])):
+        raise ConfigError("data.shape: applies to a column of arrays, and not to encoded images or a table.")
+    if settings.categorical and not data.table:
+        raise ConfigError(f"data.categorical: applies to a table, but the input is {columns.inputs[0]!r}.")
+
+
+def _warn_of_unseen_classes(data: Decoded, training: np.ndarray, test: np.ndarray) -> None:
+    if not data.classes:
+        return
+    seen, tested = (np.bincount(data.labels[rows], minlength=len(data.classes)) for rows in (training, test))
+    if (unseen := np.flatnonzero((tested > 0) & (seen == 0))).size:
+        log.warning(
+            "Test labels that are never seen in training: %s%s. They are on %d of the %d test examples.",
+            ", ".join(repr(data.classes[label]) for label in unseen[:10]),
+            f" and {unseen.size - 10} more" * (unseen.size > 10),
+            tested[unseen].sum(),
+            len(test),
         )
 
 
 def _split(data: Decoded, config: Config) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The training rows, and the evaluated rows of each held-out split."""
     settings = config.data
-    training = data.rows("train")
-    held_out = {split: data.rows(split) for split in sorted(data.splits) if split != "train"}
+    cap = settings.max_sentences if data.vocabulary else None
+    held_out = {split: subsets.first_of_each(data.rows(split), data.clients, cap) for split in sorted(data.splits)}
+    training = held_out.pop("train")
     if "test" not in held_out:
         training, held_out["test"] = subsets.hold_out(training, data.clients, "test", settings)
         whose = "the clients" if settings.holdout == "clients" else "each client's examples"

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from raysim.data.cache import Decoded
+from raysim.data.decoded import Decoded
 
 BLOCK_BYTES = 4 << 20
 
@@ -96,11 +96,7 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        return len(self.rows) * self._row_bytes
-
-    @property
-    def _row_bytes(self) -> int:
-        return int(self.data.inputs[0].nbytes + self.data.labels[0].nbytes)
+        return len(self.rows) * self.data.row_bytes
 
     def client_names(self) -> list[str | int]:
         return list(range(len(self.offsets) - 1)) if self.codes is None else self.data.client_names(self.codes)
@@ -108,8 +104,8 @@ class Layout:
     @cached_property
     def index(self) -> Index:
         # Equal content gives an equal key, so that runs on the same data share its blocks.
-        key = hashlib.sha256(self.data.fingerprint.encode() + self.rows.tobytes()).hexdigest()[:24]
-        return Index(key, max(1, BLOCK_BYTES // self._row_bytes), self.offsets)
+        key = hashlib.sha256(self.data.content_key.encode() + self.rows.tobytes()).hexdigest()[:24]
+        return Index(key, max(1, BLOCK_BYTES // self.data.row_bytes), self.offsets)
 
     def block(self, number: int) -> Block:
         size = self.index.block_rows
@@ -120,4 +116,4 @@ class Layout:
         return self._take(np.concatenate([self.rows[span.start : span.stop] for span in spans]))
 
     def _take(self, rows: np.ndarray) -> Block:
-        return Block(self.data.inputs[rows], self.data.labels[rows])
+        return Block(self.data.take(rows), self.data.labels[rows])

@@ -5,34 +5,84 @@ from pathlib import Path
 
 from raysim import uploads
 from raysim.buckets import downloaded, is_url
-from raysim.config.catalog import DATASETS, HUB_DATASETS
-from raysim.config.schema import Config
+from raysim.config.catalog import DATASETS, HUB_DATASETS, STACK_OVERFLOW_URL
+from raysim.config.schema import Config, DataConfig
+from raysim.data import formats
 from raysim.data.columns import choose_columns
-from raysim.data.digits import read_digits
-from raysim.data.parquet import read_file, read_folder
-from raysim.data.tables import Source
-from raysim.errors import DataError, suggest
+from raysim.data.readers import csv_files, idx, image_folders, json_files, npz, parquet
+from raysim.data.readers.digits import read_digits
+from raysim.data.tables import Part, Source
+from raysim.downloads import downloaded_file
+from raysim.errors import ConfigError, DataError, suggest
+from raysim.files import cache_folder
+
+_ONLY_FOR = {
+    "csv": ("delimiter", "decimal", "missing"),
+    "sqlite": ("users", "variant"),
+    "hdf5": ("users",),
+}
 
 
 def files_of(config: Config) -> list[Path]:
     """The files that a local source is read from. A mistake in its columns shows here too."""
-    source = open_source(config.data.source)
+    source = open_source(config.data)
     choose_columns(source, config.data, needs_client=config.partition.kind == "natural")
     return [file for part in source.parts for file in part.files]
 
 
-def open_source(source: str) -> Source:
+def open_source(data: DataConfig) -> Source:
+    source = data.source
     if source == "digits":
         return read_digits()
     if source in HUB_DATASETS or source.startswith("hf://"):
-        from raysim.data.hub import read_hub  # slow to import
+        from raysim.data.readers.hub import read_hub  # slow to import
 
         named = HUB_DATASETS.get(source)
         return read_hub(named.repository if named else source.removeprefix("hf://"))
-    if "://" in source and not is_url(source):
+    if source == "stackoverflow":
+        path = downloaded_file(STACK_OVERFLOW_URL, cache_folder(), "data.source")
+    elif is_url(source):
+        path = downloaded(source, "data.source")
+    elif "://" in source:
         raise DataError(f"data.source: {source} is not supported. Give a name, a path, or hf://, s3:// or gs://.")
-    path = downloaded(source, "data.source") if is_url(source) else uploads.located(source)
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+    elif not os.path.exists(path := uploads.located(source)):  # noqa: PTH110 (Path.exists raises on an overlong name)
         hint = "" if path.suffix else f" Nor is it a built-in data set. {suggest(path.name, DATASETS)}"
         raise DataError(f"data.source: there is no file or folder {path}.{hint}")
-    return read_folder(path) if path.is_dir() else Source({"train": [read_file(path)]})
+    return _read(formats.discover(path), data)
+
+
+def _read(found: formats.Found, data: DataConfig) -> Source:
+    for key in sorted({key for keys in _ONLY_FOR.values() for key in keys} - set(_ONLY_FOR.get(found.format, ()))):
+        if getattr(data, key) is not None:
+            raise ConfigError(f"data.{key}: would be ignored, since {data.source} is read as {found.format}.")
+    parts = [entry for split, files in found.splits.items() for entry in _parts(found.format, split, files, data)]
+    splits = {split: own for split in formats.SPLITS if (own := [part for name, part in parts if name == split])}
+    if "train" not in splits:
+        if len(splits) != 1:
+            raise DataError(f"data.source: {data.source} holds no training data.")
+        splits = {"train": splits.popitem()[1]}
+    return Source(splits, client="client" if found.format in formats.BY_CLIENT else None)
+
+
+def _parts(kind: str, split: str, files: list[Path], data: DataConfig) -> list[tuple[str, Part]]:
+    """With their splits, which a file that holds several decides for itself."""
+    if kind == "npz":
+        return [entry for file in files for entry in npz.read_npz(file, split)]
+    if kind in ("sqlite", "hdf5"):
+        from raysim.data.readers import tff  # brings protobuf
+
+        if kind == "sqlite":
+            return [entry for file in files for entry in tff.read_sqlite(file, data)]
+        return [(split, tff.read_hdf5(file, split, data)) for file in files]
+    if kind == "idx":
+        return [(split, part) for part in idx.read_idx(files)]
+    read = {
+        "parquet": parquet.read_parquet,
+        "arrow": parquet.read_arrow,
+        "leaf": json_files.read_leaf,
+        "jsonl": json_files.read_json_lines,
+        "csv": lambda file: csv_files.read_csv(file, data),
+        "images": lambda folder: image_folders.read_images(folder, by_client=False),
+        "client_images": lambda folder: image_folders.read_images(folder, by_client=True),
+    }[kind]
+    return [(split, read(file)) for file in files]

@@ -4,6 +4,7 @@ import numpy as np
 
 from raysim.config.schema import DataConfig
 from raysim.data import grouping
+from raysim.data.decoded import NO_CLIENT
 from raysim.errors import DataError
 from raysim.randomness import generator
 
@@ -28,6 +29,16 @@ def hold_out(rows: np.ndarray, clients: np.ndarray | None, key: str, data: DataC
         hint = "" if clients is None else " Try the other value of data.holdout."
         raise DataError(f"data.{key}: there is too little data to hold any out and keep some.{hint}")
     return rows[~is_held], rows[is_held]
+
+
+def first_of_each(rows: np.ndarray, clients: np.ndarray | None, limit: int | None) -> np.ndarray:
+    if clients is None or limit is None:
+        return rows
+    owners = clients[rows]
+    order = np.argsort(owners, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(rows)) - np.searchsorted(owners[order], owners[order])
+    return rows[(ranks < limit) | (owners == NO_CLIENT)]
 
 
 def sample(rows: np.ndarray, limit: int | None, rng: np.random.Generator) -> np.ndarray:

@@ -35,7 +35,9 @@ def disk_needed(experiment: Experiment) -> dict[str, int]:
         "client state": (seen + twice) * experiment.client_bytes,
         "checkpoints": kept * (weights.nbytes + 3 * weights.parameters.nbytes),
         "snapshots": snapshots * weights.parameters.nbytes,
-        "results": nbytes((weights, experiment.model.frozen)) + _REPORT_BYTES + rounds * (_ROW_BYTES + 8 * cohort),
+        "results": nbytes((weights, experiment.model.frozen, experiment.model.frozen))
+        + _REPORT_BYTES
+        + rounds * (_ROW_BYTES + 8 * cohort),
     }
 
 

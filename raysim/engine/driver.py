@@ -54,6 +54,7 @@ class Driver:
             if not self.is_new:
                 directory.write_config(self.config)
                 directory.update_record(format_version=FORMAT_VERSION)
+            results.write_frozen(directory, self.experiment)
             try:
                 last = yield from self._supervised(backend)
             except OutOfMemoryError:

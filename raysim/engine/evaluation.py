@@ -1,5 +1,6 @@
 """Evaluation, cut into jobs by the config alone and summed in a fixed order."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +16,12 @@ from raysim.engine.worker import Worker
 from raysim.errors import blaming
 from raysim.randomness import derive_seed
 from raysim.training.environment import seed_globals
-from raysim.training.evaluation import evaluate
+from raysim.training.evaluation import TOKENS, evaluate
 from raysim.training.weights import Weights
 
 BATCHES_A_JOB = 4
 PERSONAL_CLIENTS_A_JOB = 4
+_LARGEST_EXPONENT = 700
 
 Values = dict[str, np.ndarray]
 
@@ -96,13 +98,18 @@ class Scores:
 
     def by_client(self) -> Values:
         """NaN for a client with no examples."""
-        sizes = np.diff(self.index.offsets)
-        counts = np.where(sizes > 0, sizes * self.models, np.nan)
-        return {name: total / counts for name, total in self.sums.items()}
+        counts = np.where(self._counts > 0, self._counts, np.nan)
+        return {name: total / counts for name, total in self.sums.items() if name != TOKENS}
+
+    @property
+    def _counts(self) -> np.ndarray:
+        return self.sums.get(TOKENS, np.diff(self.index.offsets) * self.models)
 
     def metrics(self, prefix: str) -> dict[str, float]:
-        count = self.index.examples * self.models
-        row = {f"{prefix}_{name}": float(total.sum() / count) for name, total in self.sums.items()}
+        count = self._counts.sum()
+        row = {f"{prefix}_{name}": float(total.sum() / count) for name, total in self.sums.items() if name != TOKENS}
+        if TOKENS in self.sums:
+            row[f"{prefix}_perplexity"] = math.exp(min(row[f"{prefix}_loss"], _LARGEST_EXPONENT))
         has_examples = np.diff(self.index.offsets) > 0
         if has_examples.sum() > 1:
             for name, means in self.by_client().items():

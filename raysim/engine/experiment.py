@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,18 +10,25 @@ from torch import Tensor, nn
 
 from raysim import usercode
 from raysim.algorithms.base import Algorithm, Setup
+from raysim.config.catalog import is_language_model
 from raysim.config.methods import find_method
 from raysim.config.schema import Config
 from raysim.data.federated import FederatedData, prepare
 from raysim.errors import ConfigError, blaming
 from raysim.models.building import build_seeded
+from raysim.models.freezing import frozen_tensors
+from raysim.models.language import configuration_of
+from raysim.models.starts import Start, find_start
 from raysim.models.tasks import find_task
+from raysim.models.transfer import Transfer, transfer
 from raysim.models.zoo import Builder, builder
 from raysim.runs import codec
 from raysim.training import low_rank
 from raysim.training.environment import isolated
 from raysim.training.resident import FlatModel
 from raysim.training.weights import Weights
+
+log = logging.getLogger("raysim")
 
 # Below this many parameters, a task that adds group sums costs the coordinator more than adding them itself.
 LARGE_MODEL = 4_000_000
@@ -43,7 +51,11 @@ class Blueprint:
     build: Builder
     weights: Weights
     frozen: dict[str, Tensor]
-    """The parameters that do not train. A worker gets them once."""
+    """The tensors that do not change. A worker gets them once."""
+    configuration: dict[str, Any] | None
+    """Of a language model."""
+    transfer: Transfer | None
+    """What was loaded, unless the start is random."""
 
     def module(self, setup: Setup) -> nn.Module:
         """A new module with the frozen values in place, ready to load weights."""
@@ -90,13 +102,16 @@ def prepare_data(config: Config) -> FederatedData:
 def assemble(data: FederatedData) -> Experiment:
     config, index = data.config, data.clients.index
     method = find_method(config.algorithm.name)
-    setup = Setup(config, find_task(config.task), data.description, index.clients, index.examples)
+    with isolated(config.resources):  # a loader may draw from the global generators
+        start = find_start(config)
+    description = start.suited(data.description, config) if start else data.description
+    setup = Setup(config, find_task(config.task), description, index.clients, index.examples)
     with isolated(config.resources), blaming(f"while setting up {method.name}"):
         algorithm: Algorithm = method.load()(method.settings(**config.algorithm.model_extra or {}), setup)
         _check_hooks(algorithm)
         name, client_name = algorithm.model_names()
-        model, module = _blueprint(name, setup)
-        client_model = None if client_name is None else _blueprint(client_name, setup)[0]
+        model, module = _blueprint(name, setup, start)
+        client_model = None if client_name is None else _blueprint(client_name, setup, None)[0]
         server_state = algorithm.init_server(model.weights)
         codec.encode(server_state, server_state, f"{method.name}'s server state")
         state = algorithm.init_client((client_model or model).weights)
@@ -116,11 +131,14 @@ def assemble(data: FederatedData) -> Experiment:
     return experiment.with_config(config)
 
 
-def _blueprint(name: Any, setup: Setup) -> tuple[Blueprint, nn.Module]:
-    build = builder(name, setup.config.model.norm, setup.data)
+def _blueprint(name: Any, setup: Setup, start: Start | None) -> tuple[Blueprint, nn.Module]:
+    settings, configuration = setup.config.model, configuration_of(name) if is_language_model(name) else None
+    build = builder(name, settings.norm, setup.data, settings.trainable, configuration)
     module = build_seeded(build, setup.config.seed, setup.data)
-    frozen = {name: p.detach().contiguous() for name, p in module.named_parameters() if not p.requires_grad}
-    return Blueprint(build, FlatModel(module).read(), frozen), module
+    loaded = transfer(start, module, setup.data) if start else None
+    if loaded and loaded.not_loaded:
+        log.warning("Not loaded from %s, and left as initialised: %s.", loaded.source, ", ".join(loaded.not_loaded))
+    return Blueprint(build, FlatModel(module).read(), frozen_tensors(module), configuration, loaded), module
 
 
 def _check_hooks(algorithm: Algorithm) -> None:

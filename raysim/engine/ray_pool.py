@@ -28,8 +28,9 @@ log = logging.getLogger("raysim")
 WINDOW_PER_WORKER = 4
 NOTICE_SECONDS = 30
 
-# It reserves no core, so Ray runs it where most of its arguments already are.
-_add = ray.remote(num_cpus=0)(add_in_order)
+# It reserves no core, so Ray runs it where most of its arguments already are. With retries, Ray would keep
+# every argument in the object store until the round's total is gone.
+_add = ray.remote(num_cpus=0, max_retries=0)(add_in_order)
 
 
 @dataclass

@@ -28,7 +28,7 @@ from raysim.version import VERSION
 
 def library_versions() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"python": platform.python_version(), "raysim": VERSION}
-    for name in ("torch", "torchvision", "numpy", "ray"):
+    for name in ("torch", "torchvision", "numpy", "ray", "transformers"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -49,7 +49,9 @@ def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedD
         "model": name if name in MODELS else None,
         "parameters": len(experiment.model.weights.parameters),
         "code": code_digests(experiment),
-        "data": asdict(data.description),
+        "data": asdict(experiment.setup.data),
+        "init": experiment.model.transfer and asdict(experiment.model.transfer),
+        "model_configuration": experiment.model.configuration,
         "events": dict.fromkeys(EVENTS, 0),
     }
     files = {
@@ -57,6 +59,13 @@ def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedD
         directory.partition_file.name: json.dumps(asdict(summarize(data.clients))),
     }
     directory.create(files, record, overwrite)
+
+
+def write_frozen(directory: RunDirectory, experiment: Experiment) -> None:
+    """Checkpoints leave them out, and the seed rebuilds only those of a random start."""
+    if experiment.model.frozen and experiment.model.transfer and not directory.frozen_file.exists():
+        directory.checkpoints.mkdir(exist_ok=True)
+        write_atomically(directory.frozen_file, safetensors.torch.save(experiment.model.frozen))
 
 
 def write_final_model(directory: RunDirectory, experiment: Experiment) -> None:

@@ -3,6 +3,7 @@
 import logging
 
 from raysim import usercode
+from raysim.config.catalog import is_language_model
 from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
 from raysim.config.schema import CODE_KEYS, Config
@@ -47,7 +48,9 @@ def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
 
 def _may_change(key: str, before: object, after: object) -> bool:
     if key in CODE_KEYS:  # the user's code may have moved, or be given again from Python
-        return usercode.names_code(str(before)) and usercode.names_code(str(after))
+        return all(usercode.names_code(str(v)) for v in (before, after)) or all(map(is_language_model, (before, after)))
+    if key in ("model.init", "data.tokenizer"):  # they may have moved, and are held to fingerprints
+        return "random" not in (before, after)
     if key == "resources.gpus_per_worker":
         return bool(before and after) and after != "auto"
     return key in CHANGEABLE
@@ -59,7 +62,11 @@ def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: Fed
         raise DataError(f"data.source: {data.config.data.source} is not the data that this run began on.")
     if record["parameters"] != (count := len(experiment.model.weights.parameters)):
         raise ConfigError(f"model.name: the model has {count:,} parameters, and the run's {record['parameters']:,}.")
-    changed = [name for name, version in library_versions().items() if record["versions"].get(name) != version]
+    if (loaded := experiment.model.transfer) and loaded.fingerprint != record["init"]["fingerprint"]:
+        raise DataError(f"model.init: {loaded.source} does not hold the weights that this run began from.")
+    if experiment.model.configuration != record.get("model_configuration"):
+        raise ConfigError(f"model.name: {data.config.model.name} is not the model that this run began with.")
+    changed = [name for name, version in library_versions().items() if record["versions"].get(name, version) != version]
     changed += [path for path, digest in code_digests(experiment).items() if digest not in record["code"].values()]
     if changed:
         log.warning(

@@ -56,8 +56,8 @@ class Totals:
         """All of an update but its model-sized parts."""
         self.weight += weight
         _add(self.sums, sums)
-        _add(self.metric_sums, {"local_loss": loss * client.examples})
-        self.metric_weights["local_loss"] += client.examples
+        _add(self.metric_sums, {"local_loss": loss * client.size})
+        self.metric_weights["local_loss"] += client.size
 
     def merge(self, other: "Totals") -> None:
         self.delta += other.delta

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from raysim.config.schema import ResourcesConfig
 from raysim.data.description import Description
 from raysim.errors import ConfigError, blaming
+from raysim.models.freezing import sample_input
 from raysim.models.zoo import Builder
 from raysim.randomness import derive_seed
 from raysim.training.environment import CPU, isolated, seed_globals
@@ -20,7 +21,7 @@ def build_seeded(build: Builder, seed: int, data: Description) -> nn.Module:
             raise ConfigError(f"model.name: the function returned {type(module).__name__}, not an nn.Module.")
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
             with torch.no_grad():
-                module.eval()(torch.zeros(2, *data.input_shape))
+                module.eval()(sample_input(module, data))
     return module
 
 

@@ -54,6 +54,10 @@ _BUILT_IN = {"classification": Classification, "regression": Regression}
 
 
 def find_task(name: Any) -> Task:
+    if isinstance(name, str) and name == "next_token":
+        from raysim.models.next_token import NextToken  # which imports this module
+
+        return NextToken()
     found = _BUILT_IN[name] if isinstance(name, str) and name in _BUILT_IN else usercode.resolve(name, "task")
     if isinstance(found, Task):
         return found

@@ -12,6 +12,8 @@ from raysim import usercode
 from raysim.config.catalog import MODELS_WITH_NORM
 from raysim.data.description import Description
 from raysim.errors import ConfigError
+from raysim.models.freezing import with_last_layer_only
+from raysim.models.language import language_model
 
 Builder = Callable[[], nn.Module]
 
@@ -25,8 +27,18 @@ _HOMES = {
 }
 
 
-def builder(name: Any, norm: str, data: Description) -> Builder:
+def builder(
+    name: Any, norm: str, data: Description, trainable: str = "all", configuration: dict[str, Any] | None = None
+) -> Builder:
+    """`configuration` is that of a language model."""
+    build = _constructor(name, norm, data, configuration)
+    return functools.partial(with_last_layer_only, build, data) if trainable == "last_layer" else build
+
+
+def _constructor(name: Any, norm: str, data: Description, configuration: dict[str, Any] | None) -> Builder:
     arguments: dict[str, Any] = {"input_shape": data.input_shape, "num_classes": data.num_classes}
+    if configuration:
+        return functools.partial(language_model, configuration, **arguments)
     if not (isinstance(name, str) and name in _HOMES):
         return functools.partial(_users_function(name, arguments), **arguments)
     if name not in ("linear", "mlp") and not (data.is_image and min(data.input_shape[1:]) >= MIN_IMAGE_SIDE):

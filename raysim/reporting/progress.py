@@ -43,6 +43,8 @@ def headline(row: Row) -> str:
     """The test metrics of an evaluated round, in words."""
     parts = [f"test accuracy {row['test_accuracy']:.2%}"] if row.get("test_accuracy") is not None else []
     parts.append(f"test loss {row['test_loss']:.4g}")
+    if "test_perplexity" in row:
+        parts.append(f"perplexity {row['test_perplexity']:,.1f}")
     for key, name in (
         ("client_test_accuracy", "client networks"),
         ("personal_test_accuracy", "personal models"),

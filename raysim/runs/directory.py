@@ -192,6 +192,7 @@ class RunDirectory(RecordedDirectory):
         self.model_file = self.path / "model.safetensors"
         self.partition_file = self.path / "partition.json"
         self.checkpoints = self.path / "checkpoints"
+        self.frozen_file = self.checkpoints / "frozen.safetensors"
         self.client_state = self.checkpoints / "clients"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
 

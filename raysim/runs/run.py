@@ -68,15 +68,19 @@ class Run(Stored[RunDirectory]):
         """The input shape, the classes and the normalisation."""
         from raysim.data.description import Description
 
-        stored = self.record["data"]
-        return Description(**stored | {"input_shape": tuple(stored["input_shape"])})
+        return Description.stored(self.record["data"])
 
     def preprocess(self, raw: Any) -> "Tensor":
-        """Turn a batch of raw pixels [N, C, H, W] or vectors into the model's inputs."""
+        """Turn a batch of raw pixels [N, C, H, W], vectors or a table's rows into the model's inputs."""
         import torch
 
+        from raysim.data.features import encode_table
         from raysim.training.batches import Preprocessor
 
+        if self.data.is_text:
+            raise ConfigError(f"This model reads token ids. Its tokenizer is {self.settings['data']['tokenizer']}.")
+        if self.data.features:
+            raw = encode_table(self.data.features, raw)
         return Preprocessor(self.data, torch.device("cpu"), torch.float32).normalize(torch.as_tensor(raw))
 
     def model(self, round: int | None = None) -> "nn.Module":
@@ -87,16 +91,16 @@ class Run(Stored[RunDirectory]):
         import safetensors.torch
 
         from raysim.models.building import build_seeded
+        from raysim.models.freezing import frozen_tensors
+        from raysim.models.starts import read_weights
         from raysim.models.zoo import builder
         from raysim.runs.checkpoints import Checkpoints
         from raysim.training.resident import FlatModel
 
-        name = self.record["model"] or self.config.model.name
-        module = build_seeded(
-            builder(name, self.settings["model"].get("norm", "batch"), self.data),
-            self.settings["seed"],
-            self.data,
-        )
+        given, configuration = self.settings["model"], self.record.get("model_configuration")
+        name = None if configuration else self.record["model"] or self.config.model.name
+        build = builder(name, given.get("norm", "batch"), self.data, given.get("trainable", "all"), configuration)
+        module = build_seeded(build, self.settings["seed"], self.data)
         if round is None and self.status == "finished":
             try:
                 content = self.directory.fetched(self.directory.model_file).read_bytes()
@@ -110,6 +114,8 @@ class Run(Stored[RunDirectory]):
             raise ConfigError(f"{self.path} has no such checkpoint. It keeps the rounds {kept}; see checkpoint.keep.")
         chosen = kept[-1] if round is None else round
         self.directory.fetched(checkpoints.weights_file(chosen))
+        if self.record.get("init") and frozen_tensors(module):
+            module.load_state_dict(read_weights(self.directory.fetched(self.directory.frozen_file)), strict=False)
         FlatModel(module).load(checkpoints.weights(chosen))
         for parameter in module.parameters():
             parameter.data = parameter.data.clone()  # as separate tensors, like any other model's

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from raysim.data.blocks import Examples
 from raysim.data.description import Description
+from raysim.data.text import PAD
+from raysim.models.next_token import NO_TARGET
 from raysim.randomness import generator
 
 PADDING = 4
@@ -23,28 +25,43 @@ class Batch:
     targets: Tensor
     indices: Tensor
     """Each example's place in the client's data, which stays the same from round to round."""
+    tokens: int | None = None
+    """For text, how many of the targets are not padding."""
 
     def __len__(self) -> int:
         return self.inputs.shape[0]
+
+    @property
+    def weight(self) -> int:
+        """What the mean loss is a mean over."""
+        return self.tokens or len(self)
 
 
 class Preprocessor:
     """From stored pixels or vectors to a model's inputs."""
 
     def __init__(self, data: Description, device: torch.device, dtype: torch.dtype) -> None:
-        shape = (-1, 1, 1) if data.is_image else (-1,)
+        self._shape, self._is_text = data.input_shape, data.is_text
+        shape = (len(data.mean), *[1] * (len(data.input_shape) - 1))
         self._mean, self._std = (
             (torch.tensor(values, dtype=torch.float64) * data.scale).to(device, dtype).view(shape)
             for values in (data.mean, data.std)
         )
 
     def normalize(self, raw: Tensor) -> Tensor:
+        if len(self._shape) == raw.ndim - 1 == 3 and raw.shape[1:] != self._shape:
+            if raw.shape[2:] != self._shape[1:]:
+                raw = functional.interpolate(raw.to(self._mean), self._shape[1:], mode="bilinear", antialias=True)
+            raw = raw.expand(-1, *self._shape)
         return raw.to(self._mean, copy=True).sub_(self._mean).div_(self._std)
 
     def batches(
         self, examples: Examples, order: np.ndarray, size: int, moves: np.ndarray | None = None
     ) -> Iterator[Batch]:
         device = self._mean.device
+        if self._is_text:
+            yield from (_text_batch(examples, order[at : at + size], device) for at in range(0, len(order), size))
+            return
         step = size * max(1, _PREPARED_AT_ONCE // size)
         for start in range(0, len(order), step):
             indices = order[start : start + step]
@@ -68,6 +85,14 @@ class Preprocessor:
         while True:
             moves = draw_moves(len(examples), augmentation) if augmentation else None
             yield from self.batches(examples, orders.permutation(len(examples)), size, moves)
+
+
+def _text_batch(examples: Examples, indices: np.ndarray, device: torch.device) -> Batch:
+    """As wide as its longest sentence. Each token's target is the next one."""
+    block = examples.take(indices)
+    ids = torch.from_numpy(block.inputs[:, : block.labels.max() + 1].astype(np.int64)).to(device)
+    targets = ids[:, 1:].masked_fill(ids[:, 1:] == PAD, NO_TARGET)
+    return Batch(ids[:, :-1].clamp(min=0), targets, torch.from_numpy(indices).to(device), int(block.labels.sum()))
 
 
 def draw_moves(count: int, rng: np.random.Generator) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from raysim.config.schema import Config
 from raysim.data.blocks import Examples
+from raysim.models.next_token import NextToken
 from raysim.models.tasks import Task
 from raysim.randomness import derive_seed, generator
 from raysim.training import schedule
@@ -43,6 +44,12 @@ class Equipment:
     model: Resident
     preprocessor: Preprocessor
 
+    def predict(self, module: nn.Module, batch: Batch) -> tuple[Any, Tensor]:
+        """What the task's loss and metrics take."""
+        if isinstance(self.task, NextToken):
+            return self.task.predict(module, batch.inputs, batch.targets)
+        return module(batch.inputs), batch.targets
+
 
 class Client:
     def __init__(
@@ -58,7 +65,9 @@ class Client:
         self.id = client_id
         self.round = round_number
         self.examples = len(data)
-        self.mean_weight = 1 if equipment.config.server.weighting == "uniform" else len(data)
+        self.size = data.tokens if isinstance(equipment.task, NextToken) else len(data)
+        """Its examples; for text, its tokens."""
+        self.mean_weight = 1 if equipment.config.server.weighting == "uniform" else self.size
         """Its weight in the cohort's mean, under `server.weighting`."""
         self.weights = weights
         """The server's model. Read it; never change it in place."""
@@ -144,4 +153,4 @@ class Client:
         return islice(self._equipment.preprocessor.shuffled_epochs(self._data, self._batch_size, seed, augment), steps)
 
     def _task_loss(self, module: nn.Module, batch: Batch) -> Tensor:
-        return self._equipment.task.mean_loss(module(batch.inputs), batch.targets)
+        return self._equipment.task.mean_loss(*self._equipment.predict(module, batch))

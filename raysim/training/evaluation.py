@@ -5,18 +5,31 @@ import torch
 from torch import Tensor
 
 from raysim.data.blocks import Examples
+from raysim.models.next_token import NO_TARGET
 from raysim.training.client import Equipment
+
+TOKENS = "\0tokens"
 
 
 @torch.no_grad()
 def evaluate(equipment: Equipment, examples: Examples) -> dict[str, np.ndarray]:
-    """Each metric of each example, in float64, under the weights that the model holds."""
+    """Each metric of each example, in float64, under the weights that the model holds.
+
+    For text, each is a sum over the sentence's tokens, and `TOKENS` counts those.
+    """
     module, task = equipment.model.module.eval(), equipment.task
     size = equipment.config.evaluation.batch_size
     values: dict[str, list[Tensor]] = {}
     for batch in equipment.preprocessor.batches(examples, np.arange(len(examples)), size):
-        outputs = module(batch.inputs)
-        measured = {"loss": task.loss(outputs, batch.targets), **task.metrics(outputs, batch.targets)}
+        outputs, targets = equipment.predict(module, batch)
+        measured = {"loss": task.loss(outputs, targets), **task.metrics(outputs, targets)}
+        if batch.tokens:
+            is_real = batch.targets != NO_TARGET
+            zeros = torch.zeros_like(is_real, dtype=torch.float64)
+            measured = {
+                name: zeros.masked_scatter(is_real, value.double()).sum(dim=1) for name, value in measured.items()
+            }
+            measured[TOKENS] = is_real.sum(dim=1)
         for name, value in measured.items():
             if not isinstance(value, Tensor) or value.shape[:1] != (len(batch),):
                 raise ValueError(

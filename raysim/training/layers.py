@@ -2,11 +2,13 @@
 
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from raysim.models.freezing import FROZEN_MARK
 from raysim.randomness import derive_seed
 
 
@@ -35,15 +37,15 @@ class DropoutMasks:
 
 
 def guard_batch_norm(model: nn.Module) -> None:
-    """A batch with one value per channel has no variance, so it is normalised by the running statistics."""
+    """A frozen layer uses its running statistics. So does a batch with one value per channel, which has no variance."""
     for layer in model.modules():
-        if isinstance(layer, _BatchNorm):
-            layer.forward = partial(_batch_norm_forward, layer)  # type: ignore[method-assign]
+        if isinstance(layer, _BatchNorm) or hasattr(layer, FROZEN_MARK):
+            layer.forward = partial(_batch_norm_forward, layer)
 
 
-def _batch_norm_forward(layer: _BatchNorm, values: Tensor) -> Tensor:
+def _batch_norm_forward(layer: Any, values: Tensor) -> Tensor:
     was_training = layer.training
-    layer.training = was_training and values.numel() > layer.num_features
+    layer.training = was_training and values.numel() > layer.num_features and not hasattr(layer, FROZEN_MARK)
     try:
         normalised: Tensor = type(layer).forward(layer, values)
         return normalised

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from raysim.errors import ConfigError
+from raysim.models.freezing import FROZEN_MARK
 from raysim.training.environment import CPU
 from raysim.training.layers import DropoutMasks, guard_batch_norm
 from raysim.training.weights import Weights
@@ -33,6 +34,8 @@ class FlatModel:
         for name, buffer in module.named_buffers():
             path, _, attribute = name.rpartition(".")
             slot = (module.get_submodule(path), attribute)
+            if hasattr(slot[0], FROZEN_MARK):
+                continue
             if name not in saved:
                 self._unsaved.append((*slot, buffer.clone()))
             else:

@@ -70,7 +70,7 @@ def descend(
 
 
 def mean_gradient(model: Resident, batches: Iterable[Batch], loss: Loss, seed: int) -> tuple[Tensor, float]:
-    """The gradient and the loss over all the batches, each weighted by its examples."""
+    """The gradient and the loss over all the batches, each weighted by its examples or tokens."""
     total = torch.zeros_like(model.flat)
     losses = _Losses()
     for size, gradients in _gradients(model, batches, loss, seed, losses):
@@ -98,8 +98,8 @@ def _gradients(
         model.dropout.begin_step(seed, step)
         value = loss(model.module, batch)
         losses.values.append(value.detach())
-        losses.sizes.append(len(batch))
-        yield len(batch), model.gradients(value)
+        losses.sizes.append(batch.weight)
+        yield batch.weight, model.gradients(value)
 
 
 def _direction(gradient: Tensor, weights: Tensor, solver: Solver) -> Tensor:

@@ -18,7 +18,7 @@ from raysim.errors import ConfigError
 DEFAULT_TRIALS = 24
 DEFAULT_VALIDATION = 0.1
 _MAX_PROBES = 64
-_MODES = {"accuracy": "max", "loss": "min", "mae": "min"}
+_MODES = {"accuracy": "max", "loss": "min", "mae": "min", "perplexity": "min"}
 
 Parameters = dict[str, Any]
 
@@ -55,7 +55,7 @@ class SearchPlan:
 
     @cached_property
     def metric(self) -> str:
-        is_classification = self.best_config({}).task == "classification"
+        is_classification = self.best_config({}).task in ("classification", "next_token")
         return self.settings.objective.metric or ("accuracy" if is_classification else "loss")
 
     @property

@@ -4,7 +4,7 @@ import pytest
 
 from raysim import ConfigError, DataError, load_config
 from raysim.data import decode, layout
-from raysim.data.blocks import BlockReader
+from raysim.data.blocks import BlockReader, LocalBlocks
 from raysim.engine.experiment import prepare_data
 from tests.support import png, real_data, write_splits
 
@@ -138,7 +138,7 @@ def test_a_partition_seed_fixes_the_partition():
 def test_clients_that_straddle_blocks_read_their_own_rows(writers, monkeypatch, budget):
     monkeypatch.setattr(layout, "BLOCK_BYTES", 16 * 7)
     clients = prepared(writers, "data.client=writer").clients
-    reader = BlockReader(lambda keys: [clients.block(number) for _, number in keys], budget)
+    reader = BlockReader(LocalBlocks([clients]), budget)
     for client in range(10):
         span = clients.index.client_span(client)
         order = RNG.permutation(len(span))

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-from raysim.data.parquet import read_splits, split_of
+from raysim.data.formats import SPLITS, shard_split
+from raysim.data.readers.parquet import read_parquet
 from raysim.data.tables import Source
 from raysim.errors import DataError
 from raysim.files import cache_folder, write_atomically
@@ -34,7 +35,10 @@ def read_hub(address: str) -> Source:
         ) from None
     except Exception as error:  # the hub library passes on its HTTP client's own errors
         folder, names = _downloaded_before(repository, subfolder, error)
-    return read_splits(folder, names)
+    splits = {split: [read_parquet(folder / n) for n in sorted(names) if shard_split(n) == split] for split in SPLITS}
+    if not splits["train"]:
+        raise DataError(f"data.source: hf://{address} holds no train.parquet.")
+    return Source({split: parts for split, parts in splits.items() if parts})
 
 
 def _download(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath]]:
@@ -68,7 +72,7 @@ def _receipt(repository: str, subfolder: str) -> Path:
 def _choose(names: list[PurePosixPath], repository: str, subfolder: str) -> list[PurePosixPath]:
     by_configuration: dict[PurePosixPath, list[PurePosixPath]] = {}
     for name in names:
-        if name.is_relative_to(subfolder) and (split := split_of(name)):
+        if name.is_relative_to(subfolder) and (split := shard_split(name)):
             folder = name.parent.parent if name.parent.name == split else name.parent
             by_configuration.setdefault(folder, []).append(name)
     if not by_configuration:

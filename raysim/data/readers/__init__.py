@@ -1,0 +1,1 @@
+"""One reader a format. Each gives the same thing: Arrow batches by split."""

@@ -1,0 +1,89 @@
+"""NumPy's `.npz`: arrays of one length, as columns. Names like `x_train` say the split. Nothing is unpickled."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from raysim.data.formats import split_in
+from raysim.data.readers.arrays import column_of, rows_at_once
+from raysim.data.readers.streams import check_expansion, digest_of
+from raysim.data.tables import Part, first_schema
+from raysim.errors import DataError
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, tokenize.TokenError)
+
+
+def read_npz(path: Path, split: str) -> list[tuple[str, Part]]:
+    """`split` is that of the arrays whose names give none."""
+    members: dict[str | None, dict[str, str]] = {}
+    with _opened(path) as archive:
+        for member in archive.infolist():
+            check_expansion(path, member.compress_size, member.file_size)
+            own, name = split_in(member.filename.removesuffix(".npy"))
+            members.setdefault(own, {})[name] = member.filename
+    if len(members) > 1:  # what has no split then describes the data, as a list of class names does
+        members.pop(None, None)
+    return [(own or split, _part(path, own, columns)) for own, columns in members.items()]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except _DAMAGE as error:
+        raise DataError(f"{path} is cut off, or is not an .npz file: {error}.") from None
+
+
+def _part(path: Path, split: str | None, members: dict[str, str]) -> Part:
+    origin = f"{path} ({split})" if split else str(path)
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        with _opened(path) as archive, ExitStack() as stack:
+            arrays = {
+                name: _Array(stack.enter_context(archive.open(member)), f"{path}, array {member[:-4]!r}")
+                for name, member in members.items()
+                if name in columns or not columns
+            }
+            lengths = {name: array.shape[0] for name, array in arrays.items() if array.shape}
+            if columns and len(set(lengths.values())) > 1:
+                raise DataError(f"{origin}: the arrays differ in length: {lengths}.")
+            step = min((arrays[name].step for name in lengths), default=1)
+            count = min(lengths.values(), default=0)
+            for start in range(0, count, step):
+                yield pa.record_batch({name: arrays[name].read(min(step, count - start)) for name in lengths})
+
+    return Part(origin, lambda: first_schema(batches([]), origin), batches, digest_of([path], split), [path])
+
+
+class _Array:
+    """Reads a member a few rows at a time."""
+
+    def __init__(self, file: IO[bytes], origin: str) -> None:
+        self._file, self._origin = file, origin
+        formats = np.lib.format
+        read_header = (
+            formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
+        )
+        self.shape, is_fortran, self._kind = read_header(file)
+        if self._kind.hasobject:
+            raise DataError(f"{origin} holds pickled Python objects, which are not loaded. Save numbers or text.")
+        self.step = rows_at_once(self.shape[1:], self._kind.itemsize, origin)
+        # Column-major rows are spread over the whole member.
+        self._rest = np.frombuffer(file.read(), self._kind).reshape(self.shape, order="F") if is_fortran else None
+
+    def read(self, count: int) -> pa.Array:
+        if self._rest is not None:
+            rows, self._rest = self._rest[:count], self._rest[count:]
+        else:
+            raw = self._file.read(count * math.prod(self.shape[1:]) * self._kind.itemsize)
+            rows = np.frombuffer(raw, self._kind).reshape(count, *self.shape[1:])
+        return column_of(rows, self._origin)

@@ -1,0 +1,53 @@
+"""Parquet and Arrow files."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raysim.data.readers.arrays import BATCH_BYTES
+from raysim.data.readers.streams import digest_of
+from raysim.data.tables import BATCH_ROWS, Part, first_schema
+from raysim.errors import DataError
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(f"{path} cannot be read as {kind}: {str(error).splitlines()[0]}") from None
+
+
+def read_parquet(path: Path) -> Part:
+    def schema() -> pa.Schema:
+        with _reading(path, "Parquet"), pq.ParquetFile(path) as file:
+            return file.schema_arrow
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        # With a buffer, a row group is not read whole.
+        with _reading(path, "Parquet"), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                fitting = BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+                size = max(1, min(BATCH_ROWS, fitting))
+                yield from file.iter_batches(size, [number], list(columns), use_threads=False)
+
+    return Part(str(path), schema, batches, digest_of([path]), [path])
+
+
+def read_arrow(path: Path) -> Part:
+    """The file form, or the stream form that Hugging Face's `save_to_disk` writes."""
+
+    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        with _reading(path, "Arrow"), pa.OSFile(str(path)) as file:
+            is_stream = file.read(6) != b"ARROW1"
+            file.seek(0)
+            reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+            for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+                batch.validate(full=True)
+                yield from (batch.slice(start, BATCH_ROWS) for start in range(0, len(batch), BATCH_ROWS))
+
+    return Part(str(path), lambda: first_schema(batches([]), path), batches, digest_of([path]), [path])

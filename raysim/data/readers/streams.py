@@ -1,0 +1,96 @@
+"""Opening files that may be compressed, cut off or in any common encoding, within limits."""
+
+import bz2
+import codecs
+import gzip
+import hashlib
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from raysim.errors import DataError
+
+# Real data packs 3 to 50 times. gzip's own limit is about 1,000.
+MAX_EXPANSION = 500
+FREE_EXPANSION_BYTES = 128 << 20
+_HASHED_BYTES = 64 << 20
+_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x5d\x00\x00": lzma.open,
+    b"BZh91AY": bz2.open,
+}
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return bytes(error.object[error.start : error.end]).decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("raysim-cp1252", _as_windows_text)
+
+
+def check_expansion(origin: object, packed: int, unpacked: int) -> None:
+    if unpacked > FREE_EXPANSION_BYTES + MAX_EXPANSION * packed:
+        raise DataError(
+            f"{origin} unpacks to more than {MAX_EXPANSION} times its size, which is over the limit. "
+            "If that is right, store it without compression."
+        )
+
+
+class _Unpacking(io.RawIOBase):
+    def __init__(self, path: Path, packed: IO[bytes], unpacked: IO[bytes]) -> None:
+        self._path, self._packed, self._unpacked = path, packed, unpacked
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._unpacked.read(min(len(buffer), 1 << 20))
+        check_expansion(self._path, self._packed.tell(), self._unpacked.tell())
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            start = file.peek(8)
+            opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
+            yield io.BufferedReader(_Unpacking(path, file, opener(file)), 1 << 20) if opener else file
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise DataError(f"{path} is cut off or damaged: {error}.") from None
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """UTF-16 by its mark; otherwise UTF-8, with any byte that is not read as Windows-1252."""
+    with open_bytes(path) as file:
+        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            yield io.TextIOWrapper(file, "utf-16", "replace", newline="")
+        else:
+            yield io.TextIOWrapper(file, "utf-8-sig", "raysim-cp1252", newline="")
+
+
+def digest_of(files: Sequence[Path], *options: object) -> Callable[[], str]:
+    """By content where that is quick, and otherwise by names, sizes and times."""
+
+    def digest() -> str:
+        stats = [file.stat() for file in files]
+        total = hashlib.sha256(repr(options).encode())
+        if len(files) > 100 or sum(status.st_size for status in stats) > _HASHED_BYTES:
+            marks = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in zip(files, stats, strict=True)]
+            total.update(repr(marks).encode())
+        else:
+            for file in files:
+                total.update(hashlib.sha256(file.read_bytes()).digest())
+        return total.hexdigest()
+
+    return digest
