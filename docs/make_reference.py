@@ -7,6 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from raysim.config.attack_schema import AttackSettings
 from raysim.config.methods import BUILT_IN
 from raysim.config.schema import SECTIONS, Config
 from raysim.config.search_schema import SearchSpec, StudySpec
@@ -44,7 +45,9 @@ def page() -> str:
         for method in BUILT_IN.values()
         if method.settings.model_fields
     ]
-    return OPENING + "".join([*tables, table("A search", SearchSpec), table("A study", StudySpec)])
+    return OPENING + "".join(
+        [*tables, table("A search", SearchSpec), table("A study", StudySpec), table("An attack", AttackSettings)]
+    )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from raysim.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from raysim.algorithms.base import Algorithm, Candidate, ClientUpdate, Round, ServerUpdate
+    from raysim.api.attacking import attack
     from raysim.api.jobs import job, jobs, submit
     from raysim.api.running import partition, run
     from raysim.api.stored import load, report, resume
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from raysim.engine.sessions import session
     from raysim.errors import ConfigError, DataError, DivergedError, RaysimError, TrainingError
     from raysim.models.tasks import Task
+    from raysim.runs.attacks import Attack
     from raysim.runs.experiments import Search, Study
     from raysim.runs.run import Run
     from raysim.training.batches import Batch
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "algorithms.base": ("Algorithm", "Candidate", "ClientUpdate", "Round", "ServerUpdate"),
+    "api.attacking": ("attack",),
     "api.jobs": ("job", "jobs", "submit"),
     "api.running": ("partition", "run"),
     "api.stored": ("load", "report", "resume"),
@@ -43,6 +46,7 @@ _MODULES = {
     "engine.sessions": ("session",),
     "errors": ("ConfigError", "DataError", "DivergedError", "RaysimError", "TrainingError"),
     "models.tasks": ("Task",),
+    "runs.attacks": ("Attack",),
     "runs.experiments": ("Search", "Study"),
     "runs.run": ("Run",),
     "training.batches": ("Batch",),
@@ -53,6 +57,7 @@ _MODULES = {
 
 __all__ = [
     "Algorithm",
+    "Attack",
     "Batch",
     "Candidate",
     "Client",
@@ -75,6 +80,7 @@ __all__ = [
     "Traits",
     "Weights",
     "__version__",
+    "attack",
     "job",
     "jobs",
     "load",

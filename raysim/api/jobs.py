@@ -15,7 +15,7 @@ from raysim.config.loading import load_config
 from raysim.config.search_schema import SearchSpec, StudySpec
 from raysim.config.specs import load_spec
 from raysim.errors import ConfigError, suggest
-from raysim.runs.directory import PathLike, RunDirectory, open_directory
+from raysim.runs.directory import AttackDirectory, PathLike, RunDirectory, open_directory
 from raysim.tuning.search_plan import SearchPlan, refuse_unused
 from raysim.tuning.study_plan import cells_of
 
@@ -102,4 +102,6 @@ def _resumed(place: str, overrides: Overrides) -> tuple[dict[str, Any], list[Any
     directory, changes = open_directory(place), as_layer(parse_overrides(overrides), Path.cwd())
     if isinstance(directory, RunDirectory):
         return changes, [load_config(directory.config_file, changes)]
+    if isinstance(directory, AttackDirectory):
+        raise ConfigError(f"{place} holds an attack, which cannot be resumed.")
     return changes, _checked("tune" if directory.KIND == "search" else "study", directory.spec_file, changes)[1]

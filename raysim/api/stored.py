@@ -9,15 +9,16 @@ from raysim.api.tuning import resume_search, resume_study
 from raysim.buckets import Remote, local_path
 from raysim.config.layers import Overrides
 from raysim.errors import ConfigError
-from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, open_directory
+from raysim.runs.attacks import Attack
+from raysim.runs.directory import AttackDirectory, PathLike, RunDirectory, SearchDirectory, open_directory
 from raysim.runs.experiments import Search, Study, open_result
 from raysim.runs.run import Run
 
 Result = Run | Search | Study
 
 
-def load(path: PathLike, overrides: Overrides = None) -> Result:
-    """Open a run, a search or a study. `overrides` can say where a model or a method is now."""
+def load(path: PathLike, overrides: Overrides = None) -> Result | Attack:
+    """Open a run, a search, a study or an attack. `overrides` can say where a model or a method is now."""
     return open_result(path, overrides)
 
 
@@ -39,6 +40,8 @@ def resume(
         return resume_run(directory, overrides, address, progress, report, callback)
     if isinstance(directory, SearchDirectory):
         return resume_search(directory, overrides, address, progress)
+    if isinstance(directory, AttackDirectory):
+        raise ConfigError(f"{path} holds an attack, which cannot be resumed. Run `raysim attack` again.")
     return resume_study(directory, overrides, address, progress)
 
 
@@ -50,7 +53,7 @@ def report(
     Runs that differ only in their seed are averaged. `target` is the accuracy that rounds are counted to.
     """
     given = [paths] if isinstance(paths, str | os.PathLike | Result) else list(paths)
-    results = [each if isinstance(each, Result) else load(each) for each in given]
+    results = [each if isinstance(each, Result) else _reportable(each) for each in given]
     results = list({result.path.resolve(): result for result in results}.values())
     if not results:
         raise ConfigError("report: name at least one directory.")
@@ -67,3 +70,9 @@ def report(
         figures = page.with_name(f"{page.stem}-files").glob("*")
         remote.upload([*(path.relative_to(page.parent).as_posix() for path in figures), page.name])
     return page
+
+
+def _reportable(path: PathLike) -> Result:
+    if isinstance(result := load(path), Attack):
+        raise ConfigError(f"{path} holds an attack. Its picture is {result.directory.picture}.")
+    return result

@@ -88,6 +88,24 @@ def resume(
 
 
 @app.command()
+def attack(
+    folder: Annotated[str, typer.Argument(metavar="RUN_DIR", help="The directory of a run on images.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as images=8 iterations=2000 steps=5.")
+    ] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="By default a new folder in RUN_DIR.")] = None,
+    address: AddressOption = None,
+    overwrite: OverwriteOption = False,
+) -> None:
+    """Recover images from the update that a client would send."""
+    found = raysim.attack(folder, overrides, out=out, address=address, overwrite=overwrite)
+    print(f"Mean PSNR {found.psnr:.1f} dB; a flat grey image scores {found.baseline_psnr:.1f} dB.")
+    if note := found.record["defence"]:
+        print(note)
+    print(with_addresses(f"Picture: {found.directory.picture}"))
+
+
+@app.command()
 def report(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs or studies, or one search.")],
     out: Annotated[str | None, typer.Option(metavar="FILE", help="The page. By default comparison.html.")] = None,

@@ -14,8 +14,8 @@ from raysim.cluster.jobs_api import JobsApi
 from raysim.cluster.request import DIRECTORIES, results_link
 from raysim.errors import ConfigError, RaysimError
 from raysim.runs import ownership
-from raysim.runs.directory import PathLike
-from raysim.runs.experiments import Search, Study, open_result
+from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory
+from raysim.runs.experiments import Search, Study
 from raysim.runs.run import Run
 
 ENDED = ("succeeded", "failed", "stopped")
@@ -81,7 +81,7 @@ class Job:
                 for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == directory.record_file.name):
                     if path.name in (*directory.FILES, directory.record_file.name):
                         shutil.move(path, directory.path / path.name)
-        return open_result(directory.path)
+        return Run(folder) if kind is RunDirectory else Search(folder) if kind is SearchDirectory else Study(folder)
 
     def _results(self) -> tuple[list[str], Callable[[Path], None]]:
         details = self.details()

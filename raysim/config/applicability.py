@@ -8,9 +8,10 @@ from typing import Any
 from raysim import uploads
 from raysim.buckets import is_url
 from raysim.config.catalog import DATASETS, HUB_DATASETS, MODELS_WITH_NORM, STACK_OVERFLOW_USERS, is_language_model
-from raysim.config.methods import Traits
+from raysim.config.methods import BUILT_IN, Method, Traits
 from raysim.config.schema import SECTIONS, Config
 from raysim.data import formats
+from raysim.errors import ConfigError
 
 Values = Mapping[str, Any]
 
@@ -20,6 +21,7 @@ _HETEROGENEITY = ("heterogeneity.fraction", "heterogeneity.min_epochs", "heterog
 _SYNTHETIC = ("iid", "dirichlet", "shards", "unbalanced_shards")
 _ONLY_FOR_TEXT = ("tokenizer", "max_tokens", "max_sentences")
 _NOT_FOR_TEXT = ("label", "normalize", "augment", "resize", "shape", "mean", "std", "exclude", "categorical")
+_PRIVACY_SWITCHES = ("privacy.noise_multiplier", "privacy.epsilon")
 _TEXT_DEFAULTS = {"client.batch_size": 16, "evaluation.batch_size": 16}
 
 # switch -> key -> the values of the switch under which the key applies
@@ -91,6 +93,8 @@ def with_defaults(given: Values, traits: Traits) -> dict[str, Any]:
     source = str(given.get("data.source"))
     if given.get("data.client") is not None or _has_own_clients(source, given):
         defaults["partition.kind"] = "natural"
+    if _is_private(given):
+        defaults["server.weighting"] = "uniform"
     if source == "stackoverflow":
         defaults["data.users"] = STACK_OVERFLOW_USERS
     if is_language := is_language_model(model := given.get("model.name")):
@@ -129,6 +133,9 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
     else:
         hint = "It applies to text, with a language model such as model.name=distilgpt2."
         yield from (Conflict(f"data.{key}", "task", hint) for key in _ONLY_FOR_TEXT)
+    if not _is_private(values):
+        hint = "Set that, or privacy.epsilon, to turn privacy on."
+        yield from (Conflict(key, "privacy.noise_multiplier", hint) for key in keys_of("privacy"))
     if not values["data.normalize"]:
         yield from (Conflict(key, "data.normalize") for key in ("data.mean", "data.std"))
     if values["client.steps"] is not None:
@@ -137,6 +144,38 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
         yield Conflict("client.lr_gamma", "client.lr_milestones")
     if not values["heterogeneity.fraction"]:
         yield from (Conflict(key, "heterogeneity.fraction") for key in _HETEROGENEITY[1:])
+
+
+def _is_private(values: Values) -> bool:
+    return any(values.get(key) is not None for key in _PRIVACY_SWITCHES)
+
+
+def replaced_by_privacy(given: Values) -> Iterator[Conflict]:
+    """What a later layer's way of turning privacy on takes the place of."""
+    for switch, other in (_PRIVACY_SWITCHES, _PRIVACY_SWITCHES[::-1]):
+        if given.get(switch) is not None:
+            yield Conflict(other, switch)
+            if given.get("server.weighting") == "examples":
+                yield Conflict("server.weighting", switch)
+
+
+def check_privacy(values: Values, method: Method) -> None:
+    if not _is_private(values):
+        return
+    if all(values[key] is not None for key in _PRIVACY_SWITCHES):
+        raise ConfigError("privacy: give privacy.noise_multiplier or privacy.epsilon, not both.")
+    if method is not BUILT_IN["fedopt"]:
+        raise ConfigError(
+            f"privacy: the bound holds only for fedopt, whose clients send one clipped update and nothing else. "
+            f"{method.name} has other uploads or state, or no clients to hide among, which would void it."
+        )
+    if values["client.optimizer"] == "nova":
+        raise ConfigError(
+            "privacy: Nova sends each client's step count without noise, and rescales the clipped updates by it, "
+            "which would void the bound. Use client.optimizer sgd, proximal, gd or adam."
+        )
+    if values["server.weighting"] != "uniform":
+        raise ConfigError("server.weighting: privacy needs every client to have equal weight. Set it to uniform.")
 
 
 def is_harmless(key: str, value: Any, traits: Traits) -> bool:

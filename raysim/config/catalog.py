@@ -25,7 +25,7 @@ STACK_OVERFLOW_URL = "https://storage.googleapis.com/tff-datasets-public/stackov
 STACK_OVERFLOW_USERS = [10_815, 1_115]  # the training and test clients of Nguyen et al.
 
 MODELS_WITH_NORM = ("resnet18", "resnet50_cifar", "resnet8", "resnet49", "resnet55")
-MODELS = ("linear", "mlp", "small_cnn", "feddyn_cnn", "squeezenet1_0", *MODELS_WITH_NORM)
+MODELS = ("linear", "mlp", "small_cnn", "feddyn_cnn", "lenet_zhu", "convnet64", "squeezenet1_0", *MODELS_WITH_NORM)
 
 LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2"}
 PRETRAINED = {

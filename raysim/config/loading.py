@@ -34,6 +34,7 @@ def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) 
     _check_keys(given, method)
     values = _with_method_settings(applicability.with_defaults(given, method.traits), method)
     _check_values(values)
+    applicability.check_privacy(values, method)
 
     unused = set()
     for conflict in applicability.conflicts(values, method.traits):
@@ -75,7 +76,7 @@ def _flattened(layers: Sequence[Layer]) -> Layer:
     given: Layer = {}
     for key, value in (item for layer in layers for item in layer.items()):
         holder, _, end = key.rpartition(".")
-        if holder == "resources.workers" and end in ("min", "max"):  # the only value with keys of its own
+        if holder == "attack" or (holder == "resources.workers" and end in ("min", "max")):  # values with keys
             before = given.get(holder)
             ends = dict(zip(("min", "max"), before, strict=False)) if isinstance(before, list) else before
             given[holder] = (ends if isinstance(ends, dict) else {}) | {end: value}
@@ -92,6 +93,7 @@ def _drop_outdated(given: Layer, set_in: dict[str, int], method: Method) -> dict
         candidates = [
             *(Conflict(key, "algorithm.name") for key in _foreign_settings(given, method)),
             Conflict("client.steps", "client.epochs"),
+            *applicability.replaced_by_privacy(given),
             *applicability.conflicts(values, method.traits),
         ]
         outdated = (c for c in candidates if c.key in given and set_in.get(c.key, 0) < set_in.get(c.cause, -1))

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, PlainVal
 
 from raysim import usercode
 from raysim.buckets import is_url
+from raysim.config.attack_schema import AttackSettings
 from raysim.config.base import Count, NonNegative, Positive, Settings, Share, Whole
 from raysim.config.catalog import is_language_model
 
@@ -224,6 +225,23 @@ class ServerConfig(Settings):
         return int(self.cohort)
 
 
+class PrivacyConfig(Settings):
+    noise_multiplier: NonNegative | None = None
+    """Turns differential privacy on: the noise's standard deviation over `clip`. 0 only clips."""
+    epsilon: Positive | None = None
+    """Or turns it on by the ε to have spent after the last round."""
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    """The δ at which ε is stated."""
+    clip: Positive = 1.0
+    """Each client's update is clipped to this norm."""
+    noise_at: Literal["server", "client"] = "server"
+    """Add noise to the sum, or to each update before it is sent."""
+
+    @property
+    def is_on(self) -> bool:
+        return self.noise_multiplier is not None or self.epsilon is not None
+
+
 class EvaluationConfig(Settings):
     every: Whole = 10
     """Rounds between evaluations. Round 0 and the last are always evaluated; 0 leaves only those."""
@@ -325,10 +343,13 @@ class Config(Settings):
     client: ClientConfig = Field(default_factory=ClientConfig)
     heterogeneity: HeterogeneityConfig = Field(default_factory=HeterogeneityConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)
+    privacy: PrivacyConfig = Field(default_factory=PrivacyConfig)
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
     diagnostics: DiagnosticsConfig = Field(default_factory=DiagnosticsConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
+    attack: AttackSettings | None = None
+    """Defaults for `raysim attack` on this run. A study attacks each of its runs that has them."""
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were set, which after loading are all that apply, fit to be written as YAML."""

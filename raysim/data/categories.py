@@ -1,5 +1,9 @@
 """Numbering the classes and the clients of a data set."""
 
+import logging
+import unicodedata
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,6 +11,8 @@ import pyarrow.compute as pc
 from raysim.data.columns import is_number, is_scalar
 from raysim.data.tables import Place
 from raysim.errors import DataError
+
+log = logging.getLogger("raysim")
 
 
 def as_categories(cells: pa.Array, place: Place) -> pa.Array:
@@ -25,6 +31,16 @@ def as_categories(cells: pa.Array, place: Place) -> pa.Array:
         problem = "the value is not a whole number; for continuous labels set task: regression"
         place.refuse_any((values != np.round(values)) | (np.abs(values) > 2**53), problem)
     return cells.cast(pa.int64(), safe=False)
+
+
+def warn_of_lookalikes(values: Sequence[str], column: str) -> None:
+    """`Male` and `male.` stay two categories, since only the user knows whether they are one."""
+    first: dict[str, str] = {}
+    for value in values:
+        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".\0")
+        if (other := first.setdefault(plain, value)) != value and len(plain) > 1:  # a and A may both be classes
+            log.warning("The column %r has both %r and %r, which count as different values.", column, other, value)
+            return
 
 
 def number(chunks: list[pa.Array], column: str) -> tuple[np.ndarray, pa.Array]:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raysim.data.categories import warn_of_lookalikes
 from raysim.data.columns import is_number, is_text
 from raysim.data.tables import Place, folded
 from raysim.errors import DataError
@@ -136,6 +137,7 @@ def fit_encoding(columns: Sequence[dict[str, Any]], training: Iterable[np.ndarra
         elif categories is None:
             entries.append((Feature(name, None, float(sums[place] / counts[place])), place, -1))
         else:
+            warn_of_lookalikes(categories, name)
             seen = sorted(np.flatnonzero(tallies[place]).tolist(), key=categories.__getitem__)
             commonest = max(seen, key=tallies[place].__getitem__)
             entries += [(Feature(name, categories[code], float(code == commonest)), place, code) for code in seen]

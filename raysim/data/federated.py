@@ -8,6 +8,7 @@ import numpy as np
 from raysim.config.loading import check_cohort
 from raysim.config.schema import Config
 from raysim.data import cache, grouping, partition, subsets
+from raysim.data.categories import warn_of_lookalikes
 from raysim.data.columns import Columns, choose_columns
 from raysim.data.decoded import NO_CLIENT, Decoded
 from raysim.data.description import Description, describe
@@ -55,6 +56,7 @@ def prepare(config: Config, *, regression: bool, federated: bool = True, persona
 
     training, held_out = _split(data, config)
     _warn_of_unseen_classes(data, training, held_out["test"])
+    warn_of_lookalikes(data.classes or [], columns.label or "")
     if data.table:
         data = data.encoded_by(fit_encoding(data.table, data.chunks(training), keep_all=bool(config.data.input)))
     if federated:

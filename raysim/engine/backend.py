@@ -34,6 +34,10 @@ class Backend(Protocol):
 
     def host(self, experiment: Experiment, data: FederatedData) -> AbstractContextManager[Stepper]: ...
 
+    def pool(self, experiment: Experiment, data: FederatedData, useful: int) -> AbstractContextManager[Pool]:
+        """Workers without a coordinator, for at most `useful` jobs at a time."""
+        ...
+
 
 def indexes_of(data: FederatedData) -> Indexes:
     return Indexes(
@@ -68,6 +72,12 @@ class LocalBackend:
     def host(self, experiment: Experiment, data: FederatedData) -> Iterator[Stepper]:
         with self.reading(experiment, data) as blocks:
             yield InProcess(experiment, data, LocalPool(Worker(experiment, blocks)))
+
+    @contextmanager
+    def pool(self, experiment: Experiment, data: FederatedData, useful: int) -> Iterator[Pool]:
+        resources = experiment.config.resources
+        with self.reading(experiment, data) as blocks, isolated(resources, torch.device(resources.device)):
+            yield LocalPool(Worker(experiment, blocks))
 
     @contextmanager
     def reading(self, experiment: Experiment, data: FederatedData) -> Iterator[BlockReader]:

@@ -7,9 +7,11 @@ from raysim.randomness import generator
 
 def draw_cohort(config: Config, population: int, round_number: int) -> list[int]:
     """Uniformly, without replacement, in time that follows the cohort."""
-    size = config.server.cohort_size(population)
-    drawn = generator(config.seed, "cohort", round_number).choice(population, size, replace=False, shuffle=False)
-    return sorted(drawn.tolist())
+    size, rng = config.server.cohort_size(population), generator(config.seed, "cohort", round_number)
+    if config.privacy.is_on:
+        # The accountant assumes that each client joins on its own. A binomial size gives that law without a loop.
+        size = int(rng.binomial(population, size / population))
+    return sorted(rng.choice(population, size, replace=False, shuffle=False).tolist())
 
 
 def cut_into_groups(cohort: list[int], index: Index, resources: ResourcesConfig) -> list[list[int]]:

@@ -22,6 +22,8 @@ from raysim.models.starts import Start, find_start
 from raysim.models.tasks import find_task
 from raysim.models.transfer import Transfer, transfer
 from raysim.models.zoo import Builder, builder
+from raysim.privacy.accounting import with_noise_multiplier
+from raysim.privacy.private_fedopt import PrivateFedOpt
 from raysim.runs import codec
 from raysim.training import low_rank
 from raysim.training.environment import isolated
@@ -100,17 +102,21 @@ def prepare_data(config: Config) -> FederatedData:
 
 
 def assemble(data: FederatedData) -> Experiment:
-    config, index = data.config, data.clients.index
+    index = data.clients.index
+    config = with_noise_multiplier(data.config, index.clients)
     method = find_method(config.algorithm.name)
     with isolated(config.resources):  # a loader may draw from the global generators
         start = find_start(config)
     description = start.suited(data.description, config) if start else data.description
     setup = Setup(config, find_task(config.task), description, index.clients, index.examples)
     with isolated(config.resources), blaming(f"while setting up {method.name}"):
-        algorithm: Algorithm = method.load()(method.settings(**config.algorithm.model_extra or {}), setup)
+        kind = PrivateFedOpt if config.privacy.is_on else method.load()
+        algorithm: Algorithm = kind(method.settings(**config.algorithm.model_extra or {}), setup)
         _check_hooks(algorithm)
         name, client_name = algorithm.model_names()
         model, module = _blueprint(name, setup, start)
+        if isinstance(algorithm, PrivateFedOpt):
+            algorithm.check_model(module)
         client_model = None if client_name is None else _blueprint(client_name, setup, None)[0]
         server_state = algorithm.init_server(model.weights)
         codec.encode(server_state, server_state, f"{method.name}'s server state")

@@ -24,6 +24,8 @@ from raysim.engine.coordinator import Indexes, Step
 from raysim.engine.experiment import Experiment
 from raysim.engine.faults import ActorLostError
 from raysim.engine.hiring import Workforce, kill
+from raysim.engine.pool import Pool
+from raysim.engine.ray_pool import RayPool
 from raysim.engine.roster import Roster, get
 from raysim.errors import DivergedError
 from raysim.runs.ownership import Generation
@@ -44,29 +46,43 @@ class RayBackend:
 
     @contextmanager
     def host(self, experiment: Experiment, data: FederatedData) -> Iterator[Stepper]:
+        config, index = experiment.config, data.clients.index
+        # Nodes that are there anyway may as well share the evaluation. None is rented just for that.
+        useful = usual_groups(config, index) if capacity().can_grow else config.server.cohort_size(index.clients)
+        coordinator = self._coordinator = self._coordinator or _beside_driver(CoordinatorActor)
+        with self._roster(experiment, data, useful) as roster:
+            try:
+                yield _RemoteCoordinator(coordinator, indexes_of(data), roster)
+            except ActorLostError:
+                kill([coordinator])  # the workers, and so their nodes, stay for the next one
+                self._coordinator = None
+                raise
+            finally:
+                if self._coordinator and ray.is_initialized():
+                    coordinator.forget.remote(roster.key)
+
+    @contextmanager
+    def pool(self, experiment: Experiment, data: FederatedData, useful: int) -> Iterator[Pool]:
+        with self._roster(experiment, data, useful) as roster:
+            yield RayPool(roster, experiment.config, count_event=lambda name: None)
+
+    @contextmanager
+    def _roster(self, experiment: Experiment, data: FederatedData, useful: int) -> Iterator[Roster]:
         store = self._borrowed_store or self._own_store
         if store is None:
             store = self._own_store = start_block_store()
-        coordinator = self._coordinator = self._coordinator or _beside_driver(CoordinatorActor)
-        key = uuid.uuid4().hex
+        resources, key = experiment.config.resources, uuid.uuid4().hex
         try:
-            workers = self._hire(experiment.config, data)
+            workers = self._workforce.hire(WorkerShape.of(resources), *plan.worker_range(resources, capacity(), useful))
             with _registered(store, key, experiment, data) as cache_bytes:
-                roster = Roster(workers, key, ray.put(Briefing.of(key, experiment, store, cache_bytes)))
-                yield _RemoteCoordinator(coordinator, indexes_of(data), roster)
-        except ActorLostError:
-            kill([coordinator])  # the workers, and so their nodes, stay for the next one
-            self._coordinator = None
-            raise
+                yield Roster(workers, key, ray.put(Briefing.of(key, experiment, store, cache_bytes)))
         except BaseException as error:
             # After anything but a stop between rounds, the actors may still be busy with the abandoned round.
-            if not isinstance(error, GeneratorExit | DivergedError):
+            if not isinstance(error, GeneratorExit | DivergedError | ActorLostError):
                 self.close()
             raise
         finally:
-            if self._coordinator is coordinator:
-                coordinator.forget.remote(key)
-                self._workforce.forget()
+            self._workforce.forget()
 
     def dismiss_workers(self) -> None:
         self._workforce.dismiss()
@@ -75,13 +91,6 @@ class RayBackend:
         self.dismiss_workers()
         kill([actor for actor in (self._coordinator, self._own_store) if actor])
         self._coordinator = self._own_store = None
-
-    def _hire(self, config: Config, data: FederatedData) -> list[ActorHandle]:
-        cluster, index = capacity(), data.clients.index
-        # Nodes that are there anyway may as well share the evaluation. None is rented just for that.
-        useful = usual_groups(config, index) if cluster.can_grow else config.server.cohort_size(index.clients)
-        minimum, count = plan.worker_range(config.resources, cluster, useful)
-        return self._workforce.hire(WorkerShape.of(config.resources), minimum, count)
 
 
 class SharedDataBackend(LocalBackend):

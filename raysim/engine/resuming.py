@@ -3,6 +3,7 @@
 import logging
 
 from raysim import usercode
+from raysim.config.applicability import schema_defaults
 from raysim.config.catalog import is_language_model
 from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
@@ -11,7 +12,6 @@ from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
 from raysim.engine.results import code_digests, library_versions
 from raysim.errors import ConfigError, DataError
-from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.directory import RunDirectory
 
 log = logging.getLogger("raysim")
@@ -19,6 +19,7 @@ log = logging.getLogger("raysim")
 # None of these changes the model. A moved data source is held to its fingerprint.
 CHANGEABLE = (
     "rounds",
+    "attack",
     "data.source",
     "evaluation.every",
     "diagnostics.every",
@@ -34,13 +35,18 @@ CHANGEABLE = (
 def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
     before = as_layer(directory.settings(), directory.path)
     config = load_config(before, overrides)
-    for key, value in as_layer(config.to_dict(), directory.path).items():
+    after = dict.fromkeys(key for key in before if key.startswith("privacy.")) | as_layer(
+        config.to_dict(), directory.path
+    )
+    # A key that the stored config lacks had its default.
+    before = schema_defaults() | before
+    for key, value in after.items():
         if key in before and value != before[key] and not _may_change(key, before[key], value):
             raise ConfigError(
                 f"{key}: a resumed run keeps its value, {before[key]!r}. Start a new run to change it. "
                 f"A resume may change: {', '.join(CHANGEABLE)}."
             )
-    reached = max(Checkpoints(directory.checkpoints).rounds(), default=0)
+    reached = directory.newest_checkpoint()
     if config.rounds < reached:
         raise ConfigError(f"rounds: {config.rounds} is below round {reached}, which this run has reached.")
     return config
@@ -56,7 +62,7 @@ def _may_change(key: str, before: object, after: object) -> bool:
     return key in CHANGEABLE
 
 
-def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: FederatedData) -> None:
+def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: FederatedData, warn: bool = True) -> None:
     record = directory.record()
     if record["data_fingerprint"] != data.clients.data.fingerprint:
         raise DataError(f"data.source: {data.config.data.source} is not the data that this run began on.")
@@ -68,7 +74,7 @@ def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: Fed
         raise ConfigError(f"model.name: {data.config.model.name} is not the model that this run began with.")
     changed = [name for name, version in library_versions().items() if record["versions"].get(name, version) != version]
     changed += [path for path, digest in code_digests(experiment).items() if digest not in record["code"].values()]
-    if changed:
+    if changed and warn:
         log.warning(
             "Changed since this run began: %s. Its bits may differ from an uninterrupted run's.",
             ", ".join(changed),

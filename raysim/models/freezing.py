@@ -15,8 +15,8 @@ FROZEN_MARK = "_raysim_frozen"
 
 
 def sample_input(module: nn.Module, data: Description) -> Tensor:
-    dtype = torch.int64 if data.is_text else next((p.dtype for p in module.parameters()), torch.float32)
-    return torch.zeros(2, *data.input_shape, dtype=dtype)
+    like = next(module.parameters(), torch.empty(0))
+    return torch.zeros(2, *data.input_shape, dtype=torch.int64 if data.is_text else like.dtype, device=like.device)
 
 
 def head_of(module: nn.Module, data: Description) -> str:

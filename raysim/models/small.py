@@ -1,4 +1,4 @@
-"""Linear models, the 2NN and two small CNNs."""
+"""Linear models, the 2NN and small CNNs."""
 
 import math
 
@@ -48,6 +48,31 @@ def feddyn_cnn(input_shape: Shape, num_classes: int) -> nn.Module:
         layers += [nn.Conv2d(inputs, 64, 5, padding=padding), nn.ReLU(), nn.MaxPool2d(2)]
         height, width = ((side - 4 + 2 * padding) // 2 for side in (height, width))
     return nn.Sequential(*layers, nn.Flatten(), *_dense(64 * height * width, 384, 192, num_classes))
+
+
+def lenet_zhu(input_shape: Shape, num_classes: int) -> nn.Module:
+    """The smooth LeNet of Zhu et al. 2019, on which gradient inversion is usually measured."""
+    channels, height, width = input_shape
+    layers: list[nn.Module] = []
+    for inputs, stride in ((channels, 2), (12, 2), (12, 1)):
+        layers += [nn.Conv2d(inputs, 12, 5, stride, padding=2), nn.Sigmoid()]
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(12 * -(-height // 4) * -(-width // 4), num_classes))
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, -0.5, 0.5)
+    return model
+
+
+def convnet64(input_shape: Shape, num_classes: int) -> nn.Module:
+    """The ConvNet of Geiping et al. 2020. Its second pooling shrinks on a map of under 3×3."""
+    channels, *sides = input_shape
+    layers: list[nn.Module] = []
+    for place, width in enumerate((64, 128, 128, 256, 256, 256, 256, 256), start=1):
+        layers += [nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
+        channels = width
+        if place in (6, 8):
+            layers.append(nn.MaxPool2d(window := min(3, *sides)))
+            sides = [side // window for side in sides]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), num_classes))
 
 
 def _dense(inputs: int, first: int, second: int, outputs: int) -> list[nn.Module]:

@@ -21,7 +21,7 @@ MIN_IMAGE_SIDE = 8
 
 # Modules are imported on demand, because torchvision takes seconds to load.
 _HOMES = {
-    **dict.fromkeys(("linear", "mlp", "small_cnn", "feddyn_cnn"), "small"),
+    **dict.fromkeys(("linear", "mlp", "small_cnn", "feddyn_cnn", "lenet_zhu", "convnet64"), "small"),
     **dict.fromkeys(("squeezenet1_0", "resnet18"), "imagenet"),
     **dict.fromkeys(("resnet50_cifar", "resnet8", "resnet49", "resnet55"), "bottleneck"),
 }

@@ -10,7 +10,14 @@ from raysim.runs.experiments import CellResult
 from raysim.runs.metrics import Row
 
 TARGET_SHARE = 0.95
-HEADLINE_METRICS = ("test_accuracy", "test_loss", "personal_test_accuracy", "client_test_accuracy", "test_mae")
+HEADLINE_METRICS: tuple[str, ...] = (
+    "test_accuracy",
+    "test_loss",
+    "personal_test_accuracy",
+    "client_test_accuracy",
+    "test_mae",
+)
+HEADLINE_METRICS += ("test_perplexity", "epsilon", "psnr", "baseline_psnr")
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,11 @@ class Entry:
     @cached_property
     def histories(self) -> dict[int, list[Row]]:
         """By the seed's place in the cell."""
-        return {at: seed.run.directory.metrics.read() for at, seed in enumerate(self.cell.seeds) if seed.run}
+        histories = {at: seed.run.directory.metrics.read() for at, seed in enumerate(self.cell.seeds) if seed.run}
+        for at, rows in histories.items():
+            if rows and (attack := self.cell.seeds[at].attack):
+                rows[-1] |= {"psnr": attack.psnr, "baseline_psnr": attack.baseline_psnr}
+        return histories
 
     @property
     def finished(self) -> list[list[Row]]:

@@ -4,10 +4,12 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
 
-from raysim.reporting.comparison import Comparison, Entry
+from raysim.reporting.comparison import Comparison, Entry, mean_and_std
 from raysim.reporting.figures import by_round, new_axes
 
 _DASHES: tuple[Any, ...] = ("-", "--", ":", "-.")
@@ -57,6 +59,34 @@ def ranking_figure(comparison: Comparison, axis: str) -> Figure:
     axes.set_xticks(range(len(ranks)), list(ranks))
     axes.set(yticks=range(1, len(methods) + 1), ylim=(len(methods) + 0.5, 0.5), xlim=(-0.3, len(ranks) - 0.7))
     figure.legend([_line(place) for place in range(len(methods))], methods, loc="outside right center")
+    return figure
+
+
+def leak_figure(comparison: Comparison) -> Figure | None:
+    """Accuracy beside reconstruction quality, along the compared axis. None where no run was attacked."""
+    if "psnr" not in comparison.metrics:
+        return None
+    values = comparison.values_of(comparison.compared)
+    figure = Figure((10.6, 3.4), layout="constrained")
+    quality, leak = figure.subplots(1, 2)
+    quality.set_title(comparison.metric.replace("_", " ").capitalize())
+    leak.set_title("PSNR of the reconstructions, dB")
+
+    def draw(axes: Axes, entries: list[Entry], metric: str, **style: Any) -> None:
+        scored = [entry for entry in entries if entry.finals(metric)]
+        places = [values.index(entry.cell.labels.get(comparison.compared, "base")) for entry in scored]
+        points = [mean_and_std(entry.finals(metric)) for entry in scored]
+        axes.errorbar(places, [mean or 0 for mean, _ in points], [std or 0 for _, std in points], **style)
+        axes.set_xticks(range(len(values)), values)
+        axes.set_xlabel(comparison.compared)
+
+    for name, entries in comparison.panels().items():
+        draw(quality, entries, comparison.metric, marker="o")
+        draw(leak, entries, "psnr", marker="o", label=name or "recovered")
+    draw(leak, entries, "baseline_psnr", color="#9aa1ad", linestyle="--", label="flat grey")
+    if "accuracy" in comparison.metric:
+        quality.yaxis.set_major_formatter(PercentFormatter(1))
+    leak.legend()
     return figure
 
 

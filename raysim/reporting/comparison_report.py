@@ -9,7 +9,7 @@ from raysim.config.layers import as_layer
 from raysim.errors import brief
 from raysim.files import write_atomically, write_csv
 from raysim.reporting.comparison import Comparison
-from raysim.reporting.comparison_figures import curves_figure, ranking_figure
+from raysim.reporting.comparison_figures import curves_figure, leak_figure, ranking_figure
 from raysim.reporting.figures import as_data_url, encoded, styled
 from raysim.reporting.pages import Picture, Section, Table, number, write_page
 from raysim.reporting.run_report import DIAGNOSTICS
@@ -23,7 +23,7 @@ _CURVES = {
     "personal_test_accuracy": "Test accuracy of the personal models",
     "train_loss": "Training loss of the global model",
 }
-_WITHOUT_EFFECT = ("seed", "resources.", "checkpoint.", "diagnostics.", "evaluation.every")
+_WITHOUT_EFFECT = ("seed", "resources.", "checkpoint.", "diagnostics.", "evaluation.every", "attack")
 
 
 def write_comparison(path: Path, title: str, comparison: Comparison, warnings: Sequence[str] = ()) -> None:
@@ -51,6 +51,7 @@ def write_comparison(path: Path, title: str, comparison: Comparison, warnings: S
             pictures({metric: curves_figure(comparison, metric, name) for metric, name in titles.items()})
             for titles in (_CURVES, DIAGNOSTICS)
         )
+        leaks = pictures({"leak": leak_figure(comparison)})
         bumps = pictures({f"ranking-{n}": ranking_figure(comparison, a) for n, a in enumerate(others, 1) if is_contest})
     by = comparison.metric.replace("_", " ")
     sections = [
@@ -61,6 +62,7 @@ def write_comparison(path: Path, title: str, comparison: Comparison, warnings: S
             "figures as PDF.",
             tables=[summary],
         ),
+        Section("Gradient inversion", "Means over seeds, with bars of one standard deviation.", leaks),
         Section("Curves", "Means over seeds, in bands of one standard deviation.", curves),
         Section("Ranking", f"By mean {by}. Cells with a run that did not finish come last.", bumps, rankings),
         Section("Diagnostics", pictures=diagnostics),
@@ -78,7 +80,7 @@ def cells_of_runs(runs: Sequence[Run]) -> list[CellResult]:
     """Runs that differ only in their seed make one cell, named after its first run."""
     groups: list[tuple[dict[str, object], list[Run]]] = []
     for run in runs:
-        settings = {k: v for k, v in as_layer(run.settings, run.path).items() if not k.startswith(_WITHOUT_EFFECT)}
+        settings = {k: v for k, v in as_layer(run.settings, run.path).items() if _matters(k, v)}
         for other, members in groups:
             if other == settings and all(member.settings["seed"] != run.settings["seed"] for member in members):
                 members.append(run)
@@ -93,6 +95,11 @@ def cells_of_runs(runs: Sequence[Run]) -> list[CellResult]:
         )
         for name, (_, members) in zip(names, groups, strict=True)
     ]
+
+
+def _matters(key: str, value: object) -> bool:
+    """An empty value is as good as the absent key of a run from an earlier release."""
+    return not key.startswith(_WITHOUT_EFFECT) and value not in (None, [])
 
 
 def _distinct_names(paths: list[Path]) -> list[str]:

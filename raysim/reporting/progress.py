@@ -45,6 +45,8 @@ def headline(row: Row) -> str:
     parts.append(f"test loss {row['test_loss']:.4g}")
     if "test_perplexity" in row:
         parts.append(f"perplexity {row['test_perplexity']:,.1f}")
+    if row.get("epsilon") is not None:
+        parts.append(f"ε {row['epsilon']:.3g}")
     for key, name in (
         ("client_test_accuracy", "client networks"),
         ("personal_test_accuracy", "personal models"),
@@ -54,13 +56,13 @@ def headline(row: Row) -> str:
     return ", ".join(parts)
 
 
-class RoundProgress:
-    def __init__(self, rounds: int, enabled: bool) -> None:
+class CountProgress:
+    def __init__(self, unit: str, total: int, enabled: bool) -> None:
         console = Console(stderr=True)
-        self._rounds, self._last_line = rounds, time.monotonic()
+        self._unit, self._total, self._done, self._last_line = unit, total, 0, time.monotonic()
         self._prints_lines = enabled and not (console.is_terminal or console.is_jupyter)
         self._bar = Progress(
-            TextColumn("round"),
+            TextColumn(unit),
             MofNCompleteColumn(),
             BarColumn(20),
             TimeRemainingColumn(elapsed_when_finished=True),
@@ -70,7 +72,7 @@ class RoundProgress:
             redirect_stdout=sys.stdout.isatty(),
             disable=self._prints_lines or not enabled,
         )
-        self._task = self._bar.add_task("starting", total=rounds)
+        self._task = self._bar.add_task("starting", total=total)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -80,9 +82,18 @@ class RoundProgress:
         if not self._bar.disable:
             self._bar.stop()
 
+    def advance(self, count: int, text: str | None = None) -> None:
+        self._done += count
+        self._bar.update(self._task, completed=self._done, description=text or ("" if self._done == count else None))
+        if self._prints_lines and (text or time.monotonic() - self._last_line > QUIET_SECONDS):
+            print(f"{self._unit} {self._done}/{self._total}  {text or ''}".rstrip(), file=sys.stderr, flush=True)
+            self._last_line = time.monotonic()
+
+
+class RoundProgress(CountProgress):
+    def __init__(self, rounds: int, enabled: bool) -> None:
+        super().__init__("round", rounds, enabled)
+
     def show(self, round_number: int, row: Row | None) -> None:
         text = "resumed" if row is None else headline(row) if "test_loss" in row else None
-        self._bar.update(self._task, completed=round_number, description=text)
-        if self._prints_lines and (text or time.monotonic() - self._last_line > QUIET_SECONDS):
-            print(f"round {round_number}/{self._rounds}  {text or ''}".rstrip(), file=sys.stderr, flush=True)
-            self._last_line = time.monotonic()
+        self.advance(round_number - self._done, text)

@@ -17,6 +17,8 @@ DIAGNOSTICS = {
     "pairwise_cosine": "Mean cosine between the clients' updates",
     "consecutive_cosine": "Cosine between consecutive mean updates",
     "distance_to_final": "Distance to the final model",
+    "epsilon": "Privacy spent, ε",
+    "clipped_share": "Share of the updates that were clipped",
 }
 
 _EVALUATED = re.compile(r"((?:\w+?_)??(?:test|validation|train))_(.+)")

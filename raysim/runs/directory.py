@@ -139,7 +139,7 @@ class RecordedDirectory:
             raise ConfigError(f"cannot write to {self.path}: {existing} is not a writable folder.")
         return [path.name for path in self.path.iterdir()] if existing == self.path else []
 
-    def create(self, files: Mapping[str, str], record: Mapping[str, Any], overwrite: bool) -> None:
+    def create(self, files: Mapping[str, str | bytes], record: Mapping[str, Any], overwrite: bool) -> None:
         """A new directory appears whole or not at all."""
         self.check_available(overwrite)
         record = {"format_version": FORMAT_VERSION, "status": "running", **record}
@@ -203,6 +203,9 @@ class RunDirectory(RecordedDirectory):
             settings["resources"].setdefault("fan_in", 0)
         return settings
 
+    def newest_checkpoint(self) -> int:
+        return max((int(path.stem.removeprefix("round-")) for path in self.checkpoints.glob("round-*.json")), default=0)
+
     def count_event(self, name: str) -> None:
         events = dict.fromkeys(EVENTS, 0) | self.record().get("events", {})
         self.update_record(events=events | {name: events[name] + 1})
@@ -237,13 +240,25 @@ class StudyDirectory(RecordedDirectory):
         self.cells = self.path / "cells"
 
 
-def open_directory(path: PathLike) -> RunDirectory | SearchDirectory | StudyDirectory:
+class AttackDirectory(RecordedDirectory):
+    KIND = "attack"
+    FILES = ("reconstruction.png", "images.safetensors")
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        self.picture, self.tensors_file = (self.path / name for name in self.FILES)
+
+
+KINDS = (RunDirectory, SearchDirectory, StudyDirectory, AttackDirectory)
+
+
+def open_directory(path: PathLike) -> RunDirectory | SearchDirectory | StudyDirectory | AttackDirectory:
     if (remote := Remote.of(local_path(path))) and not mirror.is_worked_on(remote.copy):
-        is_ours = any(remote.read(f"{kind}.json") for kind in ("run", "search", "study"))
+        is_ours = any(remote.read(f"{kind.KIND}.json") for kind in KINDS)
         if not is_ours:  # and may be any amount of other data
             raise DataError(f"{path} holds no run, search or study.")
         mirror.pull(remote, bulk=False)
-    for kind in (RunDirectory, SearchDirectory, StudyDirectory):
+    for kind in KINDS:
         if (directory := kind(path)).record_file.exists():
             directory.record()
             return directory
@@ -260,7 +275,7 @@ def nearest_existing(path: Path) -> Path:
     return next(candidate for candidate in (path, *path.parents) if os.path.lexists(candidate))
 
 
-def _write_all(folder: Path, contents: Mapping[str, str]) -> None:
+def _write_all(folder: Path, contents: Mapping[str, str | bytes]) -> None:
     for name, content in contents.items():
         write_atomically(folder / name, content)
 

@@ -10,7 +10,15 @@ from raysim.config.layers import Overrides
 from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.errors import DataError
-from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory, StudyDirectory, open_directory
+from raysim.runs.attacks import Attack
+from raysim.runs.directory import (
+    AttackDirectory,
+    PathLike,
+    RunDirectory,
+    SearchDirectory,
+    StudyDirectory,
+    open_directory,
+)
 from raysim.runs.run import Run
 from raysim.runs.stored import Stored
 
@@ -61,6 +69,12 @@ class SeedResult:
     run: Run | None
     error: str | None
 
+    @property
+    def attack(self) -> Attack | None:
+        """The one that the study made, or else the first on this run."""
+        is_there = self.run and AttackDirectory(self.run.path / "attack").record_file.exists()
+        return Attack(self.run.path / "attack") if self.run and is_there else None
+
 
 @dataclass(frozen=True)
 class CellResult:
@@ -103,10 +117,12 @@ class Study(Stored[StudyDirectory]):
         return cells
 
 
-def open_result(path: PathLike, overrides: Overrides = None) -> Run | Search | Study:
+def open_result(path: PathLike, overrides: Overrides = None) -> Run | Search | Study | Attack:
     directory = open_directory(path)
     if isinstance(directory, RunDirectory):
         return Run(path, overrides)
+    if isinstance(directory, AttackDirectory):
+        return Attack(path)
     return Search(path, overrides) if isinstance(directory, SearchDirectory) else Study(path)
 
 

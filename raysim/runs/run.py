@@ -35,6 +35,12 @@ class Run(Stored[RunDirectory]):
         return self._config or load_config(as_layer(self.settings, self.path), self._overrides)
 
     @property
+    def python_objects(self) -> dict[str, Any]:
+        """The model, method or task that was given as an object, which the stored config only names."""
+        code = self.config.code() if self._config or self._overrides else {}
+        return {key: value for key, value in code.items() if not isinstance(value, str)}
+
+    @property
     def metrics(self) -> "pd.DataFrame":
         """One row a round, from round 0. What a round did not measure is NaN."""
         import pandas as pd

@@ -20,6 +20,9 @@ class Moments:
     first: Tensor | None = None
     second: Tensor | None = None
 
+    def copy(self) -> "Moments":
+        return Moments(self.steps, *(v if v is None else v.clone() for v in (self.first, self.second)))
+
 
 @dataclass(frozen=True)
 class Solver:
@@ -56,8 +59,7 @@ def descend(
     moments: Moments | None = None,
 ) -> Progress:
     """One step for each batch, from the model's present weights. `moments` is left unchanged."""
-    moments = moments or Moments()
-    moments = Moments(moments.steps, *(v if v is None else v.clone() for v in (moments.first, moments.second)))
+    moments = (moments or Moments()).copy()
     losses = _Losses()
     for _, gradients in _gradients(model, batches, loss, seed, losses):
         with torch.no_grad():
@@ -65,7 +67,7 @@ def descend(
                 torch._foreach_add_([*model.parameters], gradients, alpha=-solver.lr)
             else:
                 direction = _direction(model.flatten(gradients), model.flat, solver)
-                moments = _move(model.flat, direction, solver, moments)
+                moments = move(model.flat, direction, solver, moments)
     return Progress(len(losses.sizes), losses.mean(), moments)
 
 
@@ -114,7 +116,8 @@ def _direction(gradient: Tensor, weights: Tensor, solver: Solver) -> Tensor:
     return gradient if solver.shift is None else gradient.add_(solver.shift)
 
 
-def _move(weights: Tensor, direction: Tensor, solver: Solver, moments: Moments) -> Moments:
+def move(weights: Tensor, direction: Tensor, solver: Solver, moments: Moments) -> Moments:
+    """One step, in place, in the weights and in the vectors of `moments`."""
     steps = moments.steps + 1
     if solver.adam:
         beta1, beta2, eps = solver.adam

@@ -11,7 +11,8 @@ from raysim.engine.backend import Backend
 from raysim.engine.driver import Driver
 from raysim.engine.experiment import prepare_data
 from raysim.errors import ConfigError, DivergedError, RaysimError, blaming, suggest
-from raysim.runs.directory import RunDirectory
+from raysim.privacy.attack import AttackPlan
+from raysim.runs.directory import AttackDirectory, RunDirectory
 from raysim.runs.metrics import Row
 from raysim.runs.run import Run
 from raysim.tuning.work import Assignment, News, Scoring
@@ -90,7 +91,17 @@ def _progress(assignment: Assignment, backend: Backend) -> Generator[News, None,
                 reported = time.monotonic()
         if not scoring:
             runs[0].finish()
+            _attack(*assignment.runs[0], backend)
     yield News("complete", last_round, score)
+
+
+def _attack(config: Config, path: Path, backend: Backend) -> None:
+    if config.attack:
+        from raysim.reporting.attack_report import write_attack  # trials do without matplotlib
+
+        run = Run(path, config=config)
+        plan = AttackPlan.checked(run, config, config.attack)
+        write_attack(AttackDirectory(path / "attack"), run, plan, plan.carry_out(backend), overwrite=True)
 
 
 def _value(row: Row, scoring: Scoring, is_personal: bool) -> float:

@@ -104,9 +104,10 @@ class CellCampaign:
                     _set_aside(directory)
                 if directory.record_file.exists():
                     record, stored = directory.record(), yaml_io.read_mapping(directory.config_file)
+                    lacks_attack = config.attack and not (directory.path / "attack").exists()
                     if record["status"] == "diverged":
                         self.outcomes[seed] = News("diverged", error=record["error"])
-                    elif record["status"] == "finished" and stored["rounds"] == config.rounds:
+                    elif record["status"] == "finished" and stored["rounds"] == config.rounds and not lacks_attack:
                         self.outcomes[seed] = News("complete", config.rounds)
                     else:
                         config = resumed_config(directory, {"rounds": config.rounds, **_code_of(config)})

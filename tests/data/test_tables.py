@@ -121,3 +121,8 @@ def test_the_heart_table_trains_with_its_four_hospitals_as_clients(train):
     assert sizes == {"Cleveland": 304, "Hungary": 293, "VA Long Beach": 200, "Switzerland": 123}
     assert np.isnan(data.clients.data.inputs).sum() == 1759
     assert run.final["test_accuracy"] > 0.5
+
+
+def test_categories_that_differ_only_in_spelling_get_a_warning(tmp_path, caplog):
+    prepared(tmp_path / "a.csv", text_of(rows=changed(8, 3, "Red.")))
+    assert "has both 'red' and 'Red.'" in caplog.text

@@ -1,0 +1,1 @@
+"""Gradient inversion, and differential privacy against it."""

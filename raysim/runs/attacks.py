@@ -1,0 +1,38 @@
+"""A stored attack, opened for reading."""
+
+from typing import TYPE_CHECKING
+
+from raysim.runs.directory import AttackDirectory, PathLike
+from raysim.runs.stored import Stored
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import Tensor
+
+
+class Attack(Stored[AttackDirectory]):
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(AttackDirectory(path))
+
+    @property
+    def psnr(self) -> float:
+        """The mean over the images, in dB."""
+        return float(self.record["psnr"])
+
+    @property
+    def baseline_psnr(self) -> float:
+        """The same for a flat grey image."""
+        return float(self.record["baseline_psnr"])
+
+    @property
+    def images(self) -> "pd.DataFrame":
+        """One row an image."""
+        import pandas as pd
+
+        return pd.DataFrame(self.record["images"])
+
+    def tensors(self) -> dict[str, "Tensor"]:
+        """`originals` and `reconstructions`, as pixels from 0 to 1, shaped [N, C, H, W]."""
+        import safetensors.torch
+
+        return safetensors.torch.load_file(self.directory.fetched(self.directory.tensors_file))
