@@ -1,7 +1,6 @@
 """Seconds a round for raysim and its peers, on the same model, data, cohorts and first weights."""
 
-import json
-import os
+import argparse
 import statistics
 import sys
 import tempfile
@@ -10,25 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import peer_runs
 import torch
+from arithmetic import matrix_rate, operations_per_unit
 from measure import ROOT, Measured, machine, measured, parser, raysim_command, verdict
 
 import raysim
 from raysim.data.federated import FederatedData
+from raysim.engine import paths
 from raysim.engine.experiment import assemble, prepare_data
+from raysim.reporting.figures import encoded, new_axes, styled
 
-PEERS = Path(__file__).parent / "peers"
-LOSS_TOLERANCE = 0.1
+LOSS_TOLERANCE, MEMORY_LIMIT, MUST_ON_GPU = 0.1, 1.5, 3
+VARIANTS = {"plain": "resources.path=plain", "bf16": "resources.precision=bf16"}
 
 
 @dataclass(frozen=True)
 class Workload:
     data: str
     must: float
-    """The least ratio of pfl's seconds to raysim's."""
+    """The least ratio of pfl's seconds to raysim's, on CPUs."""
+    passes: int = 1
 
 
-WORKLOADS = {"mlp": Workload("mnist", 1)}
+WORKLOADS = {
+    "mlp": Workload("mnist", 5, passes=2),
+    "small_cnn": Workload("cifar10", 1.3),
+    "squeezenet1_0": Workload("cifar10", 1.4),
+    "resnet18": Workload("cifar10", 2),
+    "distilgpt2": Workload("stackexchange", 1.4),
+}
 
 
 @dataclass(frozen=True)
@@ -43,94 +53,91 @@ class Result:
         return statistics.median(self.rounds[1:])
 
 
-def peer_commands(python: Path) -> dict[str, list[object]]:
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={os.cpu_count()}", "--master-addr=127.0.0.1"]
-    return {
-        "pfl": [python, *torchrun, PEERS / "with_pfl.py"],
-        "flower": [python, PEERS / "with_flower.py"],
-        "plain": [python, PEERS / "plain_loop.py"],
-    }
-
-
-def export(run: raysim.Run, data: FederatedData, folder: Path) -> None:
-    decoded, rows, build = data.clients.data, data.clients.rows, assemble(data).model.build
-    np.save(folder / "inputs.npy", run.preprocess(decoded.inputs[rows]).numpy())
-    np.save(folder / "labels.npy", decoded.labels[rows])
-    torch.save(run.model(0).state_dict(), folder / "initial.pt")
-    spec = {
-        "builder": [build.func.__module__, build.func.__name__],
-        "arguments": build.keywords,
-        "cohorts": run.metrics.cohort[1:].tolist(),
-        "offsets": data.clients.offsets.tolist(),
-        "lr": run.config.client.lr,
-        "batch_size": run.config.client.batch_size,
-    }
-    (folder / "workload.json").write_text(json.dumps(spec))
-
-
-@torch.no_grad()
-def loss_of(weights: dict[str, torch.Tensor], run: raysim.Run, data: FederatedData) -> float:
-    model, test = run.model(), data.evaluation["test"]
-    model.load_state_dict(weights)
-    outputs = torch.cat([model(batch) for batch in run.preprocess(test.data.inputs[test.rows]).split(250)])
-    return torch.nn.functional.cross_entropy(outputs, torch.tensor(test.data.labels[test.rows])).item()
-
-
-def race(name: str, source: Path, peers: dict[str, list[object]], folder: Path, passes: int) -> dict[str, Result]:
+def race(name: str, options: argparse.Namespace, folder: Path, rate: float) -> dict[str, Result]:
     """The simulators take turns, and each counts with its fastest pass, since noise only ever slows one down."""
-    preset, overrides, out = f"benchmarks/{name}", [f"data.source={source}"], folder / "run"
+    preset, overrides = f"benchmarks/{name}", [f"data.source={options.data / WORKLOADS[name].data}"]
     data = prepare_data(raysim.load_config(preset, overrides))
     results: dict[str, list[Result]] = defaultdict(list)
-    for _ in range(passes):
-        for simulator, extra in (("raysim", []), ("raysim, plain path", ["resources.path=plain"])):
-            process = measured(
-                raysim_command("run", preset, *overrides, *extra, "--out", out, "--overwrite"), interval=2
-            )
-            run = raysim.load(out)
+    variants = {f"raysim, {variant}": [VARIANTS[variant]] for variant in options.variants}
+    for _ in range(options.passes or WORKLOADS[name].passes):
+        for simulator, extra in (variants | {"raysim": []}).items():
+            command = raysim_command("run", preset, *overrides, *extra, "--out", folder / "run", "--overwrite")
+            process, run = measured(command, interval=2), raysim.load(folder / "run")
             results[simulator].append(Result(run.metrics.seconds[1:].tolist(), run.final["test_loss"], process))
-        export(run, data, folder)
-        for peer, command in peers.items():
-            process = measured([*command, folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=2)
-            loss = loss_of(torch.load(folder / "final.pt", weights_only=True), run, data)
-            results[peer].append(Result(json.loads((folder / "seconds.json").read_text()), loss, process))
-            (folder / "final.pt").unlink()
-    for simulator, own in results.items():
-        print(f"  {simulator}, by pass: {', '.join(f'{result.seconds:.3f}' for result in own)}")
-    return {simulator: min(own, key=lambda result: result.seconds) for simulator, own in results.items()}
+        experiment = paths.resolved(assemble(data), run.config)
+        peer_runs.export(run, experiment, data, folder)
+        for peer in options.peers:
+            rounds, process = peer_runs.run_peer(peer, options.python, folder)
+            results[peer].append(Result(rounds, peer_runs.final_loss(experiment, data, folder), process))
+    best = {simulator: min(own, key=lambda result: result.seconds) for simulator, own in results.items()}
+    operations = operations_per_unit(experiment, data) * units_per_round(run, data)
+    evaluated = data.evaluation["test"].index.examples / run.final["evaluation_seconds"]
+    print(
+        f"\n{name}, on the {run.config.resources.path} path: {operations / best['raysim'].seconds / rate:.0%} of the "
+        f"matrix rate; evaluates {evaluated:,.0f} examples a second"
+    )
+    return best
+
+
+def units_per_round(run: raysim.Run, data: FederatedData) -> float:
+    layout = data.clients
+    sizes = np.add.reduceat(layout.data.labels[layout.rows], layout.offsets[:-1]) if run.data.is_text else layout.sizes
+    return float(statistics.median(sizes[cohort].sum() for cohort in run.metrics.cohort[2:]))
 
 
 def judge(name: str, results: dict[str, Result]) -> bool:
     ours = results["raysim"]
-    print(f"\n{name:<24}s a round   ÷ raysim   test loss   peak MB   whole command, s")
+    print(f"{'':<18}s a round   ÷ raysim   test loss   peak MB   s outside rounds   rounds")
     for simulator, result in results.items():
+        outside = result.process.seconds - sum(result.rounds)
         print(
-            f"  {simulator:<20}{result.seconds:>11.3f}{result.seconds / ours.seconds:>11.2f}{result.loss:>12.3f}"
-            f"{result.process.peak_bytes / 1e6:>10,.0f}{result.process.seconds:>19.0f}"
+            f"  {simulator:<14}{result.seconds:>11.3f}{result.seconds / ours.seconds:>11.2f}{result.loss:>12.3f}"
+            f"{result.process.peak_bytes / 1e6:>10,.0f}{outside:>19.0f}   {np.round(result.rounds[:5], 2).tolist()}"
         )
     gap = max(abs(result.loss / ours.loss - 1) for result in results.values())
     checks = [verdict("largest relative gap in loss", gap, at_most=LOSS_TOLERANCE)]
     if pfl := results.get("pfl"):
-        checks.append(verdict("speed over pfl", pfl.seconds / ours.seconds, at_least=WORKLOADS[name].must))
+        must = MUST_ON_GPU if torch.cuda.is_available() else WORKLOADS[name].must
+        checks.append(verdict("speed over pfl", pfl.seconds / ours.seconds, at_least=must))
+        checks.append(
+            verdict("memory over pfl", ours.process.peak_bytes / pfl.process.peak_bytes, at_most=MEMORY_LIMIT)
+        )
     return all(checks)
+
+
+def draw(table: dict[str, dict[str, Result]], path: Path) -> None:
+    with styled():
+        figure, axes = new_axes("Rounds a second, as a multiple of pfl-research's", 6.4, 0.9 + 0.42 * len(table))
+        ratios = [results["pfl"].seconds / results["raysim"].seconds for results in table.values()]
+        axes.bar_label(axes.barh(list(table), ratios, height=0.6), fmt="%.1f×", padding=3)
+        axes.axvline(1, color="#444444", linewidth=1)
+        axes.set(xlim=(0, 1.12 * max(ratios)), ylim=(len(table) - 0.4, -0.6))
+        axes.grid(axis="y", visible=False)
+        path.write_bytes(encoded(figure, "png"))
+    print(f"Chart: {path}")
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--python", type=Path, default=ROOT / ".venv-peers/bin/python", help="the peers' Python")
     arguments.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    arguments.add_argument("--peers", nargs="*", choices=["pfl", "flower", "plain"], default=["pfl", "flower", "plain"])
-    arguments.add_argument("--passes", type=int, default=3)
+    arguments.add_argument("--peers", nargs="*", choices=peer_runs.NAMES, default=["pfl"])
+    arguments.add_argument("--variants", nargs="*", choices=VARIANTS, default=[], help="other ways to run raysim")
+    arguments.add_argument("--passes", type=int)
+    arguments.add_argument("--chart", type=Path, default=Path("speed.png"))
     options = arguments.parse_args()
     if options.peers and not options.python.exists():
         arguments.error(f"{options.python} does not exist; `make peers` installs it")
-    peers = {name: command for name, command in peer_commands(options.python).items() if name in options.peers}
-    print(machine())
-    met = []
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    rate, table, met = matrix_rate(device), {}, []
+    print(f"{machine()}; matrix rate {rate / 1e9:,.0f} GFLOP/s")
+    print(f"GPU: {torch.cuda.get_device_name() if device == 'cuda' else 'not measured'}")
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            met.append(
-                judge(name, race(name, options.data / WORKLOADS[name].data, peers, Path(folder), options.passes))
-            )
+            table[name] = race(name, options, Path(folder), rate)
+        met.append(judge(name, table[name]))
+    if "pfl" in options.peers:
+        draw(table, options.chart)
     sys.exit(0 if all(met) else 1)
 
 

@@ -19,6 +19,7 @@ class Workload:
         self.lr: float = spec["lr"]
         self.batch_size: int = spec["batch_size"]
         self.offsets: list[int] = spec["offsets"]
+        self.is_text: bool = spec["is_text"]
         self._builder, self._arguments = spec["builder"], spec["arguments"]
 
     @cached_property
@@ -39,7 +40,12 @@ class Workload:
         return torch.from_numpy(self._arrays[0][rows]), torch.from_numpy(self._arrays[1][rows])
 
     def loss(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(model(inputs), labels)
+        if not self.is_text:
+            return nn.functional.cross_entropy(model(inputs), labels)
+        # Padded only to the batch's longest sentence, as a careful user of transformers does.
+        width = int((labels >= 0).sum(dim=1).max())
+        logits = model(inputs[:, :width], use_cache=False).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, :width].flatten())
 
     def train(self, model: nn.Module, number: int) -> int:
         """One epoch of SGD. Returns the client's weight."""

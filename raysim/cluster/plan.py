@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from raysim.config.schema import Config, ResourcesConfig, WorkerRange
 from raysim.errors import ConfigError
 
-# The most examples and clients in a group. Low-rank steps are so quick that small groups would be all messaging.
-# On the plain path a group's clients train one after another, so a group of a whole cohort would use one GPU.
+# The most examples and clients in a group. Where clients step together, small groups would be all messaging.
+# Where they train one after another, large groups would leave workers idle.
 _GROUPS = {
-    "cpu": {"plain": (512, 32), "low_rank": (1536, 128)},
-    "cuda": {"plain": (2048, 64), "low_rank": (65_536, 1024)},
+    "cpu": {"plain": (512, 32), "kernels": (256, 32), "low_rank": (1536, 128), "stacked": (1536, 128)},
+    "cuda": {"plain": (2048, 64), "low_rank": (65_536, 1024), "stacked": (65_536, 1024)},
 }
-_SENTENCE_COST = 8
+_SENTENCE_COST = 4
 
 Node = Mapping[str, float]
 
@@ -68,17 +68,15 @@ class Capacity:
         return room
 
 
-def resolve(config: Config, has_gpus: bool) -> Config:
-    """Fix all that changes the bits, once the path is known. The number of workers plays no part."""
-    config = _with_worker_shape(config, has_gpus)
-    given = config.resources
-    examples, clients = _GROUPS[given.device]["low_rank" if given.path == "low_rank" else "plain"]
+def with_groups(config: Config) -> Config:
+    """Once the device and the path are known."""
+    examples, clients = _GROUPS[config.resources.device][config.resources.path]
     if config.data.tokenizer:
         examples //= _SENTENCE_COST
     return _with_defaults(config, group_examples=examples, group_clients=clients)
 
 
-def _with_worker_shape(config: Config, has_gpus: bool) -> Config:
+def with_worker_shape(config: Config, has_gpus: bool) -> Config:
     given = config.resources
     gpus = float(has_gpus) if given.gpus_per_worker == "auto" else given.gpus_per_worker
     if gpus and not has_gpus:
@@ -110,6 +108,6 @@ def worker_range(resources: ResourcesConfig, capacity: Capacity, useful: int) ->
 
 def fitted_to(config: Config, capacity: Capacity) -> Config:
     """Fix a worker's cores and GPU for a cluster, and refuse what it cannot hold."""
-    config = _with_worker_shape(config, capacity.has_gpus)
+    config = with_worker_shape(config, capacity.has_gpus)
     worker_range(config.resources, capacity, useful=1)
     return config

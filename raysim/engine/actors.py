@@ -22,7 +22,7 @@ from raysim.engine.worker import Worker
 from raysim.errors import ConfigError
 from raysim.runs.journal import Journal
 from raysim.runs.ownership import Generation
-from raysim.training.environment import isolated
+from raysim.training.environment import isolated, keep_freed_memory
 from raysim.training.trees import to_device
 
 
@@ -55,6 +55,7 @@ class Briefing:
 
 class WorkerActor:
     def __init__(self) -> None:
+        keep_freed_memory()
         self.forget()
 
     def forget(self) -> None:
@@ -111,6 +112,7 @@ class CoordinatorActor:
     """It holds several runs at once only for a trial that is the mean of several seeds."""
 
     def __init__(self) -> None:
+        keep_freed_memory()
         self._runs: dict[str, tuple[Experiment, Coordinator]] = {}
 
     def forget(self, key: str) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from raysim.cluster.plan import resolve
+from raysim.cluster.plan import with_worker_shape
 from raysim.config.schema import Config
 from raysim.data.blocks import BlockReader, LocalBlocks, cache_budget
 from raysim.data.federated import FederatedData
@@ -29,7 +29,7 @@ class Stepper(Protocol):
 
 class Backend(Protocol):
     def resolve(self, config: Config) -> Config:
-        """Fill in the resources, and refuse those that cannot be had."""
+        """Fix a worker's cores and GPU, and refuse those that cannot be had."""
         ...
 
     def host(self, experiment: Experiment, data: FederatedData) -> AbstractContextManager[Stepper]: ...
@@ -66,7 +66,7 @@ class InProcess:
 
 class LocalBackend:
     def resolve(self, config: Config) -> Config:
-        return resolve(config, torch.cuda.is_available())
+        return with_worker_shape(config, torch.cuda.is_available())
 
     @contextmanager
     def host(self, experiment: Experiment, data: FederatedData) -> Iterator[Stepper]:

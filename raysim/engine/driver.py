@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from raysim.config.schema import Config
 from raysim.data.federated import FederatedData
-from raysim.engine import results, resuming
+from raysim.engine import paths, results, resuming
 from raysim.engine.backend import Backend
 from raysim.engine.coordinator import Step
 from raysim.engine.disk import check_disk
@@ -47,7 +47,7 @@ class Driver:
     def steps(self, backend: Backend) -> Generator[Step, None, None]:
         """Run to the end, yielding each round once. Closing this early leaves a run that can be resumed."""
         directory = self.directory
-        self.experiment = self.experiment.with_config(backend.resolve(self.config))
+        self.experiment = paths.resolved(self.experiment, backend.resolve(self.config))
         if self.is_new:
             results.create_run(directory, self.experiment, self.data, self.overwrite)
         with directory.driven():

@@ -25,8 +25,8 @@ from raysim.models.zoo import Builder, builder
 from raysim.privacy.accounting import with_noise_multiplier
 from raysim.privacy.private_fedopt import PrivateFedOpt
 from raysim.runs import codec
-from raysim.training import low_rank
 from raysim.training.environment import isolated
+from raysim.training.kernels import Layout
 from raysim.training.resident import FlatModel
 from raysim.training.weights import Weights
 
@@ -58,6 +58,8 @@ class Blueprint:
     """Of a language model."""
     transfer: Transfer | None
     """What was loaded, unless the start is random."""
+    kernels: Layout | None = None
+    """On the path of that name."""
 
     def module(self, setup: Setup) -> nn.Module:
         """A new module with the frozen values in place, ready to load weights."""
@@ -74,6 +76,7 @@ class Experiment:
     """None where the clients train the run's model."""
     client_bytes: int
     """The disk that one client's state takes."""
+    largest_client: int
     sources: tuple[usercode.Source, ...]
 
     @property
@@ -123,14 +126,9 @@ def assemble(data: FederatedData) -> Experiment:
         state = algorithm.init_client((client_model or model).weights)
         size = 0 if state is None else len(codec.encode(state, state, f"{method.name}'s client state"))
     sources = usercode.sources_of(*config.code().values())
-    experiment = Experiment(algorithm, model, client_model, size + algorithm.stored_bytes(), sources)
-    is_low_rank = (
-        config.resources.path != "plain"
-        and algorithm.weighing() is not None
-        and client_model is None
-        and low_rank.suits(config, setup.task, module, len(setup.data.input_shape), int(data.clients.sizes.max()))
+    experiment = Experiment(
+        algorithm, model, client_model, size + algorithm.stored_bytes(), int(data.clients.sizes.max()), sources
     )
-    config = config.filled("resources", path="low_rank" if is_low_rank else "plain")
     if config.resources.fan_in == "auto":
         is_large = len((client_model or model).weights.parameters) >= LARGE_MODEL
         config = config.filled("resources", fan_in=FAN_IN if is_large else 0)

@@ -20,6 +20,7 @@ from raysim.runs import codec
 from raysim.training.client import Client, Trained
 from raysim.training.environment import seed_globals
 from raysim.training.low_rank import GroupTraining
+from raysim.training.stacked import train_stacked
 from raysim.training.trees import leaves, map_tensors, nbytes, to_device
 from raysim.training.weights import Weights
 
@@ -69,7 +70,7 @@ class TrainGroup:
         return f"training client{'s' * (len(self.members) > 1)} {', '.join(str(m.id) for m in self.members)}"
 
     def memory_setting(self, config: Config) -> str:
-        return "client.batch_size" if config.resources.path == "plain" else "resources.group_clients"
+        return "client.batch_size" if config.resources.path in ("plain", "kernels") else "resources.group_clients"
 
     def run(self, worker: Worker, shared: Broadcast, parcels: Sequence[Any]) -> Outcome[GroupResult]:
         weights = shared.weights or worker.client_start
@@ -77,7 +78,7 @@ class TrainGroup:
         totals, data = Totals.zero(weights, shared.diagnose), worker.blocks.each([m.span for m in self.members])
         states: dict[int, np.ndarray] = {}
         uploads: dict[int, Any] = {}
-        if worker.config.resources.path == "low_rank":
+        if worker.config.resources.path in ("low_rank", "stacked"):
             with blaming(f"in round {shared.round}, {self}"):
                 self._train_together(worker, shared, weights, data, totals)
         else:
@@ -122,13 +123,21 @@ class TrainGroup:
             Client(equipment, data, member.id, shared.round, weights)
             for member, data in zip(self.members, examples, strict=True)
         ]
+        if worker.config.resources.path == "stacked":
+            each = train_stacked(equipment, clients, worker.algorithm.setup.data.input_shape)
+            for client, trained in zip(clients, each, strict=True):
+                scale, sums = weigh(client, trained.steps)
+                totals.include(client, update := ClientUpdate(trained, scale=scale, sums=sums))
+                _count_traffic(totals, update, shared, None)
+            return
         group, factors = GroupTraining(equipment, clients), []
+        down, up = nbytes((weights, shared.message)), weights.nbytes
         for place, client in enumerate(clients):
             scale, sums = weigh(client, group.steps[place])
             factors.append(client.mean_weight * scale)
             totals.count(client, client.mean_weight, group.losses[place], sums)
-            totals.bytes_down += nbytes((weights, shared.message))
-            totals.bytes_up += nbytes((weights, sums))
+            totals.bytes_down += down
+            totals.bytes_up += up + nbytes(sums)
             if totals.spread:
                 totals.spread.include(group.weighted_delta([1], slice(place, place + 1)))
         totals.delta = group.weighted_delta(factors)

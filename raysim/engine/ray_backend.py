@@ -41,8 +41,7 @@ class RayBackend:
         self._workforce = Workforce()
 
     def resolve(self, config: Config) -> Config:
-        config = plan.fitted_to(config, capacity())
-        return plan.resolve(config, has_gpus=bool(config.resources.gpus_per_worker))
+        return plan.fitted_to(config, capacity())
 
     @contextmanager
     def host(self, experiment: Experiment, data: FederatedData) -> Iterator[Stepper]:

@@ -24,5 +24,5 @@ class Worker:
 
     def _equip(self, blueprint: Blueprint) -> Equipment:
         setup = self.algorithm.setup
-        model = Resident(blueprint.module(setup), self.device)
+        model = Resident(blueprint.module(setup), self.device, blueprint.kernels)
         return Equipment(self.config, setup.task, model, Preprocessor(setup.data, self.device, model.flat.dtype))

@@ -75,7 +75,8 @@ class AttackPlan:
 
     def carry_out(self, backend: Backend, on_progress: Callable[[int], None] = lambda count: None) -> Findings:
         """`on_progress` gets each further number of iterations done."""
-        experiment = self.experiment.with_config(backend.resolve(self.experiment.config))
+        config = backend.resolve(self.experiment.config).filled("resources", path="plain", precision="float32")
+        experiment = self.experiment.with_config(config)
         at_once, findings = max(1, _UPDATE_BYTES_AT_ONCE // self.weights.nbytes), Findings([], [])
         with backend.pool(experiment, self.data, len(self.victims) * self.settings.restarts) as pool:
             for start in range(0, len(self.victims), at_once):

@@ -55,6 +55,13 @@ class Preprocessor:
             raw = raw.expand(-1, *self._shape)
         return raw.to(self._mean, copy=True).sub_(self._mean).div_(self._std)
 
+    def send(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._mean.device)
+
+    def targets(self, labels: np.ndarray) -> Tensor:
+        targets = self.send(labels)
+        return targets.to(self._mean.dtype) if targets.is_floating_point() else targets
+
     def batches(
         self, examples: Examples, order: np.ndarray, size: int, moves: np.ndarray | None = None
     ) -> Iterator[Batch]:
@@ -66,13 +73,10 @@ class Preprocessor:
         for start in range(0, len(order), step):
             indices = order[start : start + step]
             block = examples.take(indices)
-            raw = torch.from_numpy(block.inputs).to(device)
+            raw = self.send(block.inputs)
             if moves is not None:
-                raw = crop_and_flip(raw, torch.from_numpy(moves[start : start + step]).to(device))
-            targets = torch.from_numpy(block.labels).to(device)
-            if targets.is_floating_point():
-                targets = targets.to(self._mean.dtype)
-            inputs, places = self.normalize(raw), torch.from_numpy(indices).to(device)
+                raw = crop_and_flip(raw, self.send(moves[start : start + step]))
+            inputs, targets, places = self.normalize(raw), self.targets(block.labels), self.send(indices)
             for first in range(0, len(indices), size):
                 rows = slice(first, first + size)
                 # `.data` lets a model change one batch in place without autograd minding the others.
@@ -80,11 +84,16 @@ class Preprocessor:
 
     def shuffled_epochs(self, examples: Examples, size: int, seed: int, augment: bool) -> Iterator[Batch]:
         """Epoch after epoch without end, each in a new order."""
-        orders = generator(seed, "order")
-        augmentation = generator(seed, "augment") if augment else None
-        while True:
-            moves = draw_moves(len(examples), augmentation) if augmentation else None
-            yield from self.batches(examples, orders.permutation(len(examples)), size, moves)
+        for order, moves in epochs(len(examples), seed, augment):
+            yield from self.batches(examples, order, size, moves)
+
+
+def epochs(count: int, seed: int, augment: bool) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+    """Without end: an order of the examples, and the crop and flip at each place in it."""
+    orders = generator(seed, "order")
+    augmentation = generator(seed, "augment") if augment else None
+    while True:
+        yield orders.permutation(count), draw_moves(count, augmentation) if augmentation else None
 
 
 def _text_batch(examples: Examples, indices: np.ndarray, device: torch.device) -> Batch:

@@ -15,7 +15,7 @@ from raysim.models.next_token import NextToken
 from raysim.models.tasks import Task
 from raysim.randomness import derive_seed, generator
 from raysim.training import schedule
-from raysim.training.batches import Batch, Preprocessor, draw_moves
+from raysim.training.batches import Batch, Preprocessor, draw_moves, epochs
 from raysim.training.resident import Resident
 from raysim.training.steps import Loss, Moments, Solver, descend, mean_gradient
 from raysim.training.weights import Weights
@@ -33,6 +33,17 @@ class Trained:
     """The mean over the examples seen."""
     moments: Moments
     """The optimizer's memory. Keep it in the client's state to carry it to a later round."""
+
+
+@dataclass(frozen=True)
+class PlannedSteps:
+    seed: int
+    data: Examples
+    lengths: list[int]
+    """Of each batch."""
+    order: np.ndarray
+    """The batches' examples, one batch after another."""
+    moves: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +88,7 @@ class Client:
         """What the server last addressed to this client, or None."""
         self.lr = schedule.client_rate(equipment.config.client, round_number)
         self._equipment, self._data = equipment, data
-        self._batch_size = schedule.batch_size(equipment.config.client, len(data))
+        self.batch_size = schedule.batch_size(equipment.config.client, len(data))
         self._passes = 0
 
     def train(
@@ -96,8 +107,26 @@ class Client:
         parameters. ``loss(module, batch)`` replaces the task's mean loss. Each call draws its own batches.
         """
         config, model = self._equipment.config, self._equipment.model
-        settings = config.client
-        solver = Solver(
+        seed = self._next_seed()
+        model.load(start or self.weights)
+        batches = self._shuffled(seed, schedule.local_steps(config, self.round, self.id, self.examples))
+        solver = self.solver(mu, anchor, shift)
+        progress = descend(model, batches, self._in_precision(loss), solver, seed, moments, defer=loss is None)
+        weights = model.read()
+        delta = self.weights.parameters - weights.parameters
+        return Trained(weights, delta, progress.steps, progress.mean_loss, progress.moments)
+
+    def gradient(self, at: Weights | None = None, *, loss: Loss | None = None) -> Trained:
+        """No step: `delta` is the mean gradient over all the client's data, in train mode."""
+        model, seed = self._equipment.model, self._next_seed()
+        model.load(at or self.weights)
+        batches = self._shuffled(seed, -(-self.examples // self.batch_size))
+        gradient, mean_loss = mean_gradient(model, batches, self._in_precision(loss), seed)
+        return Trained(model.read(), gradient, 0, mean_loss, Moments())
+
+    def solver(self, mu: float | None = None, anchor: Tensor | None = None, shift: Tensor | None = None) -> Solver:
+        settings = self._equipment.config.client
+        return Solver(
             self.lr,
             settings.momentum,
             settings.weight_decay,
@@ -107,26 +136,22 @@ class Client:
             shift,
             (settings.beta1, settings.beta2, settings.eps) if settings.optimizer == "adam" else None,
         )
-        seed = self._next_seed()
-        model.load(start or self.weights)
-        batches = self._shuffled(seed, schedule.local_steps(config, self.round, self.id, self.examples))
-        progress = descend(model, batches, loss or self._task_loss, solver, seed, moments)
-        weights = model.read()
-        delta = self.weights.parameters - weights.parameters
-        return Trained(weights, delta, progress.steps, progress.mean_loss, progress.moments)
-
-    def gradient(self, at: Weights | None = None, *, loss: Loss | None = None) -> Trained:
-        """No step: `delta` is the mean gradient over all the client's data, in train mode."""
-        model, seed = self._equipment.model, self._next_seed()
-        model.load(at or self.weights)
-        batches = self._shuffled(seed, -(-self.examples // self._batch_size))
-        gradient, mean_loss = mean_gradient(model, batches, loss or self._task_loss, seed)
-        return Trained(model.read(), gradient, 0, mean_loss, Moments())
 
     def training_batches(self) -> list[Batch]:
         """The batches that a call of `train` would have stepped through, in their place."""
         steps = schedule.local_steps(self._equipment.config, self.round, self.id, self.examples)
         return list(self._shuffled(self._next_seed(), steps))
+
+    def planned_steps(self) -> PlannedSteps:
+        """The same batches, by their examples' places."""
+        config, seed = self._equipment.config, self._next_seed()
+        steps = schedule.local_steps(config, self.round, self.id, self.examples)
+        epoch = [min(self.batch_size, self.examples - start) for start in range(0, self.examples, self.batch_size)]
+        drawn = list(islice(epochs(self.examples, seed, config.data.augment), -(-steps // len(epoch))))
+        lengths = (epoch * len(drawn))[:steps]
+        order = np.concatenate([order for order, _ in drawn])[: sum(lengths)]
+        moves = [moves for _, moves in drawn if moves is not None]
+        return PlannedSteps(seed, self._data, lengths, order, np.concatenate(moves)[: len(order)] if moves else None)
 
     def batches(self, augment: bool = False) -> Iterator[Batch]:
         """The client's examples once, in their stored order."""
@@ -150,7 +175,13 @@ class Client:
 
     def _shuffled(self, seed: int, steps: int) -> Iterator[Batch]:
         augment = self._equipment.config.data.augment
-        return islice(self._equipment.preprocessor.shuffled_epochs(self._data, self._batch_size, seed, augment), steps)
+        return islice(self._equipment.preprocessor.shuffled_epochs(self._data, self.batch_size, seed, augment), steps)
+
+    def _in_precision(self, loss: Loss | None) -> Loss:
+        if self._equipment.config.resources.precision != "bf16":
+            return loss or self._task_loss
+        lowered: Loss = torch.autocast(self._equipment.model.device.type, torch.bfloat16)(loss or self._task_loss)
+        return lowered
 
     def _task_loss(self, module: nn.Module, batch: Batch) -> Tensor:
         return self._equipment.task.mean_loss(*self._equipment.predict(module, batch))

@@ -1,6 +1,8 @@
 """The process-wide settings that decide the bits, set for a while and then put back."""
 
+import ctypes
 import os
+import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +13,14 @@ import torch
 from raysim.config.schema import ResourcesConfig
 
 CPU = torch.device("cpu")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """For raysim's own processes. glibc unmaps each large block when freed, and the next step faults it in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def seed_globals(seed: int, device: torch.device) -> None:
@@ -33,7 +43,7 @@ def isolated(resources: ResourcesConfig, device: torch.device = CPU) -> Iterator
         with (
             torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
             torch.enable_grad(),
-            _kernels(resources.deterministic, device),
+            _kernels(resources.deterministic, resources.precision == "tf32", device),
         ):
             yield
     finally:
@@ -44,8 +54,9 @@ def isolated(resources: ResourcesConfig, device: torch.device = CPU) -> Iterator
 
 
 @contextmanager
-def _kernels(deterministic: bool, device: torch.device) -> Iterator[None]:
-    mode = torch.get_deterministic_debug_mode()
+def _kernels(deterministic: bool, tf32: bool, device: torch.device) -> Iterator[None]:
+    mode, precision = torch.get_deterministic_debug_mode(), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if tf32 and device.type == "cuda" else "highest")
     torch.set_deterministic_debug_mode("error" if deterministic else "default")
     try:
         if device.type != "cuda":
@@ -54,8 +65,9 @@ def _kernels(deterministic: bool, device: torch.device) -> Iterator[None]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # cuDNN would otherwise round convolutions to TF32.
         with torch.backends.cudnn.flags(
-            enabled=True, benchmark=not deterministic, deterministic=deterministic, allow_tf32=False
+            enabled=True, benchmark=not deterministic, deterministic=deterministic, allow_tf32=tf32
         ):
             yield
     finally:
         torch.set_deterministic_debug_mode(mode)
+        torch.set_float32_matmul_precision(precision)

@@ -1,6 +1,8 @@
 """What raysim changes in a resident model's layers: seeded dropout, and BatchNorm on a single value."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,23 +19,47 @@ class DropoutMasks:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._generator = torch.Generator(device)
-        self._step: tuple[int, int] = (0, 0)
+        self._seeds: Sequence[int] = [0]
+        self._step = 0
+        self._place: Tensor | None = None
         self._calls: Counter[int] = Counter()
         for position, layer in enumerate(m for m in model.modules() if type(m) is nn.Dropout):
             layer.forward = partial(self._forward, layer, position)  # type: ignore[method-assign]
 
-    def begin_step(self, seed: int, step: int) -> None:
-        self._step = (seed, step)
+    def begin_step(self, seeds: Sequence[int], step: int) -> None:
+        """One seed, or under `vmap` one for each client."""
+        self._seeds, self._step = seeds, step
         self._calls.clear()
+
+    @contextmanager
+    def at_place(self, place: Tensor) -> Iterator[None]:
+        """Under `vmap`: which of the seeds is this client's."""
+        self._place = place
+        try:
+            yield
+        finally:
+            self._place = None
 
     def _forward(self, layer: nn.Dropout, position: int, values: Tensor) -> Tensor:
         if not layer.training or layer.p == 0:
             return values
         self._calls[position] += 1  # a layer that is used twice in a step gets two masks
-        seed, step = self._step
-        self._generator.manual_seed(derive_seed(seed, "dropout", step, position, self._calls[position]))
-        kept = torch.rand(values.shape, generator=self._generator, device=values.device).ge_(layer.p)
-        return values * kept.to(values.dtype).mul_(1 / (1 - layer.p) if layer.p < 1 else 0)
+        draws = [self._draw(seed, position, values.shape) for seed in self._seeds]
+        kept = (draws[0] if self._place is None else torch.stack(draws)).ge_(layer.p)
+        factors = kept.to(values.dtype).mul_(1 / (1 - layer.p) if layer.p < 1 else 0)
+        return values * (factors if self._place is None else factors[self._place])
+
+    def _draw(self, seed: int, position: int, shape: torch.Size) -> Tensor:
+        self._generator.manual_seed(derive_seed(seed, "dropout", self._step, position, self._calls[position]))
+        return torch.rand(shape, generator=self._generator, device=self._generator.device)
+
+
+def is_altered(model: nn.Module) -> bool:
+    """Whether hooks or a replaced `forward` make a layer do more than its type says."""
+    return any(parameter._backward_hooks for parameter in model.parameters()) or any(
+        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or "forward" in vars(part)
+        for part in model.modules()
+    )
 
 
 def guard_batch_norm(model: nn.Module) -> None:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from raysim.config.schema import Config
-from raysim.models.tasks import Classification, Regression, Task
 from raysim.training import schedule
-from raysim.training.batches import Batch
 from raysim.training.client import Client, Equipment
+from raysim.training.layers import is_altered
+from raysim.training.together import GroupSteps
 
 # The correction grows with the square of the examples that a client sees in a round.
 MAX_EXAMPLES = 256
@@ -23,39 +23,29 @@ MAX_EXAMPLES = 256
 _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
 
 
-def suits(config: Config, task: Task, module: nn.Module, input_rank: int, largest_client: int) -> bool:
-    """Decided from the config, the model and the clients' sizes, and never from a timing."""
+def suits_steps(config: Config, largest_client: int) -> bool:
     client = config.client
-    return (
-        client.optimizer in ("sgd", "proximal", "nova")
-        and not (client.momentum or client.weight_decay or client.clip or client.mu)
-        and schedule.most_examples_seen(config, largest_client) <= MAX_EXAMPLES
-        and type(task) in (Classification, Regression)  # a user's loss might mix the examples of a batch
-        and _is_dense_stack(module, input_rank)
-    )
+    is_bare = client.optimizer != "adam" and not (client.momentum or client.weight_decay or client.clip or client.mu)
+    return is_bare and schedule.most_examples_seen(config, largest_client) <= MAX_EXAMPLES
 
 
 def _layers(module: nn.Module) -> list[nn.Module]:
     return [layer for child in module for layer in _layers(child)] if type(module) is nn.Sequential else [module]
 
 
-def _is_dense_stack(module: nn.Module, input_rank: int) -> bool:
+def is_dense_stack(module: nn.Module, input_rank: int) -> bool:
     layers = _layers(module)
     if type(first := layers[0]) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1):
         layers = layers[1:]
     elif input_rank != 1:
         return False
     own = [parameter for layer in layers for parameter in layer.parameters()]
-    is_altered = any(
-        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or "forward" in vars(part)
-        for part in module.modules()
-    )
     return (
         all(type(layer) is nn.Linear or type(layer) in _ELEMENTWISE for layer in layers)
         and not any(getattr(layer, "inplace", False) for layer in layers)
         and list(map(id, own)) == list(map(id, module.parameters()))  # none is tied
-        and all(parameter.requires_grad and not parameter._backward_hooks for parameter in own)
-        and not is_altered
+        and all(parameter.requires_grad for parameter in own)
+        and not is_altered(module)
         and not list(module.buffers())
         and all(parameter.dtype in (torch.float32, torch.float64) for parameter in own)
     )
@@ -76,9 +66,10 @@ class GroupTraining:
     def __init__(self, equipment: Equipment, clients: Sequence[Client]) -> None:
         equipment.model.load(clients[0].weights)
         self._lr = clients[0].lr
-        plans = [client.training_batches() for client in clients]
-        self.steps = [len(batches) for batches in plans]
-        inputs, targets, shares, size = _stacked(plans)
+        plan = GroupSteps.of(clients, equipment.preprocessor)
+        self.steps, size = plan.steps, int(plan.lengths.max())
+        inputs, targets = (values.flatten(1, 2) for values in plan.take(slice(None)))
+        inputs, shares = inputs.flatten(2), plan.shares(inputs).flatten(1)
         layers = [layer for layer in _layers(equipment.model.module) if type(layer) is not nn.Flatten]
         self._histories = {
             place: _History(
@@ -131,19 +122,3 @@ class GroupTraining:
             values = outputs.requires_grad_()
             linear_outputs.append(values)
         return values, linear_outputs
-
-
-def _stacked(plans: list[list[Batch]]) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Inputs, targets and each example's share of its batch's loss. Padding has no share, so it moves nothing."""
-    first = plans[0][0]
-    size = max(len(batches[0]) for batches in plans)
-    shape = (len(plans), max(map(len, plans)) * size)
-    inputs = first.inputs.new_zeros(*shape, *first.inputs.shape[1:])
-    targets = first.targets.new_zeros(*shape, *first.targets.shape[1:])
-    shares = torch.zeros(shape, dtype=inputs.dtype).numpy()
-    for client, batches in enumerate(plans):
-        for step, batch in enumerate(batches):
-            rows = slice(step * size, step * size + len(batch))
-            inputs[client, rows], targets[client, rows] = batch.inputs, batch.targets
-            shares[client, rows] = 1 / len(batch)
-    return inputs.flatten(2), targets, torch.from_numpy(shares).to(inputs.device), size

@@ -1,11 +1,15 @@
 """One model that stays on its device and is reset in place for each client."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 
 from raysim.errors import ConfigError
 from raysim.models.freezing import FROZEN_MARK
 from raysim.training.environment import CPU
+from raysim.training.kernels import Deferred, Kernels, Layout
 from raysim.training.layers import DropoutMasks, guard_batch_norm
 from raysim.training.weights import Weights
 
@@ -71,27 +75,68 @@ class FlatModel:
         return torch.cat([start, *(getattr(*slot).reshape(-1) for slot in slots)])
 
 
+@dataclass(frozen=True)
+class Gradients:
+    dense: list[Tensor | None]
+    """By parameter. None where the loss does not reach it, or all of its gradient is deferred."""
+    deferred: list[Deferred]
+
+
 class Resident(FlatModel):
     """A worker's model."""
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, layout: Layout | None = None) -> None:
         super().__init__(module, device)
         self.dropout = DropoutMasks(module, device)
         guard_batch_norm(module)
-        self._gradient: tuple[Tensor, list[Tensor]] | None = None
+        self._kernels = layout and Kernels(module, layout)
+        self._gradient: tuple[Tensor, dict[int, Tensor]] | None = None
 
-    def gradients(self, loss: Tensor) -> list[Tensor]:
-        """The gradient for each parameter; zeros for one that the loss does not reach."""
+    def gradients(self, loss: Callable[[], Tensor], defer: bool = False) -> Gradients:
+        """`defer` is for a loss that does not itself differentiate the model."""
         for parameter in self.parameters:
             parameter.grad = None
-        loss.backward()
-        return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self.parameters]
+        deferred: list[Deferred] = []
+        if self._kernels and defer:
+            self._kernels.deferred = deferred
+        try:
+            value = loss()
+        finally:
+            if self._kernels:
+                self._kernels.deferred = None
+        value.backward()
+        return Gradients([None if p.grad is None else p.grad.to_dense() for p in self.parameters], deferred)
 
-    def flatten(self, gradients: list[Tensor]) -> Tensor:
+    @torch.no_grad()
+    def descend(self, gradients: Gradients, rate: float) -> None:
+        """A step of bare SGD."""
+        reached = [
+            (p, gradient) for p, gradient in zip(self.parameters, gradients.dense, strict=True) if gradient is not None
+        ]
+        if reached:
+            torch._foreach_add_([p for p, _ in reached], [gradient for _, gradient in reached], alpha=-rate)
+        for share in gradients.deferred:
+            share.add_to(share.weight, -rate)
+
+    @torch.no_grad()
+    def flatten(self, gradients: Gradients) -> Tensor:
         """The gradients as one vector, which the next call overwrites."""
         if self._gradient is None:
             vector = torch.empty_like(self.flat)
-            self._gradient = (vector, self.split(vector))
+            self._gradient = (vector, dict(zip(map(id, self.parameters), self.split(vector), strict=True)))
         vector, views = self._gradient
-        torch._foreach_copy_(views, gradients)
+        for view, gradient in zip(views.values(), gradients.dense, strict=True):
+            view.zero_() if gradient is None else view.copy_(gradient)
+        for share in gradients.deferred:
+            share.add_to(views[id(share.weight)], 1)
         return vector
+
+    def join_stacked(self, buffers: dict[str, Tensor], count: int) -> tuple[Tensor, Tensor]:
+        """From buffers by name, each with a first dimension of clients: every client's statistics and counters."""
+        names = {id(buffer): name for name, buffer in self.module.named_buffers()}
+
+        def joined(slots: list[tuple[nn.Module, str]], dtype: torch.dtype) -> Tensor:
+            pieces = [buffers[names[id(getattr(*slot))]].reshape(count, -1) for slot in slots]
+            return torch.cat([self.flat.new_empty(count, 0, dtype=dtype), *pieces], dim=1)
+
+        return joined(self._statistics, self.flat.dtype), joined(self._counters, torch.int64)

@@ -1,13 +1,14 @@
-"""The plain path: local steps on one resident model, with ordinary autograd."""
+"""Local steps of one client on one resident model."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from raysim.training.batches import Batch
-from raysim.training.resident import Resident
+from raysim.training.resident import Gradients, Resident
 
 Loss = Callable[[nn.Module, Batch], Tensor]
 
@@ -57,16 +58,20 @@ def descend(
     solver: Solver,
     seed: int,
     moments: Moments | None = None,
+    defer: bool = False,
 ) -> Progress:
-    """One step for each batch, from the model's present weights. `moments` is left unchanged."""
+    """One step for each batch, from the model's present weights. `moments` is left unchanged.
+
+    `defer` says that `loss` does not itself differentiate the model, which lets the `kernels` path save work.
+    """
     moments = (moments or Moments()).copy()
     losses = _Losses()
-    for _, gradients in _gradients(model, batches, loss, seed, losses):
+    for _, gradients in _gradients(model, batches, loss, seed, losses, defer):
         with torch.no_grad():
             if solver.is_bare_sgd:
-                torch._foreach_add_([*model.parameters], gradients, alpha=-solver.lr)
+                model.descend(gradients, solver.lr)
             else:
-                direction = _direction(model.flatten(gradients), model.flat, solver)
+                direction = direction_of(model.flatten(gradients), model.flat, solver)
                 moments = move(model.flat, direction, solver, moments)
     return Progress(len(losses.sizes), losses.mean(), moments)
 
@@ -93,21 +98,25 @@ class _Losses:
 
 
 def _gradients(
-    model: Resident, batches: Iterable[Batch], loss: Loss, seed: int, losses: _Losses
-) -> Iterator[tuple[int, list[Tensor]]]:
-    model.module.train()
-    for step, batch in enumerate(batches):
-        model.dropout.begin_step(seed, step)
+    model: Resident, batches: Iterable[Batch], loss: Loss, seed: int, losses: _Losses, defer: bool = False
+) -> Iterator[tuple[int, Gradients]]:
+    def noted(batch: Batch) -> Tensor:
         value = loss(model.module, batch)
         losses.values.append(value.detach())
         losses.sizes.append(batch.weight)
-        yield batch.weight, model.gradients(value)
+        return value
+
+    model.module.train()
+    for step, batch in enumerate(batches):
+        model.dropout.begin_step([seed], step)
+        yield batch.weight, model.gradients(partial(noted, batch), defer)
 
 
-def _direction(gradient: Tensor, weights: Tensor, solver: Solver) -> Tensor:
+def direction_of(gradient: Tensor, weights: Tensor, solver: Solver) -> Tensor:
+    """In place, for one client's vector or a row for each of several."""
     if solver.clip:
-        norm = torch.linalg.vector_norm(gradient, dtype=torch.float64)
-        gradient.mul_((solver.clip / norm).clamp_(max=1))
+        norm = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True, dtype=torch.float64)
+        gradient.mul_((solver.clip / norm).clamp_(max=1).to(gradient.dtype))
     if solver.weight_decay:
         gradient.add_(weights, alpha=solver.weight_decay)
     if solver.mu:

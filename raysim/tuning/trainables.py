@@ -23,6 +23,7 @@ from raysim.config.schema import Config
 from raysim.engine.backend import Backend, LocalBackend
 from raysim.engine.ray_backend import RayBackend, SharedDataBackend
 from raysim.engine.wire import Packed, pack, unpack
+from raysim.training.environment import keep_freed_memory
 from raysim.tuning.execution import Follower, carry_out
 from raysim.tuning.work import Assignment, News
 
@@ -86,6 +87,7 @@ class TrialCoordinator(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         logging.getLogger("raysim").setLevel(logging.ERROR)  # the driver has given the notices once
+        keep_freed_memory()
         order: Order = config["order"]
         os.chdir(order.folder)
         os.environ.update(ray.get(order.credentials))

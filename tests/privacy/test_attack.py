@@ -96,7 +96,7 @@ def test_scores_are_in_pixel_space_and_pair_images_only_within_a_label():
 
 def test_a_cifar_image_and_its_label_are_recovered_until_the_client_adds_noise(train):
     config = UNTRAINED | {"data": {"source": real_data("cifar10"), "limit": 500}}
-    settings = {"images": 1, "iterations": 400}
+    settings = {"indices": [1], "iterations": 400}
     plain = raysim.attack(train(config), settings, **QUIET)
     assert plain.psnr > plain.baseline_psnr + 3
     assert plain.images["attacker_label"].equals(plain.images["label"])

@@ -1,0 +1,67 @@
+"""Handing a raysim run's model, data, cohorts and first weights to other simulators."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import ROOT, Measured, measured
+
+import raysim
+from raysim.data.blocks import BlockReader, LocalBlocks
+from raysim.data.federated import FederatedData
+from raysim.engine.experiment import Experiment
+from raysim.engine.worker import Worker
+from raysim.training.evaluation import TOKENS, evaluate
+
+PEERS = Path(__file__).parent / "peers"
+NAMES = ("pfl", "flower", "plain")
+
+
+def export(run: raysim.Run, experiment: Experiment, data: FederatedData, folder: Path) -> None:
+    decoded, rows, build = data.clients.data, data.clients.rows, experiment.model.build
+    raw = decoded.take(rows)
+    if run.data.is_text:
+        inputs, labels = (
+            raw[:, :-1].clip(0).astype(np.int64),
+            np.where(raw[:, 1:] < 0, -100, raw[:, 1:]).astype(np.int64),
+        )
+    else:
+        inputs, labels = run.preprocess(raw).numpy(), decoded.labels[rows]
+    np.save(folder / "inputs.npy", inputs)
+    np.save(folder / "labels.npy", labels)
+    torch.save(run.model(0).state_dict(), folder / "initial.pt")
+    spec = {
+        "builder": [build.func.__module__, build.func.__name__],
+        "arguments": build.keywords | ({"configuration": build.args[0]} if build.args else {}),
+        "is_text": run.data.is_text,
+        "cohorts": run.metrics.cohort[1:].tolist(),
+        "offsets": data.clients.offsets.tolist(),
+        "lr": run.config.client.lr,
+        "batch_size": run.config.client.batch_size,
+    }
+    (folder / "workload.json").write_text(json.dumps(spec))
+
+
+def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measured]:
+    """Each round's seconds, and the whole command. pfl gets a process for each core, or one for a GPU."""
+    processes = 1 if torch.cuda.is_available() else os.cpu_count()
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
+    arguments = {
+        "pfl": [*torchrun, PEERS / "with_pfl.py"],
+        "flower": [PEERS / "with_flower.py"],
+        "plain": [PEERS / "plain_loop.py"],
+    }
+    process = measured([python, *arguments[name], folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=2)
+    return json.loads((folder / "seconds.json").read_text()), process
+
+
+def final_loss(experiment: Experiment, data: FederatedData, folder: Path) -> float:
+    """Of the model that a peer left, on raysim's test examples."""
+    test = data.evaluation["test"]
+    worker = Worker(experiment, BlockReader(LocalBlocks([test]), 0))
+    worker.run_model.model.module.load_state_dict(torch.load(folder / "final.pt", weights_only=True))
+    (folder / "final.pt").unlink()
+    values = evaluate(worker.run_model, worker.blocks.examples(test.index.span(0, test.index.examples)))
+    return float(values["loss"].sum() / (values[TOKENS].sum() if TOKENS in values else test.index.examples))

@@ -1,0 +1,63 @@
+"""A group's local steps laid out in advance, so that its data reaches the device in one piece."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raysim.training.batches import Preprocessor, crop_and_flip
+from raysim.training.client import Client
+
+
+@dataclass(frozen=True)
+class GroupSteps:
+    seeds: list[int]
+    lengths: np.ndarray
+    """[clients, steps]: the examples in each batch, or 0 once a client has finished."""
+    _rows: Tensor
+    """[clients, steps, batch]. Padding repeats the group's first example."""
+    _raw: Tensor
+    _targets: Tensor
+    _moves: Tensor | None
+    _preprocessor: Preprocessor
+
+    @classmethod
+    def of(cls, clients: Sequence[Client], preprocessor: Preprocessor) -> "GroupSteps":
+        """The very batches that each client's `train` would have drawn."""
+        plans = [client.planned_steps() for client in clients]
+        lengths = np.zeros((len(plans), max(len(plan.lengths) for plan in plans)), np.int64)
+        for own, plan in zip(lengths, plans, strict=True):
+            own[: len(plan.lengths)] = plan.lengths
+        is_real = np.arange(lengths.max()) < lengths[:, :, None]
+        starts = np.cumsum([0, *(client.examples for client in clients)])
+        rows = np.zeros(is_real.shape, np.int64)
+        rows[is_real] = np.concatenate([start + plan.order for start, plan in zip(starts, plans, strict=False)])
+        moves = None
+        if plans[0].moves is not None:
+            moves = np.zeros((*rows.shape, 3), np.int64)
+            moves[is_real] = np.concatenate([plan.moves for plan in plans])
+        views = [view for plan in plans for view in plan.data.views]
+        raw, labels = (np.concatenate([getattr(view, name) for view in views]) for name in ("inputs", "labels"))
+        send = preprocessor.send
+        on_device = None if moves is None else send(moves)
+        seeds = [plan.seed for plan in plans]
+        return cls(seeds, lengths, send(rows), send(raw), preprocessor.targets(labels), on_device, preprocessor)
+
+    @property
+    def steps(self) -> list[int]:
+        return list((self.lengths > 0).sum(axis=1).tolist())
+
+    def take(self, *where: int | slice) -> tuple[Tensor, Tensor]:
+        """Inputs and targets, indexed by client, step and place in the batch."""
+        rows = self._rows[where]
+        raw = self._raw.index_select(0, rows.flatten())
+        if self._moves is not None:
+            raw = crop_and_flip(raw, self._moves[where].flatten(0, -2))
+        return self._preprocessor.normalize(raw).unflatten(0, rows.shape), self._targets[rows]
+
+    def shares(self, like: Tensor) -> Tensor:
+        """[clients, steps, batch]: each example's share of its batch's loss. Padding has none."""
+        lengths = self.lengths[:, :, None]
+        return torch.from_numpy((np.arange(lengths.max()) < lengths) / np.maximum(lengths, 1)).to(like)

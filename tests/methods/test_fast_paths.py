@@ -1,0 +1,135 @@
+"""The kernels and stacked paths against the plain one, in float64."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given, strategies
+from torch import nn
+
+from raysim.models import imagenet
+from raysim.training import kernels, stacked
+from tests.support import MODELS, flat
+
+UNEQUAL = {
+    "rounds": 2,
+    "data": {"limit": 50, "augment": True},
+    "partition": {"kind": "dirichlet", "clients": 5, "size_sigma": 0.8},
+    "client": {"batch_size": 4, "lr": 0.02},
+    "server": {"cohort": 4},
+    "evaluation": {"limit": 20, "train_limit": 0},
+    "diagnostics": {"every": 1},
+}
+ALL_TERMS = {"client": {"optimizer": "nova", "momentum": 0.5, "weight_decay": 0.01, "clip": 0.5, "mu": 0.1}}
+
+
+class Mixed(nn.Module):
+    """A user's model: large, small and 1×1 maps, both norms, dropout, a layer used twice, and `view`."""
+
+    def __init__(self, input_shape, num_classes):
+        super().__init__()
+        self.wide = nn.Sequential(nn.Conv2d(1, 4, 3, padding=2), nn.GroupNorm(2, 4), nn.ReLU(True), nn.Dropout(0.2))
+        self.down = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, 2, 1, bias=False), nn.BatchNorm2d(6), nn.Tanh())
+        self.twice, self.point = nn.Conv2d(6, 6, 3, padding=1), nn.Conv2d(6, 30, 1)
+        self.tiny = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(6, 6, 3, padding=1), nn.BatchNorm2d(6, eps=0.1))
+        self.head = nn.Sequential(nn.Linear(270, 256), nn.ReLU(True), nn.Dropout(0.5), nn.Linear(256, num_classes))
+        self.double()
+
+    def forward(self, x):
+        x = self.down(self.wide(x))
+        x = self.point(self.twice(self.twice(x).relu_()) + self.tiny(x))
+        return self.head(x.view(len(x), -1))
+
+
+def resnet64(input_shape, num_classes):
+    return imagenet.resnet18(input_shape, num_classes, "group").double()
+
+
+def assert_equal_runs(fast, plain):
+    for name, value in fast.model().state_dict().items():
+        torch.testing.assert_close(value, plain.model().state_dict()[name], rtol=0, atol=1e-9)
+    ours, theirs = (run.metrics.drop(columns=["seconds", "evaluation_seconds", "cohort"]) for run in (fast, plain))
+    np.testing.assert_allclose(ours[theirs.columns], theirs, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("path", ["kernels", "stacked"])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {},
+        ALL_TERMS | {"heterogeneity.fraction": 0.5, "server.optimizer": "momentum"},
+        {"client.optimizer": "adam", "client.eps": 1e-3, "client.steps": 4, "model.trainable": "last_layer"},
+    ],
+    ids=["bare", "all terms", "adam, frozen"],
+)
+def test_it_equals_the_plain_path(train, path, overrides, monkeypatch):
+    monkeypatch.setattr(stacked, "_INPUT_VALUES_AT_ONCE", 3 * 4 * 64)
+    fast, plain = (train(UNEQUAL, overrides | {"model": Mixed, "resources.path": p}) for p in (path, "plain"))
+    assert [run.settings["resources"]["path"] for run in (fast, plain)] == [path, "plain"]
+    assert_equal_runs(fast, plain)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"model": Mixed, "algorithm": "feddyn"},
+        {
+            "model": resnet64,
+            "rounds": 1,
+            "server.cohort": 1,
+            "client.steps": 2,
+            "data.resize": 32,
+            "diagnostics.every": 0,
+        },
+    ],
+    ids=["feddyn", "resnet18"],
+)
+def test_kernels_are_the_default_on_cpus(train, overrides):
+    fast, plain = train(UNEQUAL, overrides), train(UNEQUAL, overrides | {"resources.path": "plain"})
+    assert fast.settings["resources"]["path"] == "kernels"
+    torch.testing.assert_close(flat(fast.model()), flat(plain.model()), rtol=0, atol=1e-9)
+
+
+SIDES = strategies.tuples(strategies.integers(1, 4), strategies.integers(1, 4))
+
+
+@given(SIDES, SIDES, SIDES, SIDES, strategies.integers(1, 2))
+def test_a_convolution_as_a_product_equals_the_stock_one(size, kernel, stride, padding, dilation):
+    layer = nn.Conv2d(2, 3, kernel, stride, [side - 1 for side in padding], dilation).double()
+    assume(all(n + 2 * p > dilation * (k - 1) for n, p, k in zip(size, layer.padding, kernel, strict=True)))
+    images = torch.randn(2, 2, *size, dtype=torch.float64, requires_grad=True)
+
+    def values():
+        output = layer(images)
+        return output, *torch.autograd.grad(output.sin().sum(), [images, layer.weight, layer.bias])
+
+    expected = values()
+    kernels.Kernels(layer, kernels.Layout())
+    torch.testing.assert_close(values(), expected, rtol=0, atol=1e-12)
+
+
+class Branching(Mixed):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def hooked(input_shape, num_classes):
+    model = Mixed(input_shape, num_classes)
+    model.point.weight.register_hook(lambda gradient: 2 * gradient)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("path", "model"),
+    [(path, model) for path in ("kernels", "stacked") for model in (f"{MODELS}:Noisy", hooked)]
+    + [("stacked", Branching)],
+)
+def test_what_a_path_does_not_know_takes_the_plain_one(train, path, model):
+    assert (
+        train(UNEQUAL, {"rounds": 0, "model": model, "resources.path": path}).settings["resources"]["path"] == "plain"
+    )
+
+
+def test_bf16_is_an_option_that_changes_the_bits_a_little(train):
+    full, half = (train("quickstart", {"rounds": 2, "resources.precision": p}) for p in ("float32", "bf16"))
+    assert half.settings["resources"]["path"] == "plain"
+    assert 1e-5 < (flat(half.model()) - flat(full.model())).abs().max() < 0.05
