@@ -2,9 +2,11 @@
 
 import os
 import time
+from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from raysim.data.blocks import BlockReader, LocalBlocks
 from raysim.data.federated import FederatedData
@@ -15,6 +17,19 @@ from raysim.training.environment import isolated
 from raysim.training.trees import to_device
 
 SIDE = 1024
+
+
+class Counter(TorchDispatchMode):
+    """PyTorch's own counter follows modules, which `autograd.grad` does not allow."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = function(*args, **kwargs or {})
+        name = torch.ops.aten.addmm if function.overloadpacket is torch.ops.aten.addmm_ else function.overloadpacket
+        if name in flop_registry:
+            self.total += flop_registry[name](*args, **kwargs or {}, out_val=result)
+        return result
 
 
 def matrix_rate(device: str) -> float:
@@ -35,7 +50,6 @@ def operations_per_unit(experiment: Experiment, data: FederatedData) -> float:
     worker = Worker(experiment, BlockReader(LocalBlocks([data.clients]), 0))
     job = TrainGroup([Member(client, data.clients.index.client_span(client), None)], 1)
     shared = to_device(Broadcast(1, experiment.model.weights, None, False, False), worker.device)
-    in_place = {torch.ops.aten.addmm_: lambda to, left, right, **_: 2 * left[0] * left[1] * right[1]}
-    with isolated(experiment.config.resources), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    with isolated(experiment.config.resources), Counter() as counter:
         weight = job.run(worker, shared, []).result.totals.weight
-    return counter.get_total_flops() / weight
+    return counter.total / weight

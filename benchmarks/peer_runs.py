@@ -53,7 +53,7 @@ def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measur
         "flower": [PEERS / "with_flower.py"],
         "plain": [PEERS / "plain_loop.py"],
     }
-    process = measured([python, *arguments[name], folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=2)
+    process = measured([python, *arguments[name], folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=4)
     return json.loads((folder / "seconds.json").read_text()), process
 
 

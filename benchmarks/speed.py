@@ -62,7 +62,7 @@ def race(name: str, options: argparse.Namespace, folder: Path, rate: float) -> d
     for _ in range(options.passes or WORKLOADS[name].passes):
         for simulator, extra in (variants | {"raysim": []}).items():
             command = raysim_command("run", preset, *overrides, *extra, "--out", folder / "run", "--overwrite")
-            process, run = measured(command, interval=2), raysim.load(folder / "run")
+            process, run = measured(command, interval=4), raysim.load(folder / "run")
             results[simulator].append(Result(run.metrics.seconds[1:].tolist(), run.final["test_loss"], process))
         experiment = paths.resolved(assemble(data), run.config)
         peer_runs.export(run, experiment, data, folder)

@@ -1,5 +1,6 @@
 """The `raysim` command. Exit status: 0 done, 2 bad config or data, 1 anything else."""
 
+import gc
 import signal
 import sys
 from typing import Annotated
@@ -145,6 +146,8 @@ app.add_typer(jobs.app, name="jobs")
 
 
 def main() -> None:
+    # Importing PyTorch makes a million objects, and collecting among them takes a fifth of that time.
+    gc.set_threshold(100_000)
     # A shell starts background commands with Ctrl-C ignored; `kill -INT` should still stop a run cleanly.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -17,6 +17,7 @@ from torch.nn import functional
 # Measured on ResNet-18 and SqueezeNet. Above this many output pixels, the stock kernel is the quicker.
 SMALL_MAP = 64
 LARGE_LINEAR = 1 << 16
+_CACHED = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,29 @@ class Kernels:
             return nn.Conv2d.forward(layer, images)
         plan = _plan(images.shape[2:], layer.kernel_size, layer.stride, layer.padding, layer.dilation)
         if plan is None:
-            output = nn.Conv2d.forward(layer, images.contiguous(memory_format=torch.channels_last))
+            output = self._slide(layer, images.contiguous(memory_format=torch.channels_last))
         else:
             output = self._multiply(layer, images, plan)
         return output.contiguous() if as_contiguous else output
+
+    def _slide(self, layer: Any, images: Tensor) -> Tensor:
+        """The stock kernel, except for the weight's gradient, at which it runs at half a matrix product's speed."""
+        if not (self._defers(layer.weight) and images.requires_grad and layer.dilation == (1, 1)):
+            return nn.Conv2d.forward(layer, images)
+        weight, bias, deferred, kept = layer.weight, layer.bias, self.deferred, images.detach()
+        output = functional.conv2d(
+            images, weight.detach(), None if bias is None else bias.detach(), layer.stride, layer.padding
+        )
+        assert deferred is not None
+
+        def note(gradient: Tensor) -> None:
+            shares = [(weight, _weight_gradient(layer, kept, gradient))]
+            if bias is not None and bias.requires_grad:
+                shares.append((bias, gradient.permute(0, 2, 3, 1).flatten(0, 2).sum(dim=0)))
+            deferred.extend(Deferred(to, functools.partial(_add, share)) for to, share in shares)
+
+        output.register_hook(note)
+        return output
 
     def _multiply(self, layer: nn.Conv2d, images: Tensor, plan: "_Plan") -> Tensor:
         pixels = images.permute(0, 2, 3, 1).flatten(1, 2)
@@ -92,6 +112,22 @@ class Kernels:
         used = _part(weight.detach(), window).contiguous().requires_grad_()
         self._defer(weight, used, lambda to, gradient, alpha: _part(to, window).add_(gradient, alpha=alpha))
         return used
+
+
+def _add(share: Tensor, to: Tensor, alpha: float) -> None:
+    to.add_(share, alpha=alpha)
+
+
+def _weight_gradient(layer: Any, images: Tensor, gradient: Tensor) -> Tensor:
+    """A few images at a time, so that their patches stay in the cache."""
+    (height, width), (down, across), (top, left) = layer.kernel_size, layer.stride, layer.padding
+    pixels = images.permute(0, 2, 3, 1)
+    pixels = functional.pad(pixels, (0, 0, left, left, top, top)) if top or left else pixels
+    patches = pixels.unfold(1, height, down).unfold(2, width, across).permute(0, 1, 2, 4, 5, 3)
+    total, count = images.new_zeros(patches[0, 0, 0].numel(), layer.out_channels), max(1, _CACHED // patches[0].numel())
+    for some, own in zip(patches.split(count), gradient.permute(0, 2, 3, 1).split(count), strict=True):
+        total.addmm_(some.reshape(-1, len(total)).T, own.flatten(0, 2))
+    return total.view(height, width, -1, layer.out_channels).permute(3, 2, 0, 1)
 
 
 def _reshaped(values: Tensor, shape: tuple[int, ...]) -> Tensor:

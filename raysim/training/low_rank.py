@@ -7,6 +7,7 @@ correction from its own history, and the sum of their updates is one more produc
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,12 +81,15 @@ class GroupTraining:
             for place, layer in enumerate(layers)
             if isinstance(layer, nn.Linear)
         }
+        # Where the first layer is linear, its inputs are known in advance, and all steps share two products.
+        if 0 in self._histories:
+            self._ahead = (_shared(layers[0], inputs), _overlaps(layers[0], inputs, inputs))
         losses = torch.empty_like(shares)
         for start in range(0, shares.shape[1], size):
             rows = slice(start, start + size)
             outputs, linear_outputs = self._forward(layers, inputs[:, rows], rows)
             each = equipment.task.loss(outputs.flatten(0, 1), targets[:, rows].flatten(0, 1)).view(len(clients), -1)
-            gradients = torch.autograd.grad(each, linear_outputs, shares[:, rows])
+            gradients = torch.autograd.grad((each * shares[:, rows]).sum(), linear_outputs)
             losses[:, rows] = each.detach()
             for history, gradient in zip(self._histories.values(), gradients, strict=True):
                 history.gradients[:, rows] = gradient
@@ -109,16 +113,25 @@ class GroupTraining:
             if not (history := self._histories.get(place)):
                 values = layer(values)
                 continue
+            before = slice(rows.start)
             if place:
                 history.inputs[:, rows] = values.detach()
-            weight, bias = history.layer.weight.detach(), history.layer.bias
-            # One product for all clients; a strided input would be multiplied client by client.
-            outputs = nn.functional.linear(values.contiguous(), weight, None if bias is None else bias.detach())
+                outputs, overlaps = _shared(layer, values), _overlaps(layer, values, history.inputs.data[:, before])
+            else:
+                outputs, overlaps = self._ahead[0][:, rows], self._ahead[1][:, rows, before]
             if rows.start:
-                overlaps = values @ history.inputs.data[:, : rows.start].mT
-                # A bias is a weight on an input that is always 1.
-                overlaps = overlaps if bias is None else overlaps + 1
-                outputs = outputs.baddbmm(overlaps, history.gradients[:, : rows.start], alpha=-self._lr)
+                outputs = outputs.baddbmm(overlaps, history.gradients[:, before], alpha=-self._lr)
             values = outputs.requires_grad_()
             linear_outputs.append(values)
         return values, linear_outputs
+
+
+def _shared(layer: Any, values: Tensor) -> Tensor:
+    """One product for all clients; a strided input would be multiplied client by client."""
+    bias = None if layer.bias is None else layer.bias.detach()
+    return nn.functional.linear(values.contiguous(), layer.weight.detach(), bias)
+
+
+def _overlaps(layer: Any, values: Tensor, earlier: Tensor) -> Tensor:
+    """A bias is a weight on an input that is always 1."""
+    return (values @ earlier.mT).add_(float(layer.bias is not None))

@@ -1,5 +1,7 @@
 """The kernels and stacked paths against the plain one, in float64."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 
 from raysim.models import imagenet
 from raysim.training import kernels, stacked
+from raysim.training.environment import CPU
+from raysim.training.resident import Resident
 from tests.support import MODELS, flat
 
 UNEQUAL = {
@@ -27,7 +31,13 @@ class Mixed(nn.Module):
 
     def __init__(self, input_shape, num_classes):
         super().__init__()
-        self.wide = nn.Sequential(nn.Conv2d(1, 4, 3, padding=2), nn.GroupNorm(2, 4), nn.ReLU(True), nn.Dropout(0.2))
+        self.wide = nn.Sequential(
+            nn.Conv2d(1, 3, 3, padding=(2, 7)),
+            nn.Conv2d(3, 4, (3, 2), (1, 2), (1, 0)),
+            nn.ReLU(True),
+            nn.GroupNorm(2, 4),
+            nn.Dropout(0.2),
+        )
         self.down = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(4, 6, 3, 2, 1, bias=False), nn.BatchNorm2d(6), nn.Tanh())
         self.twice, self.point = nn.Conv2d(6, 6, 3, padding=1), nn.Conv2d(6, 30, 1)
         self.tiny = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(6, 6, 3, padding=1), nn.BatchNorm2d(6, eps=0.1))
@@ -38,10 +48,6 @@ class Mixed(nn.Module):
         x = self.down(self.wide(x))
         x = self.point(self.twice(self.twice(x).relu_()) + self.tiny(x))
         return self.head(x.view(len(x), -1))
-
-
-def resnet64(input_shape, num_classes):
-    return imagenet.resnet18(input_shape, num_classes, "group").double()
 
 
 def assert_equal_runs(fast, plain):
@@ -68,25 +74,20 @@ def test_it_equals_the_plain_path(train, path, overrides, monkeypatch):
     assert_equal_runs(fast, plain)
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        {"model": Mixed, "algorithm": "feddyn"},
-        {
-            "model": resnet64,
-            "rounds": 1,
-            "server.cohort": 1,
-            "client.steps": 2,
-            "data.resize": 32,
-            "diagnostics.every": 0,
-        },
-    ],
-    ids=["feddyn", "resnet18"],
-)
-def test_kernels_are_the_default_on_cpus(train, overrides):
+def test_kernels_are_the_default_on_cpus_for_stateful_methods_too(train):
+    overrides = {"model": Mixed, "algorithm": "feddyn"}
     fast, plain = train(UNEQUAL, overrides), train(UNEQUAL, overrides | {"resources.path": "plain"})
     assert fast.settings["resources"]["path"] == "kernels"
-    torch.testing.assert_close(flat(fast.model()), flat(plain.model()), rtol=0, atol=1e-9)
+    assert_equal_runs(fast, plain)
+
+
+@pytest.mark.parametrize("build", [imagenet.resnet18, imagenet.squeezenet1_0])
+def test_the_zoos_gradients_are_the_same_under_kernels(build):
+    torch.manual_seed(0)
+    module, images = build((3, 32, 32), 10).double(), torch.randn(4, 3, 32, 32, dtype=torch.float64)
+    models = [Resident(copy.deepcopy(module), CPU, layout) for layout in (None, kernels.Layout())]
+    plain, fast = (m.flatten(m.gradients(lambda m=m: m.module(images).sin().mean(), defer=True)) for m in models)
+    torch.testing.assert_close(fast, plain, rtol=0, atol=1e-9)
 
 
 SIDES = strategies.tuples(strategies.integers(1, 4), strategies.integers(1, 4))
