@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(BIN)/raysim run quickstart
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

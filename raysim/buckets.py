@@ -22,6 +22,7 @@ TRANSFERS_AT_ONCE = 8
 _CHUNK_BYTES = 8 << 20
 # Google's client would otherwise keep trying for 15 minutes.
 _GCS_RETRIES = "retry_limit_seconds=10"
+_RECORDS = ("/run.json", "/search.json", "/study.json")
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
 
@@ -46,11 +47,13 @@ def local_path(place: str | os.PathLike[str]) -> Path:
 
 def downloaded(url: str, key: str) -> Path:
     """The working copy of an input, brought up to date. `key` is the setting that names it."""
-    remote = Remote.at(url)
+    # Apart from the copies of results, which may lie under the same prefix and be newer than the bucket.
+    remote = Remote.at(url, "inputs")
     if not (listing := remote.listing()):
         raise DataError(f"{key}: there is nothing at {url}.")
+    results = tuple(name.rpartition("/")[0] + "/" for name in listing if name.endswith(_RECORDS))
     with FileLock(bucket_copies() / ".inputs.lock"):
-        remote.update_copy(listing)
+        remote.update_copy({name: stamp for name, stamp in listing.items() if not name.startswith(results)})
     return remote.copy
 
 
@@ -89,7 +92,7 @@ class Remote:
     copy: Path
 
     @classmethod
-    def at(cls, url: str) -> "Remote":
+    def at(cls, url: str, purpose: str = "results") -> "Remote":
         address, _, options = url.partition("?")
         scheme, _, key = address.rstrip("/").partition("://")
         if "@" in key.partition("/")[0]:
@@ -98,7 +101,7 @@ class Remote:
             )
         if not _is_plain(key):
             raise ConfigError(f"{url} should have the form {url[:5]}BUCKET/PREFIX.")
-        service = repr((options, [os.environ.get(name) for name in _ENDPOINT_VARIABLES]))
+        service = repr((purpose, options, [os.environ.get(name) for name in _ENDPOINT_VARIABLES]))
         root = bucket_copies() / f"{scheme}-{hashlib.sha256(service.encode()).hexdigest()[:8]}"
         if not (root / ".options").exists():
             root.mkdir(parents=True, exist_ok=True)
@@ -172,6 +175,9 @@ class Remote:
                 not wanted(name) and Stamp.of(path) != listing[name]
             ):
                 path.unlink(missing_ok=True)
+        for folder in sorted(filter(Path.is_dir, self.copy.rglob("*")), reverse=True):
+            if all(child.name.startswith(".") for child in folder.iterdir()):  # only locks are left
+                shutil.rmtree(folder, ignore_errors=True)
         self.download({n: stamp for n, stamp in listing.items() if wanted(n) and Stamp.of(self.copy / n) != stamp})
 
     def _key(self, name: str) -> str:

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 
@@ -5,6 +6,8 @@ import pytest
 from hypothesis import settings
 
 import raysim
+
+gc.set_threshold(100_000)  # as the command does, for quicker imports
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -79,7 +79,7 @@ def _check_head(address: str) -> None:
     if "://" in address or not host or not port.isdecimal() or int(port) > 65_535:
         raise ConfigError(
             f"--address: {address} is not the address of a Ray head. Give HOST:PORT (the port is usually 6379) "
-            "or auto, from a node of the cluster."
+            "or auto, from a node of the cluster. From elsewhere, use `raysim submit` with the dashboard's URL."
         )
     try:
         socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()

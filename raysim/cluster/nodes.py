@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import ray
 
-from raysim.cluster.plan import Capacity, Node
+from raysim.cluster.plan import Capacity, Node, WorkerShape
 from raysim.config import yaml_io
 from raysim.errors import ConfigError
 
@@ -18,6 +18,10 @@ NODE_TYPES_VARIABLE = "RAYSIM_NODE_TYPES"
 
 def live_nodes() -> list[Node]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def live_room(shape: WorkerShape) -> int:
+    return sum(map(shape.fits_in, live_nodes()))
 
 
 def own_node() -> Node:

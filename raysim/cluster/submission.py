@@ -77,6 +77,8 @@ def _sort_inputs(configs: Sequence[Config]) -> tuple[Sent, list[dict[str, Any]]]
             continue
         files = files_of(user) if key == "data.source" else model_files(Path(place))
         sizes = {file: file.stat().st_size for file in files}
+        if place in sent:  # a model's folder is its tokenizer's too
+            continue
         if sum(sizes.values()) <= room:
             sent[place] = list(sizes)
             room -= sum(sizes.values())

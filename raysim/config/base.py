@@ -1,5 +1,6 @@
 """What every section of settings has in common."""
 
+import re
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
@@ -10,6 +11,9 @@ Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Field(gt=0, le=1e36)]
 NonNegative = Annotated[float, Field(ge=0, le=1e36)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+
+# Not 1,000, which could be a thousand.
+_DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
 
 
 class Settings(BaseModel):
@@ -32,3 +36,11 @@ class Settings(BaseModel):
             if not {bool, Any} & {annotation, *get_args(annotation)}:
                 raise ValueError("this is not a true-or-false setting")
         return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _decimal_comma_is_a_point(cls, value: Any, info: ValidationInfo) -> Any:
+        if not (isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value) and info.field_name):
+            return value
+        is_fractional = "float" in repr(cls.model_fields[info.field_name].annotation)
+        return float(value.replace(",", ".")) if is_fractional else value

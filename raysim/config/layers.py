@@ -61,7 +61,8 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 def as_layer(values: Mapping[Any, Any], folder: Path) -> Layer:
     layer: Layer = {}
     for name, value in values.items():
-        for key, inner in _expand(str(name), value).items():
+        for spelled, inner in _expand(_in_own_case(str(name)), value).items():
+            key = _in_own_case(spelled)
             if key in layer:
                 raise ConfigError(f"{key} is set twice.")
             layer[key] = _anchored(key, inner, folder)
@@ -77,6 +78,13 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
         else:
             tree[key] = value
     return tree
+
+
+def _in_own_case(key: str) -> str:
+    """Standard keys are read in any letter case. Others stay as they are, for a method or for the error."""
+    section, _, name = key.lower().partition(".")
+    is_standard = name in SECTIONS[section].model_fields if name and section in SECTIONS else not name
+    return key.lower() if is_standard and section in Config.model_fields else key
 
 
 def _expand(name: str, value: Any) -> Layer:

@@ -11,13 +11,13 @@ from typing import Any
 import ray
 from ray.actor import ActorHandle
 
-from raysim.cluster.nodes import capacity, live_nodes
+from raysim.cluster.nodes import capacity, live_room
 from raysim.cluster.plan import WorkerShape
 from raysim.engine.actors import WorkerActor
 
 log = logging.getLogger("raysim")
 
-FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 15, 30
+NOTICE_SECONDS = 30
 DEADLOCK_SECONDS = 60
 
 
@@ -56,12 +56,12 @@ class Workforce:
 def _arrive(workers: list[ActorHandle], shape: WorkerShape, minimum: int) -> bool:
     """False where this run holds some of its minimum and a full cluster offers no more: two such would deadlock."""
     answers: list[Any] = [worker.node.options(max_task_retries=-1).remote() for worker in workers]
-    patience = 0 if _live_room(shape) < minimum else FIRST_NOTICE_SECONDS
+    patience = 0 if live_room(shape) < minimum else NOTICE_SECONDS
     # Not the run's seeded generator: two equal runs must not give up at the same moment.
     tolerated = DEADLOCK_SECONDS * random.SystemRandom().uniform(1, 2)
     arrived, changed = 0, time.monotonic()
     while (ready := len(ray.wait(answers, num_returns=minimum, timeout=patience)[0])) < minimum:
-        can_grow = _live_room(shape) < capacity().room(shape)
+        can_grow = live_room(shape) < capacity().room(shape)
         if ready != arrived or can_grow:
             arrived, changed = ready, time.monotonic()
         if ready and time.monotonic() - changed > tolerated:
@@ -76,10 +76,6 @@ def _arrive(workers: list[ActorHandle], shape: WorkerShape, minimum: int) -> boo
         )
         patience = NOTICE_SECONDS
     return True
-
-
-def _live_room(shape: WorkerShape) -> int:
-    return sum(map(shape.fits_in, live_nodes()))
 
 
 def kill(actors: list[ActorHandle]) -> None:

@@ -16,12 +16,14 @@ from ray.tune.search import Searcher
 from raysim import buckets
 from raysim.cluster import plan
 from raysim.cluster.connection import environment
-from raysim.cluster.nodes import capacity, own_node
+from raysim.cluster.nodes import capacity, live_room, own_node
 from raysim.config.schema import Config
 from raysim.engine.ray_backend import start_block_store
 from raysim.errors import RaysimError
 from raysim.tuning.trainables import Order, Placement, TrialCoordinator
 from raysim.tuning.work import Campaign, News, Work
+
+log = logging.getLogger("raysim")
 
 # On a cluster, each trial's driver and coordinator are two PyTorch processes on the head.
 TRIAL_BYTES_AT_HOME = 1.2e9
@@ -41,8 +43,9 @@ _TUNE_SETTINGS = {
 def room_for(configs: Sequence[Config]) -> int:
     """How many of the smallest of these trials fit at once. One that can never fit is refused."""
     cluster, room = capacity(), 1
-    for config in configs:
-        placement = Placement.of(plan.fitted_to(config, cluster))
+    for placement in dict.fromkeys(Placement.of(plan.fitted_to(config, cluster)) for config in configs):
+        if live_room(placement.shape) < placement.workers:
+            log.warning("Trials will wait for the autoscaler to add nodes, for workers of %s.", placement.shape)
         fitting = cluster.room(placement.shape) // max(placement.workers, 1)
         if placement.home:
             fitting = min(fitting, int(own_node()["memory"] // TRIAL_BYTES_AT_HOME))

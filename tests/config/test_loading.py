@@ -144,3 +144,11 @@ def test_any_settings_give_a_clear_error_or_a_config_that_reloads_unchanged(laye
     except ConfigError:
         return
     assert load_config(yaml_io.parse(yaml_io.dump(config.to_dict()), "dump")) == config
+
+
+def test_keys_in_another_case_and_decimal_commas_load(tmp_path):
+    (tmp_path / "a.yaml").write_bytes("# Été\r\nRounds: 3\r\n\r\nCLIENT:\r\n  LR: 0,025\r\n".encode("cp1252"))
+    config = load_config(tmp_path / "a.yaml")
+    assert (config.rounds, config.client.lr) == (3, 0.025)
+    with pytest.raises(ConfigError, match=r"client\.lr"):
+        load_config({"client.lr": "1,000"})

@@ -4,6 +4,7 @@ axes:
   partition:
     non-IID: {}
     IID: {partition.kind: iid}
+  model.init: [random, pretrained]
 seeds: [0, 1, 2]
 # The paper tuned by Bayesian optimisation. The number of trials and the ranges are a choice.
 search: {trials: 30}

@@ -14,6 +14,7 @@ axes:
     GD + SGD: {client.optimizer: gd, server.optimizer: sgd}
     GD + momentum: {client.optimizer: gd, server.optimizer: momentum}
     GD + Adam: {client.optimizer: gd, server.optimizer: adam}
+  model.init: [random, pretrained]
 seeds: [0, 1, 2]
 # The paper tuned by Bayesian optimisation. The number of trials and the ranges are a choice.
 search: {trials: 30}

@@ -8,6 +8,7 @@ axes:
     Proximal: {client.optimizer: proximal}
     Nova: {client.optimizer: nova}
   server.optimizer: [sgd, momentum, adam]
+  model.init: [random, pretrained]
 seeds: [0, 1, 2]
 # The paper tuned by Bayesian optimisation. The number of trials and the ranges are a choice.
 search: {trials: 30}
