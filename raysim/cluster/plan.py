@@ -9,7 +9,13 @@ from raysim.errors import ConfigError
 # The most examples and clients in a group. Where clients step together, small groups would be all messaging.
 # Where they train one after another, large groups would leave workers idle.
 _GROUPS = {
-    "cpu": {"plain": (512, 32), "kernels": (256, 32), "low_rank": (3072, 128), "stacked": (3072, 128)},
+    "cpu": {
+        "plain": (512, 32),
+        "kernels": (256, 32),
+        "low_rank_head": (256, 32),
+        "low_rank": (3072, 128),
+        "stacked": (3072, 128),
+    },
     "cuda": {"plain": (2048, 64), "low_rank": (65_536, 1024), "stacked": (65_536, 1024)},
 }
 _SENTENCE_COST = 4

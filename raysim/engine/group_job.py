@@ -24,6 +24,8 @@ from raysim.training.stacked import train_stacked
 from raysim.training.trees import leaves, map_tensors, nbytes, to_device
 from raysim.training.weights import Weights
 
+_IN_TURN = ("plain", "kernels")
+
 
 @dataclass(frozen=True)
 class Broadcast:
@@ -70,7 +72,7 @@ class TrainGroup:
         return f"training client{'s' * (len(self.members) > 1)} {', '.join(str(m.id) for m in self.members)}"
 
     def memory_setting(self, config: Config) -> str:
-        return "client.batch_size" if config.resources.path in ("plain", "kernels") else "resources.group_clients"
+        return "client.batch_size" if config.resources.path in _IN_TURN else "resources.group_clients"
 
     def run(self, worker: Worker, shared: Broadcast, parcels: Sequence[Any]) -> Outcome[GroupResult]:
         weights = shared.weights or worker.client_start
@@ -78,7 +80,7 @@ class TrainGroup:
         totals, data = Totals.zero(weights, shared.diagnose), worker.blocks.each([m.span for m in self.members])
         states: dict[int, np.ndarray] = {}
         uploads: dict[int, Any] = {}
-        if worker.config.resources.path in ("low_rank", "stacked"):
+        if worker.config.resources.path not in _IN_TURN:
             with blaming(f"in round {shared.round}, {self}"):
                 self._train_together(worker, shared, weights, data, totals)
         else:

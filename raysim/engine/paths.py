@@ -23,7 +23,7 @@ from raysim.training.environment import CPU, isolated, seed_globals
 from raysim.training.layers import is_altered
 from raysim.training.resident import Resident
 
-_PREFERRED = {"cpu": ("low_rank", "kernels"), "cuda": ("low_rank", "stacked")}
+_PREFERRED = {"cpu": ("low_rank", "low_rank_head", "kernels"), "cuda": ("low_rank", "stacked")}
 
 
 def resolved(experiment: Experiment, config: Config) -> Experiment:
@@ -50,11 +50,19 @@ def _trains_together(experiment: Experiment) -> bool:
     )
 
 
-def _for_low_rank(experiment: Experiment) -> Experiment | None:
+def _low_rank_path(experiment: Experiment) -> str | None:
     if not (_trains_together(experiment) and low_rank.suits_steps(experiment.config, experiment.largest_client)):
         return None
     rank = len(experiment.setup.data.input_shape)
-    return experiment if low_rank.is_dense_stack(experiment.model.module(experiment.setup), rank) else None
+    return low_rank.path_for(experiment.model.module(experiment.setup), rank)
+
+
+def _for_low_rank(experiment: Experiment) -> Experiment | None:
+    return experiment if _low_rank_path(experiment) == "low_rank" else None
+
+
+def _for_low_rank_head(experiment: Experiment) -> Experiment | None:
+    return _for_kernels(experiment) if _low_rank_path(experiment) == "low_rank_head" else None
 
 
 def _for_stacked(experiment: Experiment) -> Experiment | None:
@@ -137,6 +145,7 @@ def _made_up_batch(module: nn.Module, experiment: Experiment) -> Batch:
 _SUITED: dict[str, Callable[[Experiment], Experiment | None]] = {
     "plain": lambda experiment: experiment,
     "low_rank": _for_low_rank,
+    "low_rank_head": _for_low_rank_head,
     "kernels": _for_kernels,
     "stacked": _for_stacked,
 }

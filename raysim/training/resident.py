@@ -1,6 +1,7 @@
 """One model that stays on its device and is reset in place for each client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 
 from raysim.errors import ConfigError
 from raysim.models.freezing import FROZEN_MARK
+from raysim.training.convolutions import Deferred
 from raysim.training.environment import CPU
-from raysim.training.kernels import Deferred, Kernels, Layout
+from raysim.training.kernels import Kernels, Layout
 from raysim.training.layers import DropoutMasks, guard_batch_norm
 from raysim.training.weights import Weights
 
@@ -92,18 +94,24 @@ class Resident(FlatModel):
         self._kernels = layout and Kernels(module, layout)
         self._gradient: tuple[Tensor, dict[int, Tensor]] | None = None
 
-    def gradients(self, loss: Callable[[], Tensor], defer: bool = False) -> Gradients:
-        """`defer` is for a loss that does not itself differentiate the model."""
-        for parameter in self.parameters:
-            parameter.grad = None
+    @contextmanager
+    def deferring(self, defer: bool = True) -> Iterator[list[Deferred]]:
+        """Yields the list that the backward pass of what runs in this block will fill."""
         deferred: list[Deferred] = []
         if self._kernels and defer:
             self._kernels.deferred = deferred
         try:
-            value = loss()
+            yield deferred
         finally:
             if self._kernels:
                 self._kernels.deferred = None
+
+    def gradients(self, loss: Callable[[], Tensor], defer: bool = False) -> Gradients:
+        """`defer` is for a loss that does not itself differentiate the model."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        with self.deferring(defer) as deferred:
+            value = loss()
         value.backward()
         return Gradients([None if p.grad is None else p.grad.to_dense() for p in self.parameters], deferred)
 

@@ -57,6 +57,9 @@ class GroupSteps:
             raw = crop_and_flip(raw, self._moves[where].flatten(0, -2))
         return self._preprocessor.normalize(raw).unflatten(0, rows.shape), self._targets[rows]
 
+    def all_targets(self) -> Tensor:
+        return self._targets[self._rows]
+
     def shares(self, like: Tensor) -> Tensor:
         """[clients, steps, batch]: each example's share of its batch's loss. Padding has none."""
         lengths = self.lengths[:, :, None]

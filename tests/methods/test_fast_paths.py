@@ -1,4 +1,4 @@
-"""The kernels and stacked paths against the plain one, in float64."""
+"""The fast paths against the plain one, in float64."""
 
 import copy
 
@@ -9,6 +9,7 @@ from hypothesis import assume, given, strategies
 from torch import nn
 
 from raysim.models import imagenet
+from raysim.models.small import small_cnn
 from raysim.training import kernels, stacked
 from raysim.training.environment import CPU
 from raysim.training.resident import Resident
@@ -74,6 +75,30 @@ def test_it_equals_the_plain_path(train, path, overrides, monkeypatch):
     assert_equal_runs(fast, plain)
 
 
+def cnn64(input_shape, num_classes):
+    return small_cnn(input_shape, num_classes).double()
+
+
+def dense_with_dropout(input_shape, num_classes):
+    return nn.Sequential(
+        nn.Flatten(), nn.Dropout(0.1), nn.Linear(64, 9), nn.Dropout(0.5), nn.Linear(9, num_classes)
+    ).double()
+
+
+@pytest.mark.parametrize(
+    ("path", "overrides"),
+    [
+        ("low_rank_head", {"model": cnn64, "client.optimizer": "nova", "heterogeneity.fraction": 0.5}),
+        ("low_rank_head", {"model": cnn64, "data.resize": 14}),
+        ("low_rank", {"model": dense_with_dropout}),
+    ],
+)
+def test_a_dense_head_is_shared_by_default_and_equals_the_plain_path(train, path, overrides):
+    fast, plain = train(UNEQUAL, overrides), train(UNEQUAL, overrides | {"resources.path": "plain"})
+    assert fast.settings["resources"]["path"] == path
+    assert_equal_runs(fast, plain)
+
+
 def test_kernels_are_the_default_on_cpus_for_stateful_methods_too(train):
     overrides = {"model": Mixed, "algorithm": "feddyn"}
     fast, plain = train(UNEQUAL, overrides), train(UNEQUAL, overrides | {"resources.path": "plain"})
@@ -104,8 +129,11 @@ def test_a_convolution_as_a_product_equals_the_stock_one(size, kernel, stride, p
         return output, *torch.autograd.grad(output.sin().sum(), [images, layer.weight, layer.bias])
 
     expected = values()
-    kernels.Kernels(layer, kernels.Layout())
+    model = Resident(layer, CPU, kernels.Layout())
     torch.testing.assert_close(values(), expected, rtol=0, atol=1e-12)
+    deferred = model.flatten(model.gradients(lambda: layer(images).sin().sum(), defer=True))
+    torch.testing.assert_close(images.grad, expected[1], rtol=0, atol=1e-12)
+    torch.testing.assert_close(deferred, torch.cat([expected[2].flatten(), expected[3]]), rtol=0, atol=1e-12)
 
 
 class Branching(Mixed):
