@@ -6,6 +6,7 @@ Clients do no training here: each group sends a sum of the model's size, under F
 import argparse
 import contextlib
 import functools
+import logging
 import statistics
 import tempfile
 from typing import Any
@@ -18,7 +19,7 @@ import raysim
 from raysim.training.steps import Moments
 
 SIZES = {"mlp": 199_210, "resnet18": 11_181_642, "distilgpt2": 81_912_576}
-GROUPS = (4, 16, 64, 256)
+GROUPS = (8, 64, 256)
 EFFICIENCY = 0.8
 
 
@@ -37,8 +38,8 @@ class Idle(raysim.Algorithm):
 
 
 def own_seconds(size: int, groups: int, fan_in: int | str) -> float:
-    """The mean over rounds that neither evaluate nor write a checkpoint, after the first."""
-    rounds, readings = max(2, min(20, int(2e9 / (size * groups)))), []
+    """The mean over rounds that neither evaluate nor write a checkpoint. The first is left out unless it is long."""
+    rounds, readings = max(1, min(20, int(2e9 / (size * groups)))), []
 
     def read(row: dict[str, Any]) -> None:
         readings.append(sum(actor_process("Coordinator").cpu_times()[:2]))
@@ -56,19 +57,22 @@ def own_seconds(size: int, groups: int, fan_in: int | str) -> float:
     }
     with tempfile.TemporaryDirectory() as out, contextlib.suppress(GeneratorExit):
         raysim.run(config, out=out, progress=False, callback=read)
-    return float(statistics.mean(np.diff(readings[1:])))
+    return float(statistics.mean(np.diff(readings)[rounds > 1 :]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
-    print(machine(), "\nCPU seconds a round at", ", ".join(map(str, GROUPS)), "groups")
+    parser.add_argument("--groups", nargs="+", type=int, default=GROUPS, help="two or more counts")
+    options = parser.parse_args()
+    logging.getLogger("raysim").setLevel(logging.ERROR)
+    print(machine(), "\nCPU seconds a round at", ", ".join(map(str, options.groups)), "groups")
     with raysim.session():
-        for name in parser.parse_args().models:
-            seconds = [own_seconds(SIZES[name], groups, "auto") for groups in GROUPS]
+        for name in options.models:
+            seconds = [own_seconds(SIZES[name], groups, "auto") for groups in options.groups]
             print(f"{name}: {', '.join(f'{value:.3f}' for value in seconds)}", flush=True)
-            print(f"  with no tree, at 16: {own_seconds(SIZES[name], 16, 0):.3f}", flush=True)
-            slope, fixed = np.polyfit(GROUPS, seconds, 1)
+            print(f"  with no tree, at 8: {own_seconds(SIZES[name], 8, 0):.3f}", flush=True)
+            slope, fixed = np.polyfit(options.groups, seconds, 1)
             slope = max(slope, 1e-9)
             # Each worker trains one group for T seconds, and none of the coordinator's time overlaps that.
             needed = (fixed + 64 * slope) * EFFICIENCY / (1 - EFFICIENCY)

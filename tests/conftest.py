@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import raysim
 
-gc.set_threshold(100_000)  # as the command does, for quicker imports
+gc.set_threshold(20_000)  # as the command does, for quicker imports
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -147,7 +147,7 @@ app.add_typer(jobs.app, name="jobs")
 
 def main() -> None:
     # Importing PyTorch makes a million objects, and collecting among them takes a fifth of that time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(20_000)
     # A shell starts background commands with Ctrl-C ignored; `kill -INT` should still stop a run cleanly.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

@@ -1,6 +1,7 @@
 """Choosing how local steps run, from the config, the model and the clients' sizes, and never from a timing."""
 
 import contextlib
+import gc
 import random
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,6 +39,7 @@ def resolved(experiment: Experiment, config: Config) -> Experiment:
             if suited := _SUITED[candidate](experiment):
                 experiment, path = suited, candidate
                 break
+    gc.collect(1)  # the trial models refer to themselves, and may be large
     return experiment.with_config(with_groups(config.filled("resources", path=path)))
 
 

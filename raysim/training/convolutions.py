@@ -88,18 +88,20 @@ class _Deferring(torch.autograd.Function):
 
     @staticmethod
     def backward(kept: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs,), layer, plan, weight = kept.saved_tensors, kept.layer, kept.plan, kept.weight
+        # The list must not lead back to the graph: no garbage collector sees a cycle through autograd's nodes.
+        inputs, deferred = kept.saved_tensors[0].detach(), vars(kept).pop("deferred")
+        layer, plan, weight = kept.layer, kept.plan, kept.weight
         rows, backwards = gradient.permute(0, 2, 3, 1).flatten(0, 2), None
         if kept.needs_input_grad[2]:
             total = rows.sum(dim=0)
-            kept.deferred.append(Deferred(kept.bias, lambda to, alpha: to.add_(total, alpha=alpha)))
+            deferred.append(Deferred(kept.bias, lambda to, alpha: to.add_(total, alpha=alpha)))
         if plan is None:
             share = _weight_gradient(layer, inputs, rows)
-            kept.deferred.append(Deferred(weight, lambda to, alpha: to.add_(share, alpha=alpha)))
+            deferred.append(Deferred(weight, lambda to, alpha: to.add_(share, alpha=alpha)))
             settings = (None, layer.stride, layer.padding, (1, 1), False, (0, 0), 1, (True, False, False))
             backwards = torch.ops.aten.convolution_backward(gradient, inputs, weight, *settings)[0]
         else:
-            kept.deferred.append(Deferred(weight, functools.partial(_add_product, plan, rows, inputs)))
+            deferred.append(Deferred(weight, functools.partial(_add_product, plan, rows, inputs)))
             backwards = plan.spread(rows @ kept.taps, kept.shape) if kept.needs_input_grad[0] else None
         return backwards, None, None, None, None, None
 

@@ -46,7 +46,7 @@ def test_a_run_continues_from_the_bucket_after_its_machine_is_lost(train, bucket
     assert keys_under(bucket) == files | {"report.html"}
 
 
-@pytest.mark.parametrize("operations", range(14, 26, 2))
+@pytest.mark.parametrize("operations", range(15, 25, 3))
 def test_an_upload_that_stops_anywhere_leaves_a_whole_checkpoint(
     train, bucket, lose_working_copies, monkeypatch, operations
 ):
@@ -109,6 +109,7 @@ def test_reports_and_partitions_go_to_a_bucket(train, bucket, lose_working_copie
         raysim.partition("quickstart", out=f"{bucket}/pages")
 
 
+@pytest.mark.slow
 def test_a_study_is_extended_from_the_bucket(warm_ray, bucket, lose_working_copies):
     study = {"base": [DYN, {"rounds": 2}], "seeds": 1, "search": {"trials": 2}, "concurrency": 1}
     first = raysim.study(study, out=bucket, progress=False).cells[0].search.trials

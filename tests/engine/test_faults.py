@@ -63,6 +63,7 @@ def test_a_hung_worker_and_a_dead_coordinator_and_block_store_change_nothing(war
     assert run.events["coordinator_restarts"] == 1
 
 
+@pytest.mark.slow
 def test_a_group_that_kills_every_worker_ends_the_run_with_its_cause(warm_ray, train, tmp_path):
     driver = os.getpid()
     overrides = model_that(lambda training: training and os.getpid() != driver and os._exit(1))

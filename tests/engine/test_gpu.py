@@ -11,6 +11,7 @@ SHORT = {"base": "quickstart", "rounds": 2, "data.augment": True, "client.lr": 0
 ON_GPU = {"resources.gpus_per_worker": 1, "resources.deterministic": True}
 CASES = [
     {},
+    {"model.name": "resnet8", "resources.path": "plain"},
     {"model.name": "resnet8", "server.optimizer": "momentum"},
     {"algorithm.name": "feddyn", "client.clip": 1},
     {"algorithm.name": "centralized", "client.momentum": 0.5},

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raysim import ClientUpdate, Trained, Weights, load_config
-from raysim.cluster.plan import resolve
+from raysim.cluster.plan import with_groups, with_worker_shape
 from raysim.config.schema import ResourcesConfig
 from raysim.data.layout import Index
 from raysim.engine.cohorts import cut_into_groups, draw_cohort
@@ -47,7 +47,9 @@ def test_any_grouping_gives_the_weighted_mean(sizes, most_examples, most_clients
 
 def test_ten_large_clients_are_ten_groups_on_cpus_and_one_on_gpus():
     for has_gpus, count in ((False, 10), (True, 1)):
-        resources = resolve(load_config({}), has_gpus).resources
+        resources = with_groups(
+            with_worker_shape(load_config({}), has_gpus).filled("resources", path="stacked" if has_gpus else "plain")
+        ).resources
         assert len(cut_into_groups(list(range(10)), index_of([500] * 10), resources)) == count
 
 

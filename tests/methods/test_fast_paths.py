@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import assume, given, strategies
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from raysim.models import imagenet
 from raysim.models.small import small_cnn
@@ -113,6 +114,16 @@ def test_the_zoos_gradients_are_the_same_under_kernels(build):
     models = [Resident(copy.deepcopy(module), CPU, layout) for layout in (None, kernels.Layout())]
     plain, fast = (m.flatten(m.gradients(lambda m=m: m.module(images).sin().mean(), defer=True)) for m in models)
     torch.testing.assert_close(fast, plain, rtol=0, atol=1e-9)
+
+
+def test_a_step_under_kernels_keeps_none_of_its_activations():
+    model, seen = Resident(imagenet.squeezenet1_0((3, 32, 32), 10), CPU, kernels.Layout()), []
+    model.module.features[3].register_forward_hook(
+        lambda *given: seen.append(StorageWeakRef(given[2].untyped_storage()))
+    )
+    for _ in range(2):
+        model.descend(model.gradients(lambda: model.module(torch.ones(2, 3, 32, 32)).sum(), defer=True), 0.1)
+    assert seen[0].expired()
 
 
 SIDES = strategies.tuples(strategies.integers(1, 4), strategies.integers(1, 4))

@@ -107,6 +107,7 @@ def test_fedgkt_equals_a_plain_loop(train, problem, order, server_kd):
     assert run.metrics.bytes_down.tolist() == [0, 0, 14 * 3 * 4]
 
 
+@pytest.mark.slow
 def test_the_defaults_pass_60_percent_on_digits_in_3_rounds(train):
     config = {"rounds": 3, "algorithm": {"name": "fedgkt"}, "partition": {"clients": 4}, "server": {"cohort": 4}}
     assert train(config, {"evaluation.train_limit": 0}).final["test_accuracy"] > 0.6

@@ -62,7 +62,7 @@ def test_dropout_masks_depend_on_the_seed_the_step_and_the_layer_alone():
     masks = DropoutMasks(model, torch.device("cpu"))
 
     def draw(seed, step, layer):
-        masks.begin_step(seed, step)
+        masks.begin_step([seed], step)
         torch.rand(3)
         return model[layer](torch.ones(20_000))
 

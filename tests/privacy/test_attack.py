@@ -94,6 +94,7 @@ def test_scores_are_in_pixel_space_and_pair_images_only_within_a_label():
     assert scoring.matching(originals[[1, 0, 2]], originals, torch.tensor([7, 7, 2])) == [1, 0, 2]
 
 
+@pytest.mark.slow
 def test_a_cifar_image_and_its_label_are_recovered_until_the_client_adds_noise(train):
     config = UNTRAINED | {"data": {"source": real_data("cifar10"), "limit": 500}}
     settings = {"indices": [1], "iterations": 400}
@@ -115,7 +116,10 @@ def test_noise_on_the_sum_hides_nothing_and_the_command_says_so(train):
     done = command("attack", run.path, "images=1", "iterations=200")
     assert "does not hide a single update" in done.stdout, done.stderr
     record = json.loads((run.path / "attack" / "attack.json").read_text())
-    assert record["psnr"] > record["baseline_psnr"] + 3
+    unguarded = raysim.attack(train(UNTRAINED), images=1, iterations=200, **QUIET)
+    assert record["psnr"] == pytest.approx(unguarded.psnr, abs=1.5)
+    assert record["psnr"] > record["baseline_psnr"]
+    assert record["images"][0]["attacker_label"] == record["images"][0]["label"]
     assert (run.path / "attack" / "reconstruction.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -35,6 +35,7 @@ def test_a_search_over_a_range_that_mostly_diverges_finds_a_good_rate(tmp_path, 
     assert train(search.directory.best_file, {"data.validation": 0.1}).final["validation_accuracy"] == search.best_score
 
 
+@pytest.mark.slow
 def test_a_grid_of_two_worker_trials_averages_seeds_and_outlives_a_failure(tmp_path, train):
     def broken(input_shape, num_classes):
         raise ValueError("no such model")
@@ -51,6 +52,7 @@ def test_a_grid_of_two_worker_trials_averages_seeds_and_outlives_a_failure(tmp_p
     assert "upper edge" in page
 
 
+@pytest.mark.slow
 def test_a_search_whose_trials_all_fail_gives_the_first_cause(tmp_path):
     objective = {"metric": "acuracy", "mode": "max"}
     with pytest.raises(raysim.RaysimError, match=r"All 2 trials failed.*Did you mean accuracy"):
@@ -93,6 +95,7 @@ def test_a_study_tunes_runs_seeds_shows_a_failed_cell_and_is_extended(tmp_path, 
         raysim.resume(study.path, ["client.lr=1"])
 
 
+@pytest.mark.slow
 def test_the_example_with_a_plain_tuner(tmp_path):
     best = runpy.run_path(str(ROOT / "examples" / "own_tuner.py"))["main"](tmp_path)
     assert (best.config["client.lr"], best.metrics["round"]) == (0.1, 10)

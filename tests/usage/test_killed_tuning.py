@@ -57,6 +57,7 @@ def test_a_killed_search_repeats_no_finished_trial_and_can_be_extended(tmp_path,
     assert after["client.lr"].is_unique
 
 
+@pytest.mark.slow
 def test_a_killed_study_keeps_its_finished_runs(tmp_path, address, train):
     first, second = (tmp_path / "out" / "cells" / name / "seed-0" for name in ("000-fedopt", "001-feddyn"))
     spec = {"base": BASE | {"rounds": 40}, "axes": {"algorithm.name": ["fedopt", "feddyn"]}, "seeds": 1}

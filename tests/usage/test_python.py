@@ -25,6 +25,7 @@ print(sorted({actor["ActorClassName"] for actor in ray._private.state.actors().v
 """
 
 
+@pytest.mark.slow
 def test_runs_on_the_callers_ray_leave_it_up_and_leave_no_actor(tmp_path):
     done = subprocess.run([sys.executable, "-c", REPEATED_RUNS], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
