@@ -30,7 +30,7 @@ class AttackSettings(Settings):
     """The length of each search."""
     lr: Positive = 0.1
     """The search's rate. It drops tenfold at 3/8, 5/8 and 7/8 of the iterations."""
-    tv: NonNegative = 0.03
+    tv: NonNegative = 0.01
     """The weight of total variation, which favours smooth images."""
     restarts: Count = 1
     """Searches for each victim. The one whose update matches best is kept."""
