@@ -37,7 +37,7 @@ def test_any_grouping_gives_the_weighted_mean(sizes, most_examples, most_clients
         part = Totals.zero(like, diagnose=False)
         for i in group:
             trained = Trained(Weights(deltas[i], constant, torch.tensor([sizes[i]])), deltas[i], 1, 0.0, Moments())
-            part.include(SimpleNamespace(mean_weight=sizes[i], examples=sizes[i]), ClientUpdate(trained))
+            part.include(SimpleNamespace(mean_weight=sizes[i], size=sizes[i]), ClientUpdate(trained))
         totals.merge(part)
     merged = totals.with_mean_buffers(totals.mean_delta(), like)
     np.testing.assert_allclose(merged.parameters, np.average(deltas, axis=0, weights=sizes), atol=1e-12)
