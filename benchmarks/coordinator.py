@@ -73,7 +73,9 @@ def main() -> None:
             print(f"{name}: {', '.join(f'{value:.3f}' for value in seconds)}", flush=True)
             print(f"  with no tree, at 8: {own_seconds(SIZES[name], 8, 0):.3f}", flush=True)
             slope, fixed = np.polyfit(options.groups, seconds, 1)
-            slope = max(slope, 1e-9)
+            if slope <= 0:
+                print("  no cost for each group shows above the noise; give larger --groups")
+                continue
             # Each worker trains one group for T seconds, and none of the coordinator's time overlaps that.
             needed = (fixed + 64 * slope) * EFFICIENCY / (1 - EFFICIENCY)
             print(f"  fit: {fixed:.3f} s + {1000 * slope:.2f} ms a group; 80% at 64 workers needs T = {needed:.2f} s")
