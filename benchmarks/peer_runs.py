@@ -46,14 +46,14 @@ def export(run: raysim.Run, experiment: Experiment, data: FederatedData, folder:
 
 def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measured]:
     """Each round's seconds, and the whole command. pfl gets a process for each core, or one for a GPU."""
-    processes = 1 if torch.cuda.is_available() else os.cpu_count()
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={os.cpu_count()}", "--master-addr=127.0.0.1"]
     arguments = {
-        "pfl": [*torchrun, PEERS / "with_pfl.py"],
+        "pfl": [*([] if torch.cuda.is_available() else torchrun), PEERS / "with_pfl.py"],
         "flower": [PEERS / "with_flower.py"],
         "plain": [PEERS / "plain_loop.py"],
     }
-    process = measured([python, *arguments[name], folder], {"PYTHONPATH": f"{PEERS}{os.pathsep}{ROOT}"}, interval=4)
+    search_path = os.pathsep.join(map(str, filter(None, (PEERS, ROOT, os.environ.get("PYTHONPATH")))))
+    process = measured([python, *arguments[name], folder], {"PYTHONPATH": search_path}, interval=4)
     return json.loads((folder / "seconds.json").read_text()), process
 
 

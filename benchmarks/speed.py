@@ -21,7 +21,9 @@ from raysim.engine.experiment import assemble, prepare_data
 from raysim.reporting.figures import encoded, new_axes, styled
 
 LOSS_TOLERANCE, MEMORY_LIMIT, MUST_ON_GPU = 0.1, 1.5, 3
-VARIANTS = {"plain": "resources.path=plain", "bf16": "resources.precision=bf16"}
+VARIANTS = {"plain": "resources.path=plain", "bf16": "resources.precision=bf16", "tf32": "resources.precision=tf32"}
+# A GPU's rounds are short, and its second one still records CUDA graphs.
+ROUNDS_ON_GPU = 12
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Result:
 def race(name: str, options: argparse.Namespace, folder: Path, rate: float) -> dict[str, Result]:
     """The simulators take turns, and each counts with its fastest pass, since noise only ever slows one down."""
     preset, overrides = f"benchmarks/{name}", [f"data.source={options.data / WORKLOADS[name].data}"]
+    overrides += [f"rounds={ROUNDS_ON_GPU}"] * torch.cuda.is_available()
     data = prepare_data(raysim.load_config(preset, overrides))
     results: dict[str, list[Result]] = defaultdict(list)
     variants = {f"raysim, {variant}": [VARIANTS[variant]] for variant in options.variants}

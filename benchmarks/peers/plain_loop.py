@@ -1,12 +1,10 @@
 """FedAvg as most people first write it: one process, with PyTorch's default threads."""
 
-import time
-
-from workload import from_arguments
+from workload import from_arguments, now
 
 work = from_arguments()
 server, local = work.model(), work.model()
-ends = [time.perf_counter()]
+ends = [now()]
 for cohort in work.cohorts:
     totals, examples = dict.fromkeys(server.state_dict(), 0), 0
     for client in cohort:
@@ -16,5 +14,5 @@ for cohort in work.cohorts:
         for name, value in local.state_dict().items():
             totals[name] = totals[name] + size * value
     server.load_state_dict({name: total / examples for name, total in totals.items()})
-    ends.append(time.perf_counter())
+    ends.append(now())
 work.report(server, ends)

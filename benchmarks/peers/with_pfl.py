@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import time
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,15 @@ from pfl.data.federated_dataset import FederatedDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
-from workload import from_arguments
+from workload import from_arguments, now
 
 
 class Clock(TrainingProcessCallback):
     def __init__(self) -> None:
-        self.ends = [time.perf_counter()]
+        self.ends = [now()]
 
     def after_central_iteration(self, *arguments: Any, **keywords: Any) -> tuple[bool, Metrics]:
-        self.ends.append(time.perf_counter())
+        self.ends.append(now())
         return False, Metrics()
 
 

@@ -3,12 +3,17 @@
 import importlib
 import json
 import sys
+import time
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Float32, with cuDNN's quickest kernels, as in raysim. By default cuDNN would round convolutions to TF32.
+torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 
 
 class Workload:
@@ -31,13 +36,14 @@ class Workload:
         module, name = self._builder
         model = getattr(importlib.import_module(module), name)(**self._arguments)
         model.load_state_dict(torch.load(self.folder / "initial.pt", weights_only=True))
-        return model
+        return model.to(DEVICE)
 
     def client(self, number: int) -> tuple[Tensor, Tensor]:
         """Its examples, shuffled."""
         start, stop = self.offsets[number : number + 2]
         rows = start + np.random.permutation(stop - start)
-        return torch.from_numpy(self._arrays[0][rows]), torch.from_numpy(self._arrays[1][rows])
+        inputs, labels = (torch.from_numpy(values[rows]).to(DEVICE) for values in self._arrays)
+        return inputs, labels
 
     def loss(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
         if not self.is_text:
@@ -60,6 +66,13 @@ class Workload:
     def report(self, model: nn.Module, round_ends: list[float]) -> None:
         torch.save(model.state_dict(), self.folder / "final.pt")
         (self.folder / "seconds.json").write_text(json.dumps(np.diff(round_ends).tolist()))
+
+
+def now() -> float:
+    """Once the device has caught up."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def from_arguments() -> Workload:

@@ -20,7 +20,6 @@ from raysim.runs import codec
 from raysim.training.client import Client, Trained
 from raysim.training.environment import seed_globals
 from raysim.training.low_rank import GroupTraining
-from raysim.training.stacked import train_stacked
 from raysim.training.trees import leaves, map_tensors, nbytes, to_device
 from raysim.training.weights import Weights
 
@@ -126,8 +125,7 @@ class TrainGroup:
             for member, data in zip(self.members, examples, strict=True)
         ]
         if worker.config.resources.path == "stacked":
-            each = train_stacked(equipment, clients, worker.algorithm.setup.data.input_shape)
-            for client, trained in zip(clients, each, strict=True):
+            for client, trained in zip(clients, worker.stacked.train(clients), strict=True):
                 scale, sums = weigh(client, trained.steps)
                 totals.include(client, update := ClientUpdate(trained, scale=scale, sums=sums))
                 _count_traffic(totals, update, shared, None)

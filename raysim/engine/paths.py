@@ -69,13 +69,11 @@ def _for_low_rank_head(experiment: Experiment) -> Experiment | None:
 
 def _for_stacked(experiment: Experiment) -> Experiment | None:
     def step(equipment: Equipment, batch: Batch) -> Tensor:
-        weights = equipment.model.flat.repeat(2, 1).requires_grad_()
-        inputs, targets = (torch.stack([values] * 2) for values in (batch.inputs, batch.targets))
+        stack = stacked.Stack(equipment, 2)
+        stack.fill(equipment.model.read(), 2)
         equipment.model.dropout.begin_step([0, 0], 0)
-        buffers = stacked.stacked_buffers(equipment.model, 2)
-        return torch.autograd.grad(stacked.stacked_losses(equipment, weights, buffers, inputs, targets)[1], weights)[0][
-            1
-        ]
+        stack.differentiate(slice(0, 2), *(torch.stack([values] * 2) for values in (batch.inputs, batch.targets)))
+        return stack.gradients
 
     return experiment if _trains_together(experiment) and _can_step(experiment, experiment.model, step) else None
 

@@ -7,6 +7,7 @@ from raysim.engine.experiment import Blueprint, Experiment
 from raysim.training.batches import Preprocessor
 from raysim.training.client import Equipment
 from raysim.training.resident import Resident
+from raysim.training.stacked import StackedTraining
 from raysim.training.trees import to_device
 
 
@@ -21,6 +22,7 @@ class Worker:
         self.client_model = self._equip(own) if own else self.run_model
         self.client_start = to_device(own.weights, self.device) if own else None
         """The clients' initial weights, where they have a model of their own."""
+        self.stacked = StackedTraining(self.client_model, self.algorithm.setup.data.input_shape)
 
     def _equip(self, blueprint: Blueprint) -> Equipment:
         setup = self.algorithm.setup

@@ -71,6 +71,29 @@ def convolve(layer: Any, images: Tensor, deferred: list[Deferred] | None) -> Ten
     return rows.view(len(images), *plan.size, -1).permute(0, 3, 1, 2)
 
 
+def convolve_windows(layer: Any, images: Tensor) -> Tensor:
+    """The same product on a map of any size, from operations that `vmap` knows and that repeat exactly on GPUs."""
+    if images.ndim != 4:
+        return nn.Conv2d.forward(layer, images)
+    windows, weight = images, layer.weight
+    sizes = zip(images.shape[2:], layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True)
+    for axis, (length, kernel, stride, padding, dilation) in enumerate(sizes, start=2):
+        places, taps = _along(length, kernel, stride, padding, dilation)
+        if not places.numel():
+            return nn.Conv2d.forward(layer, images)
+        span, before = (places.shape[1] - 1) * dilation + 1, padding - taps.start * dilation
+        after = (len(places) - 1) * stride + span - length - before
+        if before or after > 0:
+            windows = functional.pad(windows, (0, 0) * (windows.ndim - 1 - axis) + (before, max(after, 0)))
+        windows = windows.unsqueeze(-1) if span == stride == 1 else windows.unfold(axis, span, stride)
+        windows = windows[..., ::dilation] if dilation > 1 else windows
+        weight = weight if places.shape[1] == kernel else weight.narrow(axis, taps.start, places.shape[1])
+    columns = windows.permute(1, 4, 5, 0, 2, 3)  # channel and tap, then image and pixel
+    output: Tensor = weight.flatten(1) @ columns.flatten(3).flatten(0, 2)
+    output = output if layer.bias is None else output + layer.bias[:, None]
+    return output.view(-1, *columns.shape[3:]).transpose(0, 1).contiguous()
+
+
 class _Deferring(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -140,6 +163,7 @@ def _plan(*sizes: tuple[int, int]) -> Plan | None:
     return Plan(size, (row_taps, column_taps), None if is_in_order else sources.flatten(), meets_padding)
 
 
+@functools.cache
 def _along(length: int, kernel: int, stride: int, padding: int, dilation: int) -> tuple[Tensor, slice]:
     """In one direction: each output's input under each used tap, or -1 for padding; and the range of those taps."""
     count = max(0, (length + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1)

@@ -21,7 +21,7 @@ class DropoutMasks:
         self._generator = torch.Generator(device)
         self._seeds: Sequence[int] = [0]
         self._step = 0
-        self._place: Tensor | None = None
+        self._stacked: tuple[Tensor, dict[tuple[int, int], Tensor]] | None = None
         self._calls: Counter[int] = Counter()
         for position, layer in enumerate(m for m in model.modules() if type(m) is nn.Dropout):
             layer.forward = partial(self._forward, layer, position)  # type: ignore[method-assign]
@@ -32,26 +32,37 @@ class DropoutMasks:
         self._calls.clear()
 
     @contextmanager
-    def at_place(self, place: Tensor) -> Iterator[None]:
-        """Under `vmap`: which of the seeds is this client's."""
-        self._place = place
+    def at_place(self, place: Tensor, draws: dict[tuple[int, int], Tensor]) -> Iterator[None]:
+        """Under `vmap`: which of the seeds is this client's. `draws` keeps the numbers, by layer and call."""
+        self._stacked = (place, draws)
         try:
             yield
         finally:
-            self._place = None
+            self._stacked = None
+
+    def redraw(self, draws: dict[tuple[int, int], Tensor]) -> None:
+        """In place, for the present step."""
+        for key, stacked in draws.items():
+            for seed, own in zip(self._seeds, stacked, strict=True):
+                own.uniform_(generator=self._seeded(seed, *key))
 
     def _forward(self, layer: nn.Dropout, position: int, values: Tensor) -> Tensor:
         if not layer.training or layer.p == 0:
             return values
         self._calls[position] += 1  # a layer that is used twice in a step gets two masks
-        draws = [self._draw(seed, position, values.shape) for seed in self._seeds]
-        kept = (draws[0] if self._place is None else torch.stack(draws)).ge_(layer.p)
-        factors = kept.to(values.dtype).mul_(1 / (1 - layer.p) if layer.p < 1 else 0)
-        return values * (factors if self._place is None else factors[self._place])
+        key, scale = (position, self._calls[position]), 1 / (1 - layer.p) if layer.p < 1 else 0
+        if self._stacked is None:
+            return values * self._draw(self._seeds[0], key, values.shape).ge_(layer.p).to(values.dtype).mul_(scale)
+        place, draws = self._stacked
+        if key not in draws:
+            draws[key] = torch.stack([self._draw(seed, key, values.shape) for seed in self._seeds])
+        return values * draws[key].ge(layer.p).to(values.dtype).mul_(scale)[place]
 
-    def _draw(self, seed: int, position: int, shape: torch.Size) -> Tensor:
-        self._generator.manual_seed(derive_seed(seed, "dropout", self._step, position, self._calls[position]))
-        return torch.rand(shape, generator=self._generator, device=self._generator.device)
+    def _draw(self, seed: int, key: tuple[int, int], shape: torch.Size) -> Tensor:
+        return torch.rand(shape, generator=self._seeded(seed, *key), device=self._generator.device)
+
+    def _seeded(self, seed: int, position: int, call: int) -> torch.Generator:
+        return self._generator.manual_seed(derive_seed(seed, "dropout", self._step, position, call))
 
 
 def is_altered(model: nn.Module) -> bool:

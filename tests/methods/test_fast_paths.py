@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from raysim.models import imagenet
 from raysim.models.small import small_cnn
 from raysim.training import kernels, stacked
+from raysim.training.convolutions import convolve_windows
 from raysim.training.environment import CPU
 from raysim.training.resident import Resident
 from tests.support import MODELS, flat
@@ -135,11 +136,12 @@ def test_a_convolution_as_a_product_equals_the_stock_one(size, kernel, stride, p
     assume(all(n + 2 * p > dilation * (k - 1) for n, p, k in zip(size, layer.padding, kernel, strict=True)))
     images = torch.randn(2, 2, *size, dtype=torch.float64, requires_grad=True)
 
-    def values():
-        output = layer(images)
+    def values(forward=layer):
+        output = forward(images)
         return output, *torch.autograd.grad(output.sin().sum(), [images, layer.weight, layer.bias])
 
     expected = values()
+    torch.testing.assert_close(values(lambda x: convolve_windows(layer, x)), expected, rtol=0, atol=1e-12)
     model = Resident(layer, CPU, kernels.Layout())
     torch.testing.assert_close(values(), expected, rtol=0, atol=1e-12)
     deferred = model.flatten(model.gradients(lambda: layer(images).sin().sum(), defer=True))

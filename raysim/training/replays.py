@@ -1,0 +1,68 @@
+"""CUDA graphs. Work that keeps coming back is recorded once, and then costs the host a single launch."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+MAX_RECORDINGS = 512
+
+
+@dataclass
+class Recording:
+    """What a graph reads besides long-lived tensors. To replay it on other values, write them in here."""
+
+    arguments: list[Tensor]
+    draws: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    """Dropout's uniform numbers."""
+    graph: torch.cuda.CUDAGraph | None = None
+
+
+Work = Callable[[Recording], None]
+
+
+class Replays:
+    """A replay runs the very kernels of a direct call, so what a worker has recorded never shows in the bits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_cuda = self._may_capture = device.type == "cuda"
+        self._recordings: dict[Hashable, Recording] = {}
+        self._pool = torch.cuda.graph_pool_handle() if self._is_cuda else None
+
+    def run(self, key: Hashable, arguments: list[Tensor], work: Work, refresh: Work) -> None:
+        """`work` leaves its results in long-lived tensors. `refresh` renews what an earlier call drew."""
+        if (recording := self._recordings.get(key)) is None:
+            self._first_call(key, Recording([argument.clone() for argument in arguments]), work)
+            return
+        for kept, argument in zip(recording.arguments, arguments, strict=True):
+            kept.copy_(argument)
+        refresh(recording)
+        if self._may_capture and recording.graph is None:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool):
+                work(recording)
+            recording.graph = graph
+        recording.graph.replay() if recording.graph else work(recording)
+
+    def _first_call(self, key: Hashable, recording: Recording, work: Work) -> None:
+        if self._may_capture:
+            self._may_capture = not _waits_for_device(lambda: work(recording))
+        else:
+            work(recording)
+        if len(self._recordings) < MAX_RECORDINGS:
+            self._recordings[key] = recording
+
+
+def _waits_for_device(work: Callable[[], None]) -> bool:
+    """Does the work. A wait, as in a model that makes a tensor from Python's numbers, cannot be recorded."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
