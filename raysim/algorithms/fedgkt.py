@@ -130,7 +130,7 @@ class FedGKT(Algorithm):
         batches = (Batch(features[rows], labels[rows], rows) for rows in self._server_rows(sizes, seed, labels.device))
         solver = Solver(settings.server_lr, settings.server_momentum, settings.server_weight_decay)
         round.model.load(round.weights)
-        progress = descend(round.model, batches, loss, solver, seed, state.moments)
+        progress = descend(round.model, batches, loss, solver, seed, state.moments, defer=True)
         return ServerUpdate(
             self._behind(uploads[0].network, round.model.read()),
             ServerState(progress.moments, [upload.network for upload in uploads]),

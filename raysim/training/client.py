@@ -111,7 +111,8 @@ class Client:
         model.load(start or self.weights)
         batches = self._shuffled(seed, schedule.local_steps(config, self.round, self.id, self.examples))
         solver = self.solver(mu, anchor, shift)
-        progress = descend(model, batches, self._in_precision(loss), solver, seed, moments, defer=loss is None)
+        # Only built-in methods take a path that defers, and no loss of theirs differentiates the model.
+        progress = descend(model, batches, self._in_precision(loss), solver, seed, moments, defer=True)
         weights = model.read()
         delta = self.weights.parameters - weights.parameters
         return Trained(weights, delta, progress.steps, progress.mean_loss, progress.moments)
@@ -121,7 +122,7 @@ class Client:
         model, seed = self._equipment.model, self._next_seed()
         model.load(at or self.weights)
         batches = self._shuffled(seed, -(-self.examples // self.batch_size))
-        gradient, mean_loss = mean_gradient(model, batches, self._in_precision(loss), seed)
+        gradient, mean_loss = mean_gradient(model, batches, self._in_precision(loss), seed, defer=True)
         return Trained(model.read(), gradient, 0, mean_loss, Moments())
 
     def solver(self, mu: float | None = None, anchor: Tensor | None = None, shift: Tensor | None = None) -> Solver:

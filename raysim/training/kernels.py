@@ -1,6 +1,8 @@
 """The `kernels` path: one client at a time, with quicker equivalents of some layers on the CPU."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raysim.training.convolutions import Deferred, convolve
+from raysim.training.convolutions import convolve
+from raysim.training.deferred import Deferred, tap_major
 
 LARGE_LINEAR = 1 << 16
 
@@ -23,6 +26,9 @@ class Kernels:
     def __init__(self, module: nn.Module, layout: Layout) -> None:
         self.deferred: list[Deferred] | None = None
         """While this is a list, a backward pass leaves what it can there, and not in the weights' `grad`."""
+        layers = filter(is_known_convolution, module.modules())
+        spatial = (layer.get_parameter("weight") for layer in layers if layer.kernel_size != (1, 1))
+        self._spatial = {weight for weight in spatial if weight.requires_grad}
         for name, layer in module.named_modules():
             if is_known_convolution(layer):
                 layer.forward = functools.partial(self._convolve, layer, name in layout.contiguous)
@@ -30,6 +36,18 @@ class Kernels:
                 layer.forward = functools.partial(self._linear, layer)
             elif _is_spelled_out_gelu(layer):
                 layer.forward = functools.partial(functional.gelu, approximate="tanh")
+
+    @contextmanager
+    def rearranged(self) -> Iterator[None]:
+        """Convolutions train on copies in the layout that suits them, which are written back at the end."""
+        homes = {weight: weight.data for weight in self._spatial}
+        for weight, home in homes.items():
+            weight.data = tap_major(home)
+        try:
+            yield
+        finally:
+            for weight, home in homes.items():
+                weight.data = home.copy_(weight.data)
 
     def _defers(self, weight: Tensor) -> bool:
         return self.deferred is not None and weight.requires_grad and weight.is_leaf and torch.is_grad_enabled()

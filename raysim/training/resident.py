@@ -1,7 +1,7 @@
 """One model that stays on its device and is reset in place for each client."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raysim.errors import ConfigError
 from raysim.models.freezing import FROZEN_MARK
-from raysim.training.convolutions import Deferred
+from raysim.training.deferred import Deferred
 from raysim.training.environment import CPU
 from raysim.training.kernels import Kernels, Layout
 from raysim.training.layers import DropoutMasks, guard_batch_norm
@@ -106,6 +106,10 @@ class Resident(FlatModel):
             if self._kernels:
                 self._kernels.deferred = None
 
+    def rearranged(self) -> AbstractContextManager[None]:
+        """For steps by `descend`. Until the block ends, `flat` may lag behind the module."""
+        return self._kernels.rearranged() if self._kernels else nullcontext()
+
     def gradients(self, loss: Callable[[], Tensor], defer: bool = False) -> Gradients:
         """`defer` is for a loss that does not itself differentiate the model."""
         for parameter in self.parameters:
@@ -125,6 +129,7 @@ class Resident(FlatModel):
             torch._foreach_add_([p for p, _ in reached], [gradient for _, gradient in reached], alpha=-rate)
         for share in gradients.deferred:
             share.add_to(share.weight, -rate)
+        gradients.deferred.clear()  # they hold activations, which the next step would otherwise add to
 
     @torch.no_grad()
     def flatten(self, gradients: Gradients) -> Tensor:
@@ -137,6 +142,7 @@ class Resident(FlatModel):
             view.zero_() if gradient is None else view.copy_(gradient)
         for share in gradients.deferred:
             share.add_to(views[id(share.weight)], 1)
+        gradients.deferred.clear()
         return vector
 
     def join_stacked(self, buffers: dict[str, Tensor], count: int) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from raysim.training.client import Client, Equipment, Trained
-from raysim.training.convolutions import convolve_windows
 from raysim.training.kernels import is_known_convolution
+from raysim.training.patches import convolve_windows
 from raysim.training.replays import Recording, Replays
 from raysim.training.steps import Moments, direction_of, move
 from raysim.training.together import GroupSteps

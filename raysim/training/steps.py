@@ -66,21 +66,26 @@ def descend(
     """
     moments = (moments or Moments()).copy()
     losses = _Losses()
-    for _, gradients in _gradients(model, batches, loss, seed, losses, defer):
-        with torch.no_grad():
-            if solver.is_bare_sgd:
+    each = _gradients(model, batches, loss, seed, losses, defer)
+    if solver.is_bare_sgd:
+        with model.rearranged():
+            for _, gradients in each:
                 model.descend(gradients, solver.lr)
-            else:
+    else:
+        for _, gradients in each:
+            with torch.no_grad():
                 direction = direction_of(model.flatten(gradients), model.flat, solver)
                 moments = move(model.flat, direction, solver, moments)
     return Progress(len(losses.sizes), losses.mean(), moments)
 
 
-def mean_gradient(model: Resident, batches: Iterable[Batch], loss: Loss, seed: int) -> tuple[Tensor, float]:
+def mean_gradient(
+    model: Resident, batches: Iterable[Batch], loss: Loss, seed: int, defer: bool = False
+) -> tuple[Tensor, float]:
     """The gradient and the loss over all the batches, each weighted by its examples or tokens."""
     total = torch.zeros_like(model.flat)
     losses = _Losses()
-    for size, gradients in _gradients(model, batches, loss, seed, losses):
+    for size, gradients in _gradients(model, batches, loss, seed, losses, defer):
         total.add_(model.flatten(gradients), alpha=size)
     return total.div_(sum(losses.sizes)), losses.mean()
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from raysim.training.convolutions import Deferred
+from raysim.training.deferred import Deferred
 from raysim.training.resident import Resident
 from raysim.training.together import GroupSteps
 

@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from raysim.models import imagenet
 from raysim.models.small import small_cnn
 from raysim.training import kernels, stacked
-from raysim.training.convolutions import convolve_windows
 from raysim.training.environment import CPU
+from raysim.training.patches import convolve_windows
 from raysim.training.resident import Resident
 from tests.support import MODELS, flat
 
