@@ -57,6 +57,14 @@ def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measur
     return json.loads((folder / "seconds.json").read_text()), process
 
 
+def agreement(run: raysim.Run, folder: Path) -> float:
+    """The cosine between the peer's and raysim's whole change of the weights. Batches and dropout differ."""
+    start, theirs = (torch.load(folder / name, "cpu", weights_only=True) for name in ("initial.pt", "final.pt"))
+    ours = dict(run.model().named_parameters())
+    changes = (torch.cat([(end[name].detach() - start[name]).flatten() for name in ours]) for end in (ours, theirs))
+    return torch.cosine_similarity(*(change.double() for change in changes), dim=0).item()
+
+
 def final_loss(experiment: Experiment, data: FederatedData, folder: Path) -> float:
     """Of the model that a peer left, on raysim's test examples."""
     test = data.evaluation["test"]

@@ -20,7 +20,7 @@ from raysim.engine import paths
 from raysim.engine.experiment import assemble, prepare_data
 from raysim.reporting.figures import encoded, new_axes, styled
 
-LOSS_TOLERANCE, MEMORY_LIMIT, MUST_ON_GPU = 0.1, 1.5, 3
+LOSS_TOLERANCE, LEAST_AGREEMENT, MEMORY_LIMIT, MUST_ON_GPU = 0.1, 0.5, 1.5, 3
 VARIANTS = {"plain": "resources.path=plain", "bf16": "resources.precision=bf16", "tf32": "resources.precision=tf32"}
 # A GPU's rounds are short, and its second one still records CUDA graphs.
 ROUNDS_ON_GPU = 12
@@ -48,6 +48,7 @@ class Result:
     rounds: list[float]
     loss: float
     process: Measured
+    agreement: float = 1.0
 
     @property
     def seconds(self) -> float:
@@ -71,7 +72,8 @@ def race(name: str, options: argparse.Namespace, folder: Path, rate: float) -> d
         peer_runs.export(run, experiment, data, folder)
         for peer in options.peers:
             rounds, process = peer_runs.run_peer(peer, options.python, folder)
-            results[peer].append(Result(rounds, peer_runs.final_loss(experiment, data, folder), process))
+            agreement = peer_runs.agreement(run, folder)
+            results[peer].append(Result(rounds, peer_runs.final_loss(experiment, data, folder), process, agreement))
     best = {simulator: min(own, key=lambda result: result.seconds) for simulator, own in results.items()}
     operations = operations_per_unit(experiment, data) * units_per_round(run, data)
     evaluated = data.evaluation["test"].index.examples / run.final["evaluation_seconds"]
@@ -99,6 +101,9 @@ def judge(name: str, results: dict[str, Result]) -> bool:
         )
     gap = max(abs(result.loss / ours.loss - 1) for result in results.values())
     checks = [verdict("largest relative gap in loss", gap, at_most=LOSS_TOLERANCE)]
+    # A model that has hardly begun to learn would pass the check of the loss whatever its updates were.
+    agreement = min(result.agreement for result in results.values())
+    checks.append(verdict("least cosine with raysim's change of the weights", agreement, at_least=LEAST_AGREEMENT))
     if pfl := results.get("pfl"):
         must = MUST_ON_GPU if torch.cuda.is_available() else WORKLOADS[name].must
         checks.append(verdict("speed over pfl", pfl.seconds / ours.seconds, at_least=must))

@@ -3,7 +3,7 @@ rounds: 4
 data: {source: cifar10}
 partition: {kind: iid, clients: 100}
 model: {name: squeezenet1_0}
-client: {lr: 0.01, batch_size: 32}
+client: {lr: 0.001, batch_size: 32}
 server: {cohort: 10}
 evaluation: {every: 0, train_limit: 0, limit: 1000}
 diagnostics: {every: 0}

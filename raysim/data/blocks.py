@@ -43,7 +43,7 @@ class Examples:
 
     def __init__(self, views: Sequence[Block]) -> None:
         self.views = views
-        self._starts = np.cumsum([0, *(len(view.labels) for view in views)])
+        self._starts = np.array([0, *accumulate(len(view.labels) for view in views)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])

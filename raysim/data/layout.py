@@ -61,6 +61,10 @@ class Index:
     def span(self, start: int, stop: int) -> Span:
         return Span(self.layout, self.block_rows, start, stop)
 
+    def client_sizes(self, clients: list[int]) -> list[int]:
+        places = np.array(clients, np.int64)
+        return list((self.offsets[places + 1] - self.offsets[places]).tolist())
+
     def client_span(self, client: int) -> Span:
         return self.span(int(self.offsets[client]), int(self.offsets[client + 1]))
 

@@ -22,7 +22,7 @@ from raysim.engine.worker import Worker
 from raysim.errors import ConfigError
 from raysim.runs.journal import Journal
 from raysim.runs.ownership import Generation
-from raysim.training.environment import isolated, keep_freed_memory
+from raysim.training.environment import isolated, keep_freed_memory, release_freed_memory
 from raysim.training.trees import to_device
 
 
@@ -77,6 +77,8 @@ class WorkerActor:
                 _claim_gpu(float(resources.gpus_per_worker))
             blocks = BlockReader(StoredBlocks(briefing.store), briefing.worker_cache_bytes)
             self._worker, self._key = Worker(experiment, blocks), key
+            del briefing, experiment
+            release_freed_memory()
 
     @ray.method(num_returns=3)
     def run(
@@ -93,6 +95,7 @@ class WorkerActor:
         assert worker is not None
         with isolated(worker.config.resources, worker.device):
             if shared_key != self._shared[0]:
+                self._shared = (None, None)  # frees the last round's model first
                 self._shared = (shared_key, to_device(unpack(shared), worker.device))
             outcome = execute(unpack(job), worker, self._shared[1], [unpack(p) for p in parcels])
         return pack(outcome.result), pack(outcome.parcel), outcome.addend
@@ -125,9 +128,14 @@ class CoordinatorActor:
             pool = RayPool(roster, experiment.config, journal.count_event)
             coordinator = Coordinator(experiment, indexes, pool, journal)
             self._runs[briefing.key] = (experiment, coordinator)
-            return coordinator.start()
+            step = coordinator.start()
+        release_freed_memory()
+        return step
 
     def advance(self, key: str) -> Step:
         experiment, coordinator = self._runs[key]
         with isolated(experiment.config.resources):
-            return coordinator.advance()
+            step = coordinator.advance()
+        if step.is_checkpoint:
+            release_freed_memory()
+        return step

@@ -16,7 +16,7 @@ def draw_cohort(config: Config, population: int, round_number: int) -> list[int]
 
 def cut_into_groups(cohort: list[int], index: Index, resources: ResourcesConfig) -> list[list[int]]:
     """The groups in the order of dispatch, largest first."""
-    sizes = {client: len(index.client_span(client)) for client in cohort}
+    sizes = dict(zip(cohort, index.client_sizes(cohort), strict=True))
     groups: list[list[int]] = []
     room = 0
     for client in sorted(cohort, key=lambda client: -sizes[client]):

@@ -101,7 +101,7 @@ class Coordinator:
         aggregate = totals.mean_delta()
         similarity = cosine(aggregate, before.aggregate) if diagnose and before.aggregate is not None else None
         gathered = Round(number, cohort, before.weights, aggregate.clone(), totals.weight, totals.sums, {})
-        examples = sum(len(self._indexes.clients.client_span(client)) for client in cohort)
+        examples = sum(self._indexes.clients.client_sizes(cohort))
         update = self._update_server(UpdateServer(gathered, before.state, examples), parcels)
         self._now = Checkpoint(number, self._new_weights(number, update, totals), update.state, aggregate)
         replies = {client: codec.encode(reply, None, "a reply") for client, reply in update.replies.items()}

@@ -16,6 +16,7 @@ from raysim.engine.faults import ActorLostError
 from raysim.errors import OutOfMemoryError, RaysimError, brief
 from raysim.runs.directory import FORMAT_VERSION, RunDirectory
 from raysim.runs.ownership import Generation
+from raysim.training.environment import release_freed_memory
 
 log = logging.getLogger("raysim")
 
@@ -93,6 +94,7 @@ class Driver:
         generation = Generation.begin(self.directory.path)
         try:
             with backend.host(self.experiment, self.data) as coordinator:
+                release_freed_memory()
                 step = coordinator.start(generation)
                 while True:
                     for notice in step.notices:

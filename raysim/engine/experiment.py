@@ -32,8 +32,8 @@ from raysim.training.weights import Weights
 
 log = logging.getLogger("raysim")
 
-# Below this many parameters, a task that adds group sums costs the coordinator more than adding them itself.
-LARGE_MODEL = 4_000_000
+# Below this many parameters or clients a round, tasks that add group sums cost more than the adding that they save.
+LARGE_MODEL, LARGE_COHORT = 4_000_000, 16
 FAN_IN = 4
 
 _HOOKS = {
@@ -131,7 +131,8 @@ def assemble(data: FederatedData) -> Experiment:
     )
     if config.resources.fan_in == "auto":
         is_large = len((client_model or model).weights.parameters) >= LARGE_MODEL
-        config = config.filled("resources", fan_in=FAN_IN if is_large else 0)
+        are_many = config.server.cohort_size(index.clients) >= LARGE_COHORT
+        config = config.filled("resources", fan_in=FAN_IN if is_large and are_many else 0)
     return experiment.with_config(config)
 
 

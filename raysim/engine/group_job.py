@@ -137,7 +137,7 @@ class TrainGroup:
             factors.append(client.mean_weight * scale)
             totals.count(client, client.mean_weight, group.losses[place], sums)
             totals.bytes_down += down
-            totals.bytes_up += up + nbytes(sums)
+            totals.bytes_up += up + (nbytes(sums) if sums else 0)
             if totals.spread:
                 totals.spread.include(group.weighted_delta([1], slice(place, place + 1)))
         totals.delta = group.weighted_delta(factors)

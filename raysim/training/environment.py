@@ -23,6 +23,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def release_freed_memory() -> None:
+    """After work that needs more memory than the steps do, such as loading a model or writing a checkpoint."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def seed_globals(seed: int, device: torch.device) -> None:
     """For users' models, which draw from the global generators. Call it inside `isolated`."""
     torch.default_generator.manual_seed(seed)

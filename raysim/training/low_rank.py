@@ -100,7 +100,7 @@ class GroupTraining:
         # Where the first layer is linear, its inputs are known in advance, and all steps share two products.
         self._ahead: tuple[Tensor, Tensor] | None = None
         if not self._trunks and isinstance(first := self._head[0], nn.Linear):
-            self._ahead = (_shared(first, inputs), _overlaps(first, inputs, inputs))
+            self._ahead = (_shared(first, inputs), _overlaps(first, inputs[:, size:], inputs[:, :-size]))
         self._histories = {
             place: _History(
                 layer,
@@ -125,8 +125,8 @@ class GroupTraining:
     def weighted_delta(self, weights: Sequence[float], clients: slice = slice(None)) -> Tensor:
         """Σ weight·(x − y) over the clients, as a flat vector."""
         pieces = self._trunks.weighted_deltas(weights, clients) if self._trunks else []
+        factors = self._model.flat.new_tensor([self._lr * weight for weight in weights]).view(-1, 1, 1)
         for history in self._histories.values():
-            factors = history.gradients.new_tensor([self._lr * weight for weight in weights]).view(-1, 1, 1)
             gradients = (history.gradients[clients] * factors).flatten(0, 1)
             pieces.append((gradients.T @ history.inputs[clients].flatten(0, 1)).flatten())
             if history.layer.bias is not None:
@@ -140,7 +140,10 @@ class GroupTraining:
                 values = values * self._masks(layer, step, values) if isinstance(layer, nn.Dropout) else layer(values)
                 continue
             if self._ahead and not place:
-                outputs, overlaps = self._ahead[0][:, rows], self._ahead[1][:, rows, before]
+                outputs, overlaps = (
+                    self._ahead[0][:, rows],
+                    self._ahead[1][:, 2 * rows.start - rows.stop : rows.start, before],
+                )
             else:
                 history.inputs[:, rows] = values.detach()
                 outputs, overlaps = _shared(layer, values), _overlaps(layer, values, history.inputs.data[:, before])
