@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from raysim.algorithms import server_optimizers
 from raysim.config import base
@@ -117,6 +117,9 @@ class Algorithm(ABC):
         # With a server rule of its own, a method would silently ignore server.optimizer and server.lr.
         if "update_server" in vars(cls) and cls.traits is Algorithm.traits:
             cls.traits = Traits()
+
+    def check_model(self, module: nn.Module) -> None:  # noqa: B027 (most methods take any model)
+        """Called once, before the run. Raise `ConfigError` for a model that the method cannot train."""
 
     def init_server(self, weights: Weights) -> Any:
         """The server's state before round 1."""

@@ -1,9 +1,10 @@
 """The `raysim` command. Exit status: 0 done, 2 bad config or data, 1 anything else."""
 
 import gc
+import json
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -138,7 +139,15 @@ def presets() -> None:
     for command, files in presets_by_command().items():
         print(f"raysim {command}")
         for name in sorted(files, key=lambda name: "/" in name):
-            print(f"  {name:<44} {summary(files[name])}")
+            print(f"  {name:<50} {summary(files[name])}")
+
+
+@app.command()
+def schema(kind: Annotated[Literal["run", "search", "study"], typer.Argument()] = "run") -> None:
+    """Print the JSON Schema of a config file, for completion in an editor."""
+    from raysim.config.json_schema import json_schema
+
+    print(json.dumps(json_schema(kind), indent=1))
 
 
 app.command()(jobs.submit)

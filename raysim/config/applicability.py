@@ -7,7 +7,14 @@ from typing import Any
 
 from raysim import uploads
 from raysim.buckets import is_url
-from raysim.config.catalog import DATASETS, HUB_DATASETS, MODELS_WITH_NORM, STACK_OVERFLOW_USERS, is_language_model
+from raysim.config.catalog import (
+    DATASETS,
+    HUB_DATASETS,
+    MODELS_WITH_NORM,
+    PUBLIC_START,
+    STACK_OVERFLOW_USERS,
+    is_language_model,
+)
 from raysim.config.methods import BUILT_IN, Method, Traits
 from raysim.config.schema import SECTIONS, Config
 from raysim.data import formats
@@ -136,6 +143,8 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
     if not _is_private(values):
         hint = "Set that, or privacy.epsilon, to turn privacy on."
         yield from (Conflict(key, "privacy.noise_multiplier", hint) for key in keys_of("privacy"))
+    if values["model.init"] != PUBLIC_START:
+        yield from (Conflict(key, "model.init", f"It applies to: {PUBLIC_START}.") for key in keys_of("pretraining"))
     if not values["data.normalize"]:
         yield from (Conflict(key, "data.normalize") for key in ("data.mean", "data.std"))
     if values["client.steps"] is not None:

@@ -24,10 +24,12 @@ DATASETS = ("digits", *HUB_DATASETS, "stackoverflow")
 STACK_OVERFLOW_URL = "https://storage.googleapis.com/tff-datasets-public/stackoverflow.sqlite.lzma"
 STACK_OVERFLOW_USERS = [10_815, 1_115]  # the training and test clients of Nguyen et al.
 
-MODELS_WITH_NORM = ("resnet18", "resnet50_cifar", "resnet8", "resnet49", "resnet55")
-MODELS = ("linear", "mlp", "small_cnn", "feddyn_cnn", "lenet_zhu", "convnet64", "squeezenet1_0", *MODELS_WITH_NORM)
+MODELS_WITH_NORM = ("resnet18", "resnet50_cifar", "resnet8", "resnet11", "resnet49", "resnet55")
+SMALL_MODELS = ("linear", "mlp", "tiny_cnn", "small_cnn", "feddyn_cnn", "lenet_zhu", "convnet64")
+MODELS = (*SMALL_MODELS, "squeezenet1_0", *MODELS_WITH_NORM)
 
 LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2"}
+PUBLIC_START = "public_data"
 PRETRAINED = {
     "resnet18": "timm/resnet18.a1_in1k",
     "squeezenet1_0": "https://download.pytorch.org/models/squeezenet1_0-b66bff10.pth",

@@ -19,7 +19,7 @@ MAX_BASES = 16
 _PATHS_OR_IDS = ("model.name", "model.init", "data.tokenizer")
 _WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 # `model: mlp` is short for `model: {name: mlp}`.
-_MAIN_KEYS = {"data": "source", "partition": "kind", "model": "name", "algorithm": "name"}
+MAIN_KEYS = {"data": "source", "partition": "kind", "model": "name", "algorithm": "name"}
 
 
 def layers_of(source: ConfigLike, folder: Path, depth: int = 0) -> list[Layer]:
@@ -94,8 +94,8 @@ def _expand(name: str, value: Any) -> Layer:
         value = value.model_dump(exclude_unset=True)
     if value is None or isinstance(value, Mapping):
         return {f"{name}.{key}": inner for key, inner in (value or {}).items()}
-    if name in _MAIN_KEYS:
-        return {f"{name}.{_MAIN_KEYS[name]}": value}
+    if name in MAIN_KEYS:
+        return {f"{name}.{MAIN_KEYS[name]}": value}
     example = next(iter(SECTIONS[name].model_fields))
     raise ConfigError(f"{name} is a section: it holds keys such as {name}.{example}, not {value!r}.")
 

@@ -9,7 +9,7 @@ from raysim import usercode
 from raysim.buckets import is_url
 from raysim.config import applicability
 from raysim.config.applicability import Conflict
-from raysim.config.catalog import LANGUAGE_MODELS, MODELS, PRETRAINED, TASKS, is_hub_id, is_language_model
+from raysim.config.catalog import LANGUAGE_MODELS, MODELS, PRETRAINED, PUBLIC_START, TASKS, is_hub_id, is_language_model
 from raysim.config.layers import ConfigLike, Layer, Overrides, as_layer, layers_of, nested, parse_overrides
 from raysim.config.messages import unknown_key, validated
 from raysim.config.methods import BUILT_IN, Method, find_method
@@ -148,6 +148,8 @@ def _check_values(values: Layer) -> None:
         if value is None or isinstance(value, int | float | list | dict):
             raise ConfigError(f"{key}: should be a name or {own} (got {value!r:.80}).")
     _check_model(values["model.name"], values["model.init"], values["task"])
+    if values["model.init"] == PUBLIC_START and not values["data.public"]:
+        raise ConfigError(f"data.public: model.init={PUBLIC_START} needs a share to pretrain on, such as 0.1.")
     if values["task"] == "next_token" and not values["data.tokenizer"]:
         raise ConfigError("data.tokenizer: text needs one. Leave the key out for the model's own.")
 
@@ -160,9 +162,9 @@ def _check_model(name: Any, init: str, task: Any) -> None:
     if init == "pretrained" and not (is_language_model(name) or name in tuple(PRETRAINED)):
         raise ConfigError(
             f"model.init: {usercode.describe(name)} has no pretrained weights; {', '.join(PRETRAINED)} and language "
-            "models do. Give a weights file or another run's directory."
+            f"models do. Give a weights file, another run's directory, or {PUBLIC_START}."
         )
-    words = ("random", "pretrained")
+    words = ("random", "pretrained", PUBLIC_START)
     if not (init in (*words, *LANGUAGE_MODELS) or is_hub_id(init) or is_url(init) or Path(init).is_absolute()):
         raise ConfigError(f"model.init: {init!r} is no file, folder or Hugging Face id. {suggest(init, words)}")
 

@@ -2,11 +2,12 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from raysim import usercode
 from raysim.config.base import Count, NonNegative, Positive, Settings, Share
+from raysim.config.schema import Config
 from raysim.errors import ConfigError, suggest
 
 
@@ -42,8 +43,8 @@ class ScaffoldSettings(Settings):
 
 
 class FedGKTSettings(Settings):
-    server_model: Literal["resnet49", "resnet55"] = "resnet55"
-    """The server's network: 23.5 or 0.59 million parameters."""
+    server_model: Literal["resnet49", "resnet55", "resnet11"] = "resnet55"
+    """The server's network: 23.5, 0.59 or 0.03 million parameters."""
     temperature: Positive = 3.0
     """The temperature of both distillation losses."""
     client_ce_weight: NonNegative = 1.0
@@ -83,7 +84,7 @@ class Method:
         if isinstance(self.source, type):
             return self.source
         module, _, name = self.source.partition(":")
-        algorithm: type = getattr(importlib.import_module(f"raysim.algorithms.{module}"), name)
+        algorithm: type = getattr(importlib.import_module(f"raysim.{module}"), name)
         return algorithm
 
 
@@ -106,13 +107,19 @@ CENTRALIZED = Traits(federated=False, ignores=("client.steps",), defaults={"eval
 BUILT_IN = {
     method.name: method
     for method in (
-        Method("fedopt", Settings, FEDOPT, "fedopt:FedOpt"),
-        Method("feddyn", FedDynSettings, FEDDYN, "feddyn:FedDyn"),
-        Method("scaffold", ScaffoldSettings, SCAFFOLD, "scaffold:Scaffold"),
-        Method("fedgkt", FedGKTSettings, FEDGKT, "fedgkt:FedGKT"),
-        Method("centralized", Settings, CENTRALIZED, "centralized:Centralized"),
+        Method("fedopt", Settings, FEDOPT, "algorithms.fedopt:FedOpt"),
+        Method("feddyn", FedDynSettings, FEDDYN, "algorithms.feddyn:FedDyn"),
+        Method("scaffold", ScaffoldSettings, SCAFFOLD, "algorithms.scaffold:Scaffold"),
+        Method("fedgkt", FedGKTSettings, FEDGKT, "algorithms.fedgkt:FedGKT"),
+        Method("centralized", Settings, CENTRALIZED, "algorithms.centralized:Centralized"),
     )
 }
+
+
+def method_of(config: Config) -> Method:
+    """With privacy, which only `fedopt` takes, its private form."""
+    method = find_method(config.algorithm.name)
+    return replace(method, source="privacy.private_fedopt:PrivateFedOpt") if config.privacy.is_on else method
 
 
 def find_method(name: Any) -> Method:

@@ -18,8 +18,13 @@ def preset_files(folder: str = "configs") -> dict[str, Path]:
 
 def presets_by_command() -> dict[str, dict[str, Path]]:
     tuning = preset_files("tune")
-    studies = {name: path for name, path in tuning.items() if "axes" in yaml_io.read_mapping(path)}
+    studies = {name: path for name, path in tuning.items() if _is_study(path)}
     return {"run": preset_files(), "tune": {n: p for n, p in tuning.items() if n not in studies}, "study": studies}
+
+
+def _is_study(path: Path) -> bool:
+    values = yaml_io.read_mapping(path)
+    return "axes" in values or ("extends" in values and _is_study(locate(values["extends"], path.parent, "tune")))
 
 
 def summary(path: Path) -> str:

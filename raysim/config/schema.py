@@ -56,6 +56,8 @@ class DataConfig(Settings):
     """The share held out for testing when the source has no test split."""
     validation: Share = 0.0
     """The share of the training data held out for validation."""
+    public: Share = 0.0
+    """The share of the training data that no client holds. `model.init: public_data` pretrains on it."""
     holdout: Literal["examples", "clients"] = "examples"
     """Hold out a share of each client's examples, or whole clients."""
     limit: Count | None = None
@@ -130,11 +132,24 @@ class ModelConfig(Settings):
     name: Any = "mlp"
     """A model of the zoo, file.py:function, a function from Python, or a language model's id or folder."""
     init: Annotated[str, Field(min_length=1)] = "random"
-    """`random`, `pretrained`, a weights file, a Hugging Face id, or another run's directory."""
+    """`random`, `pretrained`, `public_data`, a weights file, a Hugging Face id, or another run's directory."""
     norm: Literal["batch", "group"] = "batch"
     """The norm layers of the ResNets."""
     trainable: Literal["all", "last_layer"] = "all"
     """Which parameters train: all that have `requires_grad`, or those of the output layer."""
+
+
+class PretrainingConfig(Settings):
+    epochs: Count = 10
+    """Passes of central SGD over `data.public`, for `model.init: public_data`."""
+    lr: Positive = 0.02
+    """Its first rate, which falls linearly from epoch to epoch."""
+    momentum: Share = 0.9
+    """Its heavy-ball momentum."""
+    batch_size: Count = 32
+    """Its examples a step."""
+    keep_head: bool = True
+    """False gives the run a new output layer, as a start from another task's weights does."""
 
 
 class AlgorithmConfig(Settings):
@@ -267,6 +282,11 @@ class CheckpointConfig(Settings):
     """How many of the newest checkpoints stay."""
 
 
+class LoggingConfig(Settings):
+    tensorboard: bool = False
+    """Also write each round's metrics as TensorBoard events, in the run's `tensorboard` folder."""
+
+
 class WorkerRange(Settings):
     min: Count = 1
     max: Count | None = None
@@ -341,6 +361,7 @@ class Config(Settings):
     data: DataConfig = Field(default_factory=DataConfig)
     partition: PartitionConfig = Field(default_factory=PartitionConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
+    pretraining: PretrainingConfig = Field(default_factory=PretrainingConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     client: ClientConfig = Field(default_factory=ClientConfig)
     heterogeneity: HeterogeneityConfig = Field(default_factory=HeterogeneityConfig)
@@ -349,6 +370,7 @@ class Config(Settings):
     evaluation: EvaluationConfig = Field(default_factory=EvaluationConfig)
     diagnostics: DiagnosticsConfig = Field(default_factory=DiagnosticsConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    logging: LoggingConfig = Field(default_factory=LoggingConfig)
     resources: ResourcesConfig = Field(default_factory=ResourcesConfig)
     attack: AttackSettings | None = None
     """Defaults for `raysim attack` on this run. A study attacks each of its runs that has them."""
@@ -368,6 +390,10 @@ class Config(Settings):
     def code(self) -> dict[str, Any]:
         """The values that may be the user's code."""
         return dict(zip(CODE_KEYS, (self.task, self.model.name, self.algorithm.name), strict=True))
+
+    def python_objects(self) -> dict[str, Any]:
+        """Those that were given as objects, which a stored config only names."""
+        return {key: value for key, value in self.code().items() if not isinstance(value, str)}
 
     def inputs(self) -> dict[str, str]:
         """The values that are paths or buckets' addresses."""

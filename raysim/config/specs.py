@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from raysim.config import presets, yaml_io
 from raysim.config.applicability import schema_defaults
-from raysim.config.layers import Overrides, as_layer, layers_of, parse_overrides
+from raysim.config.layers import MAX_BASES, Overrides, as_layer, layers_of, parse_overrides
 from raysim.config.messages import unknown_key, validated
 from raysim.config.schema import SECTIONS
 from raysim.config.search_schema import Objective, SearchSettings, SearchSpec, StudySpec
@@ -25,17 +25,11 @@ _LAYERS = ("overrides", "tune_on", "run_on")
 
 def load_spec(kind: type[Spec], source: SpecLike, overrides: Overrides = None) -> Spec:
     """Afterwards `base` is a list of layers, and every path is absolute."""
-    here = folder = Path.cwd()
-    if isinstance(source, BaseModel):
-        source = source.model_dump(exclude_unset=True)
-    elif not isinstance(source, Mapping):
-        path = presets.locate(source, here, "tune")
-        source, folder = yaml_io.read_mapping(path), path.parent
-    if "base" not in source:
+    values = _read(source, here := Path.cwd())
+    if "base" not in values:
         raise ConfigError("base: a search or a study needs a base: a config file, a preset or an inline config.")
-    if kind is SearchSpec and "axes" in source:
+    if kind is SearchSpec and "axes" in values:
         raise ConfigError("axes: this is a study, not a search. Run it with `raysim study`.")
-    values = _anchored(source, folder)
     for_runs = {}
     for key, value in parse_overrides(overrides).items():
         if not _set_own(kind, values, key, value):
@@ -51,6 +45,24 @@ def load_spec(kind: type[Spec], source: SpecLike, overrides: Overrides = None) -
 
 def dump_spec(spec: SearchSpec | StudySpec) -> str:
     return yaml_io.dump(spec.model_dump())
+
+
+def _read(source: SpecLike, folder: Path, depth: int = 0) -> dict[str, Any]:
+    """Its keys replace those of the file that it `extends`, and so do its axes, each by its name."""
+    if depth > MAX_BASES:
+        raise ConfigError(f"extends: more than {MAX_BASES} files extend each other. Does one extend itself?")
+    if isinstance(source, BaseModel):
+        source = source.model_dump(exclude_unset=True)
+    elif not isinstance(source, Mapping):
+        path = presets.locate(source, folder, "tune")
+        source, folder = yaml_io.read_mapping(path), path.parent
+    own = _anchored(source, folder)
+    if (parent := own.pop("extends", None)) is None:
+        return own
+    if not isinstance(parent, str | os.PathLike):
+        raise ConfigError(f"extends: should be a file or a preset's name (got {parent!r:.80}).")
+    inherited = _read(parent, folder, depth + 1)
+    return inherited | own | ({"axes": inherited["axes"] | own.get("axes", {})} if "axes" in inherited else {})
 
 
 def _anchored(source: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -109,6 +121,7 @@ def _set_own(kind: type[BaseModel], values: dict[str, Any], key: str, value: Any
 def _check_keys(kind: type[BaseModel], values: Any, prefix: str = "") -> None:
     for key, value in values.items() if isinstance(values, Mapping) else ():
         if key not in kind.model_fields:
-            raise unknown_key(f"{prefix}{key}", [prefix + name for name in kind.model_fields])
+            known = [prefix + name for name in kind.model_fields] + ["extends"] * (not prefix)
+            raise unknown_key(f"{prefix}{key}", known)
         if inner := _INNER.get(key):
             _check_keys(inner, value, f"{prefix}{key}.")

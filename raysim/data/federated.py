@@ -34,6 +34,8 @@ class FederatedData:
     """By the prefix of their metrics: `test`, and where they exist `validation` and `train`."""
     personal: dict[str, Layout]
     """Held-out data cut by training client, for methods that keep a model for each."""
+    public: Layout | None = None
+    """Examples that are neither a client's nor evaluated."""
 
     @property
     def layouts(self) -> list[Layout]:
@@ -54,7 +56,7 @@ def prepare(config: Config, *, regression: bool, federated: bool = True, persona
     config = config.filled("data", **named, label=columns.label, client=columns.client)
     _check_settings_suit_data(config, data, columns)
 
-    training, held_out = _split(data, config)
+    training, public, held_out = _split(data, config)
     _warn_of_unseen_classes(data, training, held_out["test"])
     warn_of_lookalikes(data.classes or [], columns.label or "")
     if data.table:
@@ -76,7 +78,9 @@ def prepare(config: Config, *, regression: bool, federated: bool = True, persona
         rows = subsets.sample(training, min(limits, default=None), generator(config.data.seed, "evaluate", "train"))
         evaluation["train"] = Layout.pooled(data, rows)
     by_client = {split: _like(clients, rows, config, split) for split, rows in held_out.items() if personal}
-    return FederatedData(config, describe(data, training, config.data), clients, evaluation, by_client)
+    description = describe(data, training, config.data)
+    apart = None if public is None else Layout.pooled(data, public)
+    return FederatedData(config, description, clients, evaluation, by_client, apart)
 
 
 def _check_labels_suit_partition(config: Config, regression: bool) -> None:
@@ -112,8 +116,8 @@ def _warn_of_unseen_classes(data: Decoded, training: np.ndarray, test: np.ndarra
         )
 
 
-def _split(data: Decoded, config: Config) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The training rows, and the evaluated rows of each held-out split."""
+def _split(data: Decoded, config: Config) -> tuple[np.ndarray, np.ndarray | None, dict[str, np.ndarray]]:
+    """The training rows, the public ones, and the evaluated rows of each held-out split."""
     settings = config.data
     cap = settings.max_sentences if data.vocabulary else None
     held_out = {split: subsets.first_of_each(data.rows(split), data.clients, cap) for split in sorted(data.splits)}
@@ -127,13 +131,16 @@ def _split(data: Decoded, config: Config) -> tuple[np.ndarray, dict[str, np.ndar
             100 * settings.test,
             whose if data.has_clients else "its examples",
         )
+    public = None
+    if settings.public:  # first, so that a search's trials and its final runs have the same
+        training, public = subsets.hold_out(training, data.clients, "public", settings)
     if settings.validation:
         training, held_out["validation"] = subsets.hold_out(training, data.clients, "validation", settings)
     evaluated = {
         split: subsets.sample(rows, config.evaluation.limit, generator(settings.seed, "evaluate", split))
         for split, rows in held_out.items()
     }
-    return subsets.limit_training(training, data.clients, settings), evaluated
+    return subsets.limit_training(training, data.clients, settings), public, evaluated
 
 
 def _with_population(config: Config, data: Decoded, training: np.ndarray) -> Config:

@@ -1,7 +1,7 @@
 """The driver: it checks everything, claims the directory, and leads the coordinator round by round."""
 
 import logging
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,9 @@ from raysim.engine.experiment import Experiment, assemble
 from raysim.engine.faults import ActorLostError
 from raysim.errors import OutOfMemoryError, RaysimError, brief
 from raysim.runs.directory import FORMAT_VERSION, RunDirectory
+from raysim.runs.metrics import Row
 from raysim.runs.ownership import Generation
+from raysim.runs.tensorboard import copying_metrics
 from raysim.training.environment import release_freed_memory
 
 log = logging.getLogger("raysim")
@@ -56,20 +58,21 @@ class Driver:
                 directory.write_config(self.config)
                 directory.update_record(format_version=FORMAT_VERSION)
             results.write_frozen(directory, self.experiment)
-            try:
-                last = yield from self._supervised(backend)
-            except OutOfMemoryError:
-                directory.count_event("out_of_memory")
-                raise
-            results.write_client_results(directory, self.data, last.by_client)
-            results.write_final_model(directory, self.experiment)
+            with copying_metrics(directory, self.config.logging.tensorboard) as copy:
+                try:
+                    last = yield from self._supervised(backend, copy)
+                except OutOfMemoryError:
+                    directory.count_event("out_of_memory")
+                    raise
+                results.write_client_results(directory, self.data, last.by_client)
+                results.write_final_model(directory, self.experiment)
             directory.report.unlink(missing_ok=True)
             directory.update_record(status="finished")
             directory.push(prune=True)
             if directory.mirror:
                 directory.mirror.drop_bulk()
 
-    def _supervised(self, backend: Backend) -> Generator[Step, None, Step]:
+    def _supervised(self, backend: Backend, on_round: Callable[[Row | None], None]) -> Generator[Step, None, Step]:
         """Replaces a dead coordinator, and keeps quiet about the rounds that the new one repeats."""
         reached, restarts = -1, 0
         while True:
@@ -80,6 +83,7 @@ class Driver:
                             if step.row is None and (self.is_new or reached >= 0):  # it died just after a checkpoint
                                 step = replace(step, row=self.directory.metrics.read()[step.round])
                             reached, restarts = step.round, 0
+                            on_round(step.row)
                             yield step
                 return step
             except ActorLostError as error:

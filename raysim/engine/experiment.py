@@ -10,20 +10,19 @@ from torch import Tensor, nn
 
 from raysim import usercode
 from raysim.algorithms.base import Algorithm, Setup
-from raysim.config.catalog import is_language_model
-from raysim.config.methods import find_method
+from raysim.config.catalog import PUBLIC_START
+from raysim.config.methods import find_method, method_of
 from raysim.config.schema import Config
 from raysim.data.federated import FederatedData, prepare
+from raysim.engine.pretraining import public_start
 from raysim.errors import ConfigError, blaming
 from raysim.models.building import build_seeded
 from raysim.models.freezing import frozen_tensors
-from raysim.models.language import configuration_of
 from raysim.models.starts import Start, find_start
 from raysim.models.tasks import find_task
 from raysim.models.transfer import Transfer, transfer
-from raysim.models.zoo import Builder, builder
+from raysim.models.zoo import Builder, builder, configuration_for
 from raysim.privacy.accounting import with_noise_multiplier
-from raysim.privacy.private_fedopt import PrivateFedOpt
 from raysim.runs import codec
 from raysim.training.environment import isolated
 from raysim.training.kernels import Layout
@@ -107,19 +106,17 @@ def prepare_data(config: Config) -> FederatedData:
 def assemble(data: FederatedData) -> Experiment:
     index = data.clients.index
     config = with_noise_multiplier(data.config, index.clients)
-    method = find_method(config.algorithm.name)
+    method = method_of(config)
     with isolated(config.resources):  # a loader may draw from the global generators
-        start = find_start(config)
+        start = public_start(data) if config.model.init == PUBLIC_START else find_start(config)
     description = start.suited(data.description, config) if start else data.description
     setup = Setup(config, find_task(config.task), description, index.clients, index.examples)
     with isolated(config.resources), blaming(f"while setting up {method.name}"):
-        kind = PrivateFedOpt if config.privacy.is_on else method.load()
-        algorithm: Algorithm = kind(method.settings(**config.algorithm.model_extra or {}), setup)
+        algorithm: Algorithm = method.load()(method.settings(**config.algorithm.model_extra or {}), setup)
         _check_hooks(algorithm)
         name, client_name = algorithm.model_names()
         model, module = _blueprint(name, setup, start)
-        if isinstance(algorithm, PrivateFedOpt):
-            algorithm.check_model(module)
+        algorithm.check_model(module)
         client_model = None if client_name is None else _blueprint(client_name, setup, None)[0]
         server_state = algorithm.init_server(model.weights)
         codec.encode(server_state, server_state, f"{method.name}'s server state")
@@ -137,7 +134,7 @@ def assemble(data: FederatedData) -> Experiment:
 
 
 def _blueprint(name: Any, setup: Setup, start: Start | None) -> tuple[Blueprint, nn.Module]:
-    settings, configuration = setup.config.model, configuration_of(name) if is_language_model(name) else None
+    settings, configuration = setup.config.model, configuration_for(name)
     build = builder(name, settings.norm, setup.data, settings.trainable, configuration)
     module = build_seeded(build, setup.config.seed, setup.data)
     loaded = transfer(start, module, setup.data) if start else None

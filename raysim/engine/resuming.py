@@ -26,6 +26,7 @@ CHANGEABLE = (
     "diagnostics.distance",
     "checkpoint.every",
     "checkpoint.keep",
+    "logging.tensorboard",
     "resources.workers",
     "resources.timeout",
     "resources.data_memory_mb",

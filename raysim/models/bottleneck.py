@@ -1,4 +1,4 @@
-"""Bottleneck ResNets with a 3×3 stem: ResNet-50 for CIFAR, and FedGKT's ResNet-8, -49 and -55."""
+"""Bottleneck ResNets with a 3×3 stem: ResNet-50 for CIFAR, FedGKT's ResNet-8, -49 and -55, and a small ResNet-11."""
 
 from collections import OrderedDict
 
@@ -12,6 +12,7 @@ EXTRACTOR_CHANNELS = 16
 Stages = tuple[tuple[int, int, int], ...]
 _STAGES_50: Stages = ((3, 64, 1), (4, 128, 2), (6, 256, 2), (3, 512, 2))
 _STAGES_55: Stages = ((6, 16, 1), (6, 32, 2), (6, 64, 2))
+_STAGES_11: Stages = ((1, 8, 2), (1, 16, 2), (1, 32, 2))
 _STAGES_8: Stages = ((2, 16, 1),)
 
 
@@ -58,6 +59,11 @@ def resnet50_cifar(input_shape: Shape, num_classes: int, norm: str = "batch") ->
 
 def resnet8(input_shape: Shape, num_classes: int, norm: str = "batch") -> nn.Module:
     return _resnet(input_shape[0], EXTRACTOR_CHANNELS, _STAGES_8, num_classes, norm)
+
+
+def resnet11(input_shape: Shape, num_classes: int, norm: str = "batch") -> nn.Module:
+    """Stands in for the deep ones on a laptop, as FedGKT's server too."""
+    return _resnet(input_shape[0], EXTRACTOR_CHANNELS, _STAGES_11, num_classes, norm)
 
 
 def resnet49(input_shape: Shape, num_classes: int, norm: str = "batch") -> nn.Module:

@@ -17,6 +17,19 @@ def mlp(input_shape: Shape, num_classes: int) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *_dense(math.prod(input_shape), 200, 200, num_classes))
 
 
+def tiny_cnn(input_shape: Shape, num_classes: int) -> nn.Module:
+    """For studies of many runs on a laptop: on CIFAR-10 it takes a hundredth of `small_cnn`'s arithmetic."""
+    channels, height, width = input_shape
+    return nn.Sequential(
+        nn.Conv2d(channels, 16, 4, stride=4),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * -(-(height // 4) // 2) * -(-(width // 4) // 2), num_classes),
+    )
+
+
 def small_cnn(input_shape: Shape, num_classes: int) -> nn.Module:
     """The CNN of pfl-research's CIFAR-10 benchmark."""
     channels, height, width = input_shape

@@ -32,6 +32,10 @@ class Start:
     inputs: Mapping[str, Any] | None = None
     """The `mean` and `std` that the weights expect, where that is known."""
     classes: list[str] | None = None
+    fingerprint: str | None = None
+    """In place of a digest of the tensors."""
+    keep_head: bool = True
+    """Where it fits."""
 
     def suited(self, data: Description, config: Config) -> Description:
         """The data as these weights want it."""

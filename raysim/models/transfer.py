@@ -43,13 +43,15 @@ def transfer(start: Start, module: nn.Module, data: Description) -> Transfer:
         more = f"; and {len(problems) - 5} more" * (len(problems) > 5)
         raise ConfigError(f"model.init: {start.origin} does not fit the model: {'; '.join(problems[:5])}{more}.")
     module.load_state_dict(loaded, strict=False)
-    return Transfer(start.origin, _fingerprint(loaded), not_loaded)
+    return Transfer(start.origin, start.fingerprint or _fingerprint(loaded), not_loaded)
 
 
 def _fresh_layers(start: Start, module: nn.Module, data: Description) -> set[str]:
     given = start.tensors
     groups = [name for name, layer in module.named_modules() if isinstance(layer, nn.GroupNorm)]
     fresh = {name for name in groups if f"{name}.running_mean" in given}
+    if not start.keep_head:
+        return fresh | {head_of(module, data)}
     if data.is_text:
         return fresh
     head = head_of(module, data)

@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from raysim import usercode
-from raysim.config.catalog import MODELS_WITH_NORM
+from raysim.config.catalog import MODELS_WITH_NORM, SMALL_MODELS, is_language_model
 from raysim.data.description import Description
 from raysim.errors import ConfigError
 from raysim.models.freezing import with_last_layer_only
-from raysim.models.language import language_model
+from raysim.models.language import configuration_of, language_model
 
 Builder = Callable[[], nn.Module]
 
@@ -21,9 +21,9 @@ MIN_IMAGE_SIDE = 8
 
 # Modules are imported on demand, because torchvision takes seconds to load.
 _HOMES = {
-    **dict.fromkeys(("linear", "mlp", "small_cnn", "feddyn_cnn", "lenet_zhu", "convnet64"), "small"),
+    **dict.fromkeys(SMALL_MODELS, "small"),
     **dict.fromkeys(("squeezenet1_0", "resnet18"), "imagenet"),
-    **dict.fromkeys(("resnet50_cifar", "resnet8", "resnet49", "resnet55"), "bottleneck"),
+    **dict.fromkeys(("resnet50_cifar", "resnet8", "resnet11", "resnet49", "resnet55"), "bottleneck"),
 }
 
 
@@ -33,6 +33,10 @@ def builder(
     """`configuration` is that of a language model."""
     build = _constructor(name, norm, data, configuration)
     return functools.partial(with_last_layer_only, build, data) if trainable == "last_layer" else build
+
+
+def configuration_for(name: Any) -> dict[str, Any] | None:
+    return configuration_of(name) if is_language_model(name) else None
 
 
 def _constructor(name: Any, norm: str, data: Description, configuration: dict[str, Any] | None) -> Builder:

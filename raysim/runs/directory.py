@@ -19,7 +19,7 @@ from raysim.files import write_atomically
 from raysim.runs import mirror, ownership
 from raysim.runs.metrics import MetricsLog
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EVENTS = (
     "workers_lost",
     "workers_hung",
@@ -184,6 +184,7 @@ class RunDirectory(RecordedDirectory):
         "partition.json",
         "test_clients.csv",
         "personal_clients.csv",
+        "tensorboard",
     )
 
     def __init__(self, path: PathLike) -> None:
@@ -192,6 +193,7 @@ class RunDirectory(RecordedDirectory):
         self.model_file = self.path / "model.safetensors"
         self.partition_file = self.path / "partition.json"
         self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
         self.frozen_file = self.checkpoints / "frozen.safetensors"
         self.client_state = self.checkpoints / "clients"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
@@ -206,8 +208,11 @@ class RunDirectory(RecordedDirectory):
     def newest_checkpoint(self) -> int:
         return max((int(path.stem.removeprefix("round-")) for path in self.checkpoints.glob("round-*.json")), default=0)
 
+    def events(self) -> dict[str, int]:
+        return dict.fromkeys(EVENTS, 0) | dict(self.record().get("events", {}))
+
     def count_event(self, name: str) -> None:
-        events = dict.fromkeys(EVENTS, 0) | self.record().get("events", {})
+        events = self.events()
         self.update_record(events=events | {name: events[name] + 1})
 
     def write_config(self, config: Config) -> None:

@@ -112,8 +112,10 @@ class Study(Stored[StudyDirectory]):
         for cell in self.record["cells"]:
             folder = self.directory.cells / cell["folder"]
             results = [_seed_result(folder, seed, cell["errors"].get(str(seed))) for seed in seeds]
-            has_search = SearchDirectory(folder / "search").record_file.exists()
-            cells.append(CellResult(cell["labels"], results, Search(folder / "search") if has_search else None))
+            search = SearchDirectory(self.directory.cells / cell.get("searched_in", cell["folder"]) / "search")
+            cells.append(
+                CellResult(cell["labels"], results, Search(search.path) if search.record_file.exists() else None)
+            )
         return cells
 
 

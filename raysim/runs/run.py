@@ -8,7 +8,7 @@ from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.errors import ConfigError, DataError
-from raysim.runs.directory import EVENTS, PathLike, RunDirectory
+from raysim.runs.directory import PathLike, RunDirectory
 from raysim.runs.stored import Stored
 
 if TYPE_CHECKING:
@@ -37,8 +37,7 @@ class Run(Stored[RunDirectory]):
     @property
     def python_objects(self) -> dict[str, Any]:
         """The model, method or task that was given as an object, which the stored config only names."""
-        code = self.config.code() if self._config or self._overrides else {}
-        return {key: value for key, value in code.items() if not isinstance(value, str)}
+        return self.config.python_objects() if self._config or self._overrides else {}
 
     @property
     def metrics(self) -> "pd.DataFrame":
@@ -63,7 +62,7 @@ class Run(Stored[RunDirectory]):
     @property
     def events(self) -> dict[str, int]:
         """How often workers, nodes and the coordinator were lost, and work was done again."""
-        return dict.fromkeys(EVENTS, 0) | dict(self.record.get("events", {}))
+        return self.directory.events()
 
     @property
     def partition(self) -> dict[str, Any]:

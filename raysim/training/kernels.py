@@ -1,7 +1,7 @@
 """The `kernels` path: one client at a time, with quicker equivalents of some layers on the CPU."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,8 @@ class Kernels:
                 layer.forward = functools.partial(self._convolve, layer, name in layout.contiguous)
             elif _is_large_linear(layer):
                 layer.forward = functools.partial(self._linear, layer)
+            elif type(layer) is nn.Sequential and (order := pooling_first(list(layer))) != list(layer):
+                layer.forward = functools.partial(functools.reduce, lambda values, each: each(values), order)
             elif _is_spelled_out_gelu(layer):
                 layer.forward = functools.partial(functional.gelu, approximate="tanh")
 
@@ -75,6 +77,18 @@ class Kernels:
             return nn.Conv2d.forward(layer, images)
         output = convolve(layer, images, self.deferred if self._defers(layer.weight) else None)
         return output.contiguous() if as_contiguous else output
+
+
+def pooling_first(layers: Sequence[nn.Module]) -> list[nn.Module]:
+    """ReLU and a maximum commute, and after the pooling ReLU has a quarter of the values to go through."""
+    order: list[Any] = list(layers)
+    for at in range(len(order) - 2):
+        if (
+            list(map(type, order[at : at + 3])) == [nn.Conv2d, nn.ReLU, nn.MaxPool2d]
+            and not order[at + 2].return_indices
+        ):
+            order[at + 1 : at + 3] = order[at + 2], order[at + 1]
+    return order
 
 
 def is_known_convolution(layer: nn.Module) -> bool:

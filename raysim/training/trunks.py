@@ -8,13 +8,14 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from raysim.training.deferred import Deferred
+from raysim.training.kernels import pooling_first
 from raysim.training.resident import Resident
 from raysim.training.together import GroupSteps
 
 
 class Trunks:
     def __init__(self, model: Resident, layers: Sequence[nn.Module], plan: GroupSteps) -> None:
-        self._model, self._network, self._plan = model, nn.Sequential(*layers).train(), plan
+        self._model, self._network, self._plan = model, nn.Sequential(*pooling_first(layers)).train(), plan
         self._start = {name: parameter.detach() for name, parameter in self._network.named_parameters()}
         self._own = [{name: p.clone().requires_grad_() for name, p in self._start.items()} for _ in plan.seeds]
         self._deferred: list[Deferred] = []

@@ -78,6 +78,7 @@ class SearchPlan:
         """Also returns the keys that do not apply under these parameters, and were left out."""
         reports = self.settings.asha or self.settings.objective.over == "best"
         frugal = {"evaluation.every": self.first_check if reports else 0, "diagnostics.every": 0, "checkpoint.keep": 1}
+        frugal |= {"logging.tensorboard": False}
         held_out = {"data.validation": DEFAULT_VALIDATION} if self.holds_out_validation else {}
         return merge_where_applicable(self.base, [self.tune_on, frugal | held_out, dict(parameters)])
 

@@ -21,7 +21,13 @@ from raysim.tuning.work import Assignment, News, Work
 
 class StudyCampaign:
     def __init__(self, directory: StudyDirectory, spec: StudySpec, cells: list[Cell]) -> None:
-        self.cells = [CellCampaign(directory.cells / cell.folder, cell, spec) for cell in cells]
+        by_folder: dict[str | None, CellCampaign] = {}
+        for cell in cells:
+            folder = directory.cells / cell.folder
+            # In a study of an earlier format, every cell has a search of its own.
+            leader = None if (folder / "search").exists() else by_folder.get(cell.searched_in)
+            by_folder[cell.folder] = CellCampaign(folder, cell, spec, leader)
+        self.cells = list(by_folder.values())
 
     @property
     def has_more(self) -> bool:
@@ -33,6 +39,7 @@ class StudyCampaign:
             {
                 "labels": each.cell.labels,
                 "folder": each.cell.folder,
+                "searched_in": (each.leader or each).cell.folder,
                 "errors": {seed: news.error for seed, news in each.outcomes.items() if news.status == "failed"},
             }
             for each in self.cells
@@ -47,8 +54,11 @@ class StudyCampaign:
 
 
 class CellCampaign:
-    def __init__(self, folder: Path, cell: Cell, spec: StudySpec) -> None:
+    def __init__(self, folder: Path, cell: Cell, spec: StudySpec, leader: "CellCampaign | None") -> None:
         self.folder, self.cell, self.seeds = folder, cell, spec.seeds
+        self.leader = leader
+        """The cell whose search this one waits for, in place of its own."""
+        self.search_error: str | None = None
         self.search: SearchCampaign | None = None
         self.parameters: Parameters | None = None
         """None until the search has ended."""
@@ -75,16 +85,23 @@ class CellCampaign:
             try:
                 self._plan_runs(self.search.conclude())
             except RaysimError as error:
-                self.parameters = {}
-                self.outcomes = dict.fromkeys(self.seeds, News("failed", error=str(error)))
+                self._give_up(str(error))
+        if self.parameters is None and (leader := self.leader) and leader.parameters is not None:
+            self._give_up(leader.search_error) if leader.search_error else self._plan_runs(leader.parameters)
         if not self._waiting:
             return None
         run = self._waiting.pop(0)
         self.running[run.seed] = run
         return run
 
+    def _give_up(self, error: str) -> None:
+        self.parameters, self.search_error = {}, error
+        self.outcomes = dict.fromkeys(self.seeds, News("failed", error=error))
+
     def _open(self) -> None:
         self._is_opened = True
+        if self.leader:
+            return
         if not (plan := self.cell.search):
             self._plan_runs({})
             return
@@ -110,16 +127,11 @@ class CellCampaign:
                     elif record["status"] == "finished" and stored["rounds"] == config.rounds and not lacks_attack:
                         self.outcomes[seed] = News("complete", config.rounds)
                     else:
-                        config = resumed_config(directory, {"rounds": config.rounds, **_code_of(config)})
+                        config = resumed_config(directory, {"rounds": config.rounds, **config.python_objects()})
             except RaysimError as error:
                 self.outcomes[seed] = News("failed", error=str(error))
             if seed not in self.outcomes:
                 self._waiting.append(_FinalRun(self, seed, Assignment([(config, directory.path)])))
-
-
-def _code_of(config: Config) -> Parameters:
-    """The stored config cannot hold what was given as a Python object."""
-    return {key: value for key, value in config.code().items() if not isinstance(value, str)}
 
 
 def _has_other_values(directory: RunDirectory, config: Config, parameters: Parameters) -> bool:

@@ -22,6 +22,8 @@ class Cell:
     layers: list[Layer]
     run_on: Layer
     search: SearchPlan | None = None
+    searched_in: str | None = None
+    """The folder of an earlier cell whose trials are the very same, as `tune_on` can make them."""
 
     @property
     def name(self) -> str:
@@ -62,7 +64,19 @@ def cells_of(spec: StudySpec) -> list[Cell]:
         raise unused[key]
     if spec.search:
         refuse_unused([cell.search for cell in cells if cell.search])
-    return [_without_unused_keys(cell) for cell in cells]
+    return _sharing_searches([_without_unused_keys(cell) for cell in cells])
+
+
+def _sharing_searches(cells: list[Cell]) -> list[Cell]:
+    first: dict[str, str] = {}
+
+    def home(cell: Cell) -> str | None:
+        if not (plan := cell.search):
+            return None
+        folder = first.setdefault(repr([plan.space, *(plan.trial_config(p)[0] for p in plan.probes())]), cell.folder)
+        return None if folder == cell.folder else folder
+
+    return [replace(cell, searched_in=home(cell)) for cell in cells]
 
 
 def _without_unused_keys(cell: Cell) -> Cell:
@@ -90,6 +104,6 @@ class CellWork:
     def of(cls, cell: Cell, seeds: list[int]) -> "CellWork":
         searched, trials, trial_rounds = [], 0, 0
         if plan := cell.search:
-            searched, trials = list(plan.space), plan.trials
+            searched, trials = list(plan.space), 0 if cell.searched_in else plan.trials
             trial_rounds = trials * sum(config.rounds for config in plan.trial_configs({}))
         return cls(cell.name, searched, trials, trial_rounds, len(seeds), len(seeds) * cell.run_config(0, {}).rounds)

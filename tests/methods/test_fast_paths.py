@@ -1,17 +1,19 @@
 """The fast paths against the plain one, in float64."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, strategies
+from hypothesis import assume, example, given, strategies
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from raysim.models import imagenet
 from raysim.models.small import small_cnn
-from raysim.training import kernels, stacked
+from raysim.training import kernels, stacked, winograd
+from raysim.training.deferred import tap_major
 from raysim.training.environment import CPU
 from raysim.training.patches import convolve_windows
 from raysim.training.resident import Resident
@@ -147,6 +149,44 @@ def test_a_convolution_as_a_product_equals_the_stock_one(size, kernel, stride, p
     deferred = model.flatten(model.gradients(lambda: layer(images).sin().sum(), defer=True))
     torch.testing.assert_close(images.grad, expected[1], rtol=0, atol=1e-12)
     torch.testing.assert_close(deferred, torch.cat([expected[2].flatten(), expected[3]]), rtol=0, atol=1e-12)
+
+
+@given(
+    strategies.tuples(*[strategies.integers(2, 11)] * 2),
+    strategies.tuples(*[strategies.integers(2, 5)] * 2),
+    strategies.tuples(*[strategies.integers(0, 3)] * 2),
+    strategies.booleans(),
+)
+@example((2, 2), (3, 3), (1, 1), True)
+def test_a_convolution_by_tiles_equals_the_stock_one(size, kernel, padding, is_rearranged):
+    assume(all(n + 2 * p > k for n, p, k in zip(size, padding, kernel, strict=True)))
+    layer = nn.Conv2d(2, 3, kernel, 1, padding).double()
+    images = torch.randn(5, 2, *size, dtype=torch.float64, requires_grad=True)
+    expected = layer(images)
+    gradients = torch.autograd.grad(expected, [images, layer.weight], gradient := torch.randn_like(expected))
+    weight = tap_major(layer.weight) if is_rearranged else layer.weight
+    with torch.no_grad(), mock.patch.multiple(winograd, _CACHED_VALUES=200, _LEAST_ROWS=1):
+        tiling = winograd._tiling(list(zip(size, kernel, padding, strict=True)), torch.float64)
+        output, kept = tiling.forward(images, weight, layer.bias)
+        backwards, add_to = tiling.backward(gradient, kept, images.shape)
+        add_to(total := torch.zeros_like(weight), 1)
+    torch.testing.assert_close((output, backwards, total), (expected, *gradients), rtol=0, atol=1e-11)
+
+
+def wide(input_shape, num_classes):
+    """Wide enough for tiles to pay."""
+    layers = [nn.Conv2d(1, 48, 3), nn.ReLU(), nn.Conv2d(48, 48, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3)]
+    layers += [nn.Conv2d(48, 48, 3, padding=1), nn.GroupNorm(4, 48), nn.Flatten(), nn.Linear(192, num_classes)]
+    return nn.Sequential(*layers).double()
+
+
+@pytest.mark.parametrize("overrides", [{}, ALL_TERMS, {"client.optimizer": "gd"}])
+def test_training_by_tiles_equals_the_plain_path(train, overrides):
+    overrides = overrides | {"model": wide, "client.batch_size": 8}
+    with mock.patch.object(winograd.Tiling, "backward", autospec=True, side_effect=winograd.Tiling.backward) as spy:
+        fast = train(UNEQUAL, overrides)
+    assert {call.args[0].size for call in spy.call_args_list} == {(6, 6), (2, 2)}
+    assert_equal_runs(fast, train(UNEQUAL, overrides | {"resources.path": "plain"}))
 
 
 class Branching(Mixed):

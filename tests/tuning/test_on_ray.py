@@ -71,10 +71,13 @@ def test_a_study_tunes_runs_seeds_shows_a_failed_cell_and_is_extended(tmp_path, 
     methods = {"=A & <b>_1": {}, "Dyn": {"algorithm": "feddyn"}, "Broken": {"model": f"{tmp_path}/broken.py:make"}}
     spec = {"base": TINY, "axes": {"method": methods, "partition.kind": ["iid", "shards"]}, "seeds": [3, 4]}
     spec |= {"search": {"trials": 2, "space": {"client.lr": {"log": [0.01, 0.3]}}}, "tune_on": {"rounds": 2}}
+    spec["tune_on"]["partition.kind"] = "iid"  # so each method's two cells share a search
     study = raysim.study(spec | {"target": 0.1}, out=tmp_path / "study")
     results = study.results
     assert results.status.tolist() == ["finished"] * 8 + ["failed"] * 4
-    assert "no such model" in results.error[8]
+    assert all("no such model" in error for error in results.error[8:])
+    assert len(list(study.path.glob("cells/*/search"))) == 3
+    assert study.cells[3].search.path == study.cells[2].search.path != study.cells[1].search.path
     chosen = {"algorithm": "feddyn", "partition.kind": "shards", "seed": 4, "client.lr": results["client.lr"][7]}
     assert outcome(study.path / results.directory[7]) == outcome(train(TINY, chosen))
 

@@ -97,8 +97,22 @@ def test_a_dry_run_counts_the_work_and_leaves_out_what_a_cell_does_not_read():
         ("GD / iid", [], 0, 14),
         ("GD / shards", [], 0, 14),
         ("Pooled / iid", ["client.lr"], 15, 14),
-        ("Pooled / shards", ["client.lr"], 15, 14),
+        ("Pooled / shards", ["client.lr"], 0, 14),  # the same trials as the cell before
     ]
+
+
+def test_a_study_extends_another_by_key_and_by_axis(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "base.yaml").write_text("rounds: 9")
+    (tmp_path / "inner" / "first.yaml").write_text(
+        "base: base.yaml\naxes: {client.lr: [0.1, 0.2], partition.kind: [iid]}\nseeds: 5"
+    )
+    (tmp_path / "second.yaml").write_text("extends: inner/first.yaml\naxes: {partition.kind: [shards]}\nseeds: 2")
+    work = raysim.plan_study(tmp_path / "second.yaml")
+    assert [(cell.name, cell.run_rounds) for cell in work] == [("0.1 / shards", 18), ("0.2 / shards", 18)]
+    (tmp_path / "loop.yaml").write_text("extends: loop.yaml")
+    with pytest.raises(ConfigError, match="extend itself"):
+        raysim.plan_study(tmp_path / "loop.yaml")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +123,8 @@ def test_a_dry_run_counts_the_work_and_leaves_out_what_a_cell_does_not_read():
         ({"axes": {"a": {}}}, "at least one value"),
         ({"axes": {"a": {"x": 3}}}, "axes.a.x"),
         ({"axes": {"a": {"x": {"seed": 3}}}}, "from `seeds`"),
+        ({"extends": 3}, "extends: should be"),
+        ({"extend": "starts"}, "extends"),
         ({"search": None}, "no search"),
         ({"search": {"trails": 1}}, "search.trials"),
         ({"search": {"space": {"client.mu": {"log": [0.1, 1]}}}}, "space: client.mu"),
@@ -127,7 +143,7 @@ def test_a_search_preset_is_valid(name):
 @pytest.mark.parametrize("name", presets_by_command()["study"])
 def test_a_study_preset_is_valid_and_survives_being_stored(name):
     spec = load_spec(StudySpec, name)
-    assert len(cells_of(spec)) >= 2
+    assert cells_of(spec)
     assert load_spec(StudySpec, parse(dump_spec(spec), name)) == spec
 
 

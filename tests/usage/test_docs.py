@@ -1,11 +1,8 @@
 """The manual's examples, and the rules that the architecture page states."""
 
-import ast
 import re
 import runpy
 import textwrap
-
-import pytest
 
 import raysim
 from raysim.config.yaml_io import parse
@@ -46,15 +43,3 @@ def test_the_walk_through_quotes_the_example():
     example = (ROOT / "examples" / "ditto.py").read_text(encoding="utf-8")
     quoted = [line for block in blocks("docs/own-method.md", "python") for line in textwrap.dedent(block).splitlines()]
     assert [line for line in quoted if line.strip() not in example] == []
-
-
-@pytest.mark.parametrize(("module", "allowed"), [("ray", {"engine", "tuning", "cluster"}), ("raysim.cli", {"cli"})])
-def test_only_some_packages_import(module, allowed):
-    importers = set()
-    for path in (ROOT / "raysim").glob("*/*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module] if isinstance(node, ast.ImportFrom) else []
-            if any(f"{name}.".startswith(f"{module}.") for name in names):
-                importers.add(path.parent.name)
-    assert importers == allowed

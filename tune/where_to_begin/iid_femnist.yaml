@@ -1,10 +1,3 @@
 # Nguyen et al., Figure 3: FedAdam on FEMNIST, IID against non-IID.
+extends: iid_cifar10.yaml
 base: where_to_begin/femnist
-axes:
-  partition:
-    non-IID: {}
-    IID: {partition.kind: iid}
-  model.init: [random, pretrained]
-seeds: [0, 1, 2]
-# The paper tuned by Bayesian optimisation. The number of trials and the ranges are a choice.
-search: {trials: 30}

@@ -1,4 +1,4 @@
-# Nguyen et al., Figures 2, 4 and 6: the twelve methods on CIFAR-10, with diagnostics.
+# Nguyen et al., Figures 1, 2, 4 and 6: the twelve methods on CIFAR-10, with diagnostics.
 base: where_to_begin/cifar10
 axes:
   method:

@@ -1,7 +1,6 @@
 # Nguyen et al., Figures 5 and 7: on CIFAR-10, 30% of the cohort trains 1 to 5 epochs.
-base:
-  - where_to_begin/cifar10
-  - {heterogeneity: {fraction: 0.3, min_epochs: 1, max_epochs: 5}}
+base: where_to_begin/cifar10
+overrides: {heterogeneity: {fraction: 0.3, min_epochs: 1, max_epochs: 5}}
 axes:
   method:
     SGD: {client.optimizer: sgd}

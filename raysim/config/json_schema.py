@@ -1,0 +1,75 @@
+"""JSON Schemas of config files as people write them, for completion in editors."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from raysim.config.layers import MAIN_KEYS
+from raysim.config.methods import BUILT_IN
+from raysim.config.schema import SECTIONS, Config
+from raysim.config.search_schema import SearchSpec, StudySpec
+
+Kind = Literal["run", "search", "study"]
+Schema = dict[str, Any]
+
+_CONFIG = {"$ref": "#/$defs/config"}
+_BASE = {
+    "description": "A config file, a preset or an inline config; or a list of those, each on top of the one before.",
+    "anyOf": [{"type": "string"}, _CONFIG, {"type": "array", "items": {"anyOf": [{"type": "string"}, _CONFIG]}}],
+}
+_PAIR = {"type": "array", "items": {"type": "number"}, "minItems": 2, "maxItems": 2}
+
+
+def json_schema(kind: Kind = "run") -> Schema:
+    """It checks names and types. Whether a key applies to the chosen method, only raysim can say."""
+    definitions: Schema = {}
+    definitions["config"] = _config(definitions)
+    own = _CONFIG if kind == "run" else _spec(SearchSpec if kind == "search" else StudySpec, definitions)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"A raysim {kind}", **own} | {
+        "$defs": definitions
+    }
+
+
+def _properties(model: type[BaseModel], definitions: Schema) -> Schema:
+    schema = model.model_json_schema()
+    definitions |= {name: inner for name, inner in schema.get("$defs", {}).items() if name not in definitions}
+    return {name: {k: v for k, v in inner.items() if k != "title"} for name, inner in schema["properties"].items()}
+
+
+def _config(definitions: Schema) -> Schema:
+    """Sections may be nested or dotted, and four have a short form."""
+    properties = {name: inner for name, inner in _properties(Config, definitions).items() if name not in SECTIONS}
+    properties |= {f"attack.{key}": inner for key, inner in definitions["AttackSettings"]["properties"].items()}
+    for name, section in SECTIONS.items():
+        keys = _properties(section, definitions)
+        del definitions[section.__name__]
+        if name == "algorithm":
+            for method in BUILT_IN.values():
+                keys |= _properties(method.settings, definitions)
+        if name == "resources":
+            workers = [*keys["workers"].pop("oneOf"), _PAIR]
+            keys["workers"] |= {"anyOf": workers}
+        # A user's method brings keys of its own.
+        forms = [{"type": ["object", "null"], "properties": keys, "additionalProperties": name == "algorithm"}]
+        properties[name] = {"anyOf": forms + [{"type": "string"}] * (name in MAIN_KEYS)}
+        properties |= {f"{name}.{key}": inner for key, inner in keys.items()}
+    return {
+        "type": "object",
+        "properties": {"base": _BASE, **properties},
+        "patternProperties": {r"^(algorithm\.|resources\.workers\.(min|max)$)": {}},
+        "additionalProperties": False,
+    }
+
+
+def _spec(model: type[BaseModel], definitions: Schema) -> Schema:
+    properties = _properties(model, definitions)
+    for holder in (properties, definitions.get("SearchSettings", {}).get("properties", {})):
+        if seeds := holder.get("seeds"):
+            holder["seeds"] = {"description": seeds["description"], "type": ["integer", "array", "null"]}
+    layers = {name: properties[name] | _CONFIG for name in ("overrides", "tune_on", "run_on") if name in properties}
+    if axes := properties.get("axes"):
+        axis = {"anyOf": [{"type": "array"}, {"type": "object", "additionalProperties": _CONFIG}]}
+        layers["axes"] = axes | {"additionalProperties": axis}
+    extends = {"type": "string", "description": "A file or a preset whose keys and axes this one inherits."}
+    properties |= layers | {"base": _BASE, "extends": extends}
+    return {"type": "object", "properties": properties, "additionalProperties": False}

@@ -1,0 +1,83 @@
+"""`model.init: public_data`: central training on the examples that no client holds, done once and cached."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict
+from functools import partial
+from itertools import islice
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raysim import usercode
+from raysim.config.catalog import PUBLIC_START
+from raysim.config.schema import Config
+from raysim.data.blocks import Examples
+from raysim.data.description import Description, describe
+from raysim.data.federated import FederatedData
+from raysim.data.layout import Layout
+from raysim.errors import ConfigError, blaming
+from raysim.files import cache_folder, made_once
+from raysim.models.building import build_seeded, tensors_of
+from raysim.models.starts import Start, read_weights
+from raysim.models.tasks import find_task
+from raysim.models.zoo import Builder, builder, configuration_for
+from raysim.randomness import derive_seed
+from raysim.training.batches import Batch, Preprocessor
+from raysim.training.client import Equipment
+from raysim.training.environment import CPU, isolated, seed_globals
+from raysim.training.resident import Resident
+from raysim.training.steps import Moments, Solver, descend
+
+log = logging.getLogger("raysim")
+
+
+def public_start(data: FederatedData) -> Start:
+    """Seeded by `data.seed`, so that every run of a study begins from the same weights, as with ImageNet's."""
+    config, public = data.config, data.public
+    assert public is not None
+    description = describe(public.data, public.rows, config.data)
+    name = config.model.name
+    build = builder(name, config.model.norm, description, configuration=configuration_for(name))
+    recipe, train = _recipe(config, public, description), partial(_pretrained, config, public, description, build)
+    if config.python_objects().keys() - {"algorithm.name"}:  # an object has no text to tell its versions apart
+        tensors = train()
+    else:
+        path = cache_folder() / f"pretrained-{recipe[:32]}-torch-{torch.__version__}.safetensors"
+        tensors = read_weights(made_once(path, lambda target: safetensors.torch.save_file(train(), target)))
+    inputs = {"mean": description.mean, "std": description.std}
+    return Start(PUBLIC_START, tensors, inputs, description.classes, recipe, config.pretraining.keep_head)
+
+
+def _recipe(config: Config, public: Layout, description: Description) -> str:
+    """A digest of what decides the weights. It stands for them on resume, which may be on another processor."""
+    model, task = config.model.name, config.task
+    code = [source.digest for source in usercode.sources_of(model, task)]
+    names = [configuration_for(name) or usercode.describe(name).rpartition(":")[2] for name in (model, task)]
+    settings = [config.pretraining.model_dump(exclude={"keep_head"}), config.model.norm, config.data.seed, config.data.augment]
+    facts = [public.index.layout, asdict(description), names, code, settings]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _pretrained(config: Config, public: Layout, description: Description, build: Builder) -> dict[str, Tensor]:
+    settings, seed = config.pretraining, derive_seed(config.data.seed, "pretraining")
+    log.info("Pretraining on %s public examples; later runs read the weights from the cache.", f"{len(public.rows):,}")
+    examples = Examples([public.gathered([public.index.client_span(0)])])
+    with isolated(config.resources.model_copy(update={"threads": 1})), blaming("while pretraining"):
+        model = Resident(build_seeded(build, seed, description), CPU)
+        equipment = Equipment(config, find_task(config.task), model, Preprocessor(description, CPU, model.flat.dtype))
+
+        def loss(module: nn.Module, batch: Batch) -> Tensor:
+            return equipment.task.mean_loss(*equipment.predict(module, batch))
+
+        seed_globals(seed, CPU)
+        batches = equipment.preprocessor.shuffled_epochs(examples, settings.batch_size, seed, config.data.augment)
+        steps, moments = -(-len(examples) // settings.batch_size), Moments()
+        for epoch in range(settings.epochs):
+            solver = Solver(settings.lr * (1 - epoch / settings.epochs), settings.momentum)
+            moments = descend(model, islice(batches, steps), loss, solver, derive_seed(seed, epoch), moments).moments
+            if not model.flat.isfinite().all():
+                raise ConfigError(f"pretraining.lr: pretraining diverged in epoch {epoch + 1}. Try a lower rate.")
+    return tensors_of(model.module)

@@ -1,0 +1,55 @@
+"""The figures of docs/results.md."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import raysim
+from raysim.reporting.comparison import Entry
+from raysim.reporting.figures import by_round, encoded, styled
+from reproduction.tables import FOLDER, read, rows_of
+
+DIAGNOSTICS = ("train_loss", "gradient_diversity", "pairwise_cosine", "distance_to_final")
+
+
+def draw_accuracies() -> None:
+    with styled():
+        figure = Figure((10.6, 4.4), layout="constrained")
+        titles = {"cifar10": "CIFAR-10, Dirichlet 0.1", "femnist": "FEMNIST", "text": "Text, by character"}
+        for axes, (data, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+            _dots(axes, title, f"where_to_begin/methods_{data}", "model.init")
+        _save(figure, "starts")
+        figure = Figure((10.6, 3), layout="constrained")
+        for axes, kind in zip(figure.subplots(1, 3, sharex=True), ("iid", "shards", "unbalanced_shards"), strict=True):
+            _dots(axes, kind, "challenges/methods", "model.norm", kind)
+        _save(figure, "challenges")
+
+
+def _dots(axes: Axes, title: str, study: str, colour_by: str, *labels: str) -> None:
+    """One for each seed."""
+    methods = list(read(study)["method"].unique())
+    for offset, (value, rows) in zip((-0.13, 0.13), rows_of(study, *labels).groupby(colour_by), strict=True):
+        axes.plot(rows["test_accuracy"], rows["method"].map(methods.index) + offset, "o", ms=4, alpha=0.7, label=value)
+    axes.set_yticks(range(len(methods)), methods)
+    axes.set(title=title, xlabel="final test accuracy, %", ylim=(len(methods) - 0.5, -0.5))
+
+
+def draw_diagnostics(study: raysim.Study) -> None:
+    """FedAdam from each start, with a line for each seed."""
+    with styled():
+        figure = Figure((10.6, 2.9), layout="constrained")
+        cells = [cell for cell in study.cells if cell.labels["method"] == "SGD + Adam"]
+        for axes, metric in zip(figure.subplots(1, len(DIAGNOSTICS)), DIAGNOSTICS, strict=True):
+            for cell in cells:
+                name, colour = ("random", "C1") if cell.labels["model.init"] == "random" else ("pretrained", "C0")
+                for rows in Entry(cell).finished:
+                    points = [(row["round"], row[metric]) for row in rows if row.get(metric) is not None]
+                    axes.plot(*zip(*points, strict=True), color=colour, alpha=0.7, label=name)
+            axes.set_title(metric.replace("_", " ").capitalize())
+            by_round(axes, metric)
+        _save(figure, "diagnostics")
+
+
+def _save(figure: Figure, name: str) -> None:
+    lines = {line.get_label(): line for line in figure.axes[0].lines}
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
+    (FOLDER / f"{name}.png").write_bytes(encoded(figure, "png"))

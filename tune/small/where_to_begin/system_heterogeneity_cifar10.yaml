@@ -1,0 +1,6 @@
+# where_to_begin/system_heterogeneity_cifar10 for two cores.
+extends: where_to_begin/system_heterogeneity_cifar10
+base: small/cifar10
+axes:
+  model.init: [random, public_data]
+search: {trials: 12}

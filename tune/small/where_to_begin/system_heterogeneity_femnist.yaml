@@ -1,0 +1,6 @@
+# where_to_begin/system_heterogeneity_femnist for two cores.
+extends: where_to_begin/system_heterogeneity_femnist
+base: small/femnist
+axes:
+  model.init: [random, public_data]
+search: {trials: 12}
