@@ -15,8 +15,9 @@ def finished_study(name: str, data: Path, runs: Path) -> raysim.Study:
     if not folder.exists():
         source = "femnist" if name.endswith("femnist") else "stackexchange" if name.endswith("text") else "cifar10"
         return raysim.study(f"small/{name}", {"data.source": data / source}, out=folder, progress=False)
-    study = raysim.load(folder)
-    return study if study.status == "finished" else raysim.resume(folder, progress=False)
+    if raysim.Study(folder).status != "finished":
+        raysim.resume(folder, progress=False)
+    return raysim.Study(folder)
 
 
 def main() -> None:

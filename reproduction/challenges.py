@@ -82,7 +82,7 @@ def claims() -> Iterator[Claim]:
     yield from _centralised()
     for statement, published, first, second in _BETTER:
         yield Claim(statement, published, METHODS, exceeds(by_seed(METHODS, *first), by_seed(METHODS, *second)))
-    finding = matches(*(by_seed(METHODS, each, "iid", "batch") for each in ("FedDyn", "FedGKT, CE")), ALIKE)
+    finding = matches(by_seed(METHODS, "FedDyn", "iid", "batch"), by_seed(METHODS, "FedGKT, CE", "iid", "batch"), ALIKE)
     yield Claim(f"On IID, FedDyn is within {ALIKE} points of FedGKT", "75.7 against 76.8", METHODS, finding)
     yield from _feddyn()
     yield from _classes()
@@ -115,8 +115,8 @@ def _centralised() -> Iterator[Claim]:
 
 
 def _feddyn() -> Iterator[Claim]:
-    for study, labels, settings in ((METHODS, ["FedDyn"], "Acar et al.'s"), (CARRIED, [], "the CNN's")):
-        statuses = rows_of(study, "batch", *labels)["status"]
+    for study, method, settings in ((METHODS, ["FedDyn"], "Acar et al.'s"), (CARRIED, [], "the CNN's")):
+        statuses = rows_of(study, "batch", *method)["status"]
         count = (statuses == "diverged").sum()
         finding = Finding(f"in {count} of {len(statuses)} runs", HOLDS if count else FAILS)
         yield Claim(

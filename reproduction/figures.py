@@ -51,5 +51,5 @@ def draw_diagnostics(study: raysim.Study) -> None:
 
 def _save(figure: Figure, name: str) -> None:
     lines = {line.get_label(): line for line in figure.axes[0].lines}
-    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=len(lines))
+    figure.legend(handles=list(lines.values()), loc="outside lower center", ncols=len(lines))
     (FOLDER / f"{name}.png").write_bytes(encoded(figure, "png"))

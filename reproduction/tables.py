@@ -22,7 +22,7 @@ def file_of(study: str) -> Path:
 def write_table(name: str, study: raysim.Study) -> None:
     table = study.results
     extras = [
-        _extras(raysim.load(study.path / row.directory)) if row.status == "finished" else {}
+        _extras(raysim.Run(study.path / row.directory)) if row.status == "finished" else {}
         for row in table.itertuples()
     ]
     table = table.drop(columns=["directory", "error", "rounds_to_target"]).join(pd.DataFrame(extras))

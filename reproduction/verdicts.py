@@ -39,13 +39,13 @@ def within(values: np.ndarray, margin: float) -> str:
     return HOLDS if max(-low, high) < margin else FAILS if low > margin or high < -margin else UNCLEAR
 
 
-def spread(values: np.ndarray, digits: int = 1, sign: str = "") -> str:
-    return f"{values.mean():{sign}.{digits}f} ± {values.std(ddof=1):.{digits}f}".replace("-", "−")
+def spread(values: np.ndarray, digits: int = 1) -> str:
+    return f"{values.mean():.{digits}f} ± {values.std(ddof=1):.{digits}f}".replace("-", "−")
 
 
-def exceeds(first: np.ndarray, second: np.ndarray, digits: int = 1) -> Finding:
+def exceeds(first: np.ndarray, second: np.ndarray, *, digits: int = 1) -> Finding:
     return Finding(f"{spread(first, digits)} against {spread(second, digits)}", above(first - second))
 
 
-def matches(first: np.ndarray, second: np.ndarray, margin: float, digits: int = 1) -> Finding:
-    return Finding(f"{spread(first, digits)} against {spread(second, digits)}", within(first - second, margin))
+def matches(first: np.ndarray, second: np.ndarray, margin: float) -> Finding:
+    return Finding(exceeds(first, second).text, within(first - second, margin))

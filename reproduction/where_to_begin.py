@@ -110,7 +110,7 @@ def _diagnostics() -> Iterator[Claim]:
         ("The final model lies further from a random start", "distance_from_start", (RANDOM, PRETRAINED), 1),
     ):
         first, second = (by_seed(study, FEDADAM, start, of=column) for start in order)
-        yield Claim(statement, PLOT, study, exceeds(first, second, digits))
+        yield Claim(statement, PLOT, study, exceeds(first, second, digits=digits))
 
 
 def _system_heterogeneity() -> Iterator[Claim]:

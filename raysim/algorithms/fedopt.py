@@ -20,7 +20,8 @@ class FedOpt(Algorithm):
     def train_client(self, client: Client, state: Any) -> ClientUpdate:
         if self.setup.config.client.optimizer == "gd":
             return ClientUpdate(client.gradient())
-        trained = client.train()
+        # A subclass may go on to use the trained weights.
+        trained = client.train_for_delta() if type(self) is FedOpt else client.train()
         scale, sums = self._weigh(client, trained.steps)
         return ClientUpdate(trained, scale=scale, sums=sums)
 

@@ -66,7 +66,9 @@ def _spec(model: type[BaseModel], definitions: Schema) -> Schema:
     for holder in (properties, definitions.get("SearchSettings", {}).get("properties", {})):
         if seeds := holder.get("seeds"):
             holder["seeds"] = {"description": seeds["description"], "type": ["integer", "array", "null"]}
-    layers = {name: properties[name] | _CONFIG for name in ("overrides", "tune_on", "run_on") if name in properties}
+    layers: Schema = {
+        name: properties[name] | _CONFIG for name in ("overrides", "tune_on", "run_on") if name in properties
+    }
     if axes := properties.get("axes"):
         axis = {"anyOf": [{"type": "array"}, {"type": "object", "additionalProperties": _CONFIG}]}
         layers["axes"] = axes | {"additionalProperties": axis}

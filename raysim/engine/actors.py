@@ -1,5 +1,6 @@
 """The Ray actors: thin shells around `Worker` and `Coordinator`. They outlive a run, and forget it."""
 
+import gc
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from raysim import usercode
 from raysim.cluster.pickling import carrying_modules_of
+from raysim.config.schema import ResourcesConfig
 from raysim.data.blocks import BlockReader
 from raysim.engine.addends import Addend
 from raysim.engine.block_store import StoredBlocks
@@ -56,12 +58,17 @@ class Briefing:
 class WorkerActor:
     def __init__(self) -> None:
         keep_freed_memory()
+        gc.freeze()  # collections then pass over what the imports made
+        self._key: str | None = None
         self.forget()
 
     def forget(self) -> None:
-        self._key: str | None = None
+        held_a_model, self._key = self._key is not None, None
         self._worker: Worker | None = None
         self._shared: tuple[str | None, Any] = (None, None)
+        if held_a_model:
+            gc.collect()  # a resident model refers to itself
+            release_freed_memory()
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
@@ -116,10 +123,11 @@ class CoordinatorActor:
 
     def __init__(self) -> None:
         keep_freed_memory()
-        self._runs: dict[str, tuple[Experiment, Coordinator]] = {}
+        self._runs: dict[str, tuple[ResourcesConfig, Coordinator]] = {}
 
     def forget(self, key: str) -> None:
         self._runs.pop(key, None)
+        release_freed_memory()
 
     def start(self, briefing: Briefing, indexes: Indexes, roster: Roster, generation: Generation) -> Step:
         experiment = briefing.open()
@@ -127,14 +135,15 @@ class CoordinatorActor:
             journal = Journal(generation)
             pool = RayPool(roster, experiment.config, journal.count_event)
             coordinator = Coordinator(experiment, indexes, pool, journal)
-            self._runs[briefing.key] = (experiment, coordinator)
+            self._runs[briefing.key] = (experiment.config.resources, coordinator)
+            del experiment  # and its copy of the weights
             step = coordinator.start()
         release_freed_memory()
         return step
 
     def advance(self, key: str) -> Step:
-        experiment, coordinator = self._runs[key]
-        with isolated(experiment.config.resources):
+        resources, coordinator = self._runs[key]
+        with isolated(resources):
             step = coordinator.advance()
         if step.is_checkpoint:
             release_freed_memory()

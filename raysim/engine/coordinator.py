@@ -100,10 +100,11 @@ class Coordinator:
 
         aggregate = totals.mean_delta()
         similarity = cosine(aggregate, before.aggregate) if diagnose and before.aggregate is not None else None
-        gathered = Round(number, cohort, before.weights, aggregate.clone(), totals.weight, totals.sums, {})
+        kept = aggregate.clone() if self._config.diagnostics.every else None  # for the next round's cosine
+        gathered = Round(number, cohort, before.weights, aggregate, totals.weight, totals.sums, {})
         examples = sum(self._indexes.clients.client_sizes(cohort))
         update = self._update_server(UpdateServer(gathered, before.state, examples), parcels)
-        self._now = Checkpoint(number, self._new_weights(number, update, totals), update.state, aggregate)
+        self._now = Checkpoint(number, self._new_weights(number, update, totals), update.state, kept)
         replies = {client: codec.encode(reply, None, "a reply") for client, reply in update.replies.items()}
         self._journal.store_for_clients("reply", number, replies)
         self._journal.commit_clients()
@@ -136,6 +137,7 @@ class Coordinator:
             self._journal.store_for_clients("state", number, outcome.result.states)
             if outcome.result.has_uploads:
                 parcels.append(outcome.parcel)
+            del outcome  # before the next one is unpacked
         if tree:
             totals.attach_vectors(tree.total())
         return totals, parcels

@@ -113,6 +113,7 @@ class TrainGroup:
                     states[member.id] = np.frombuffer(codec.encode(state, template, name), np.uint8)
                 if update.upload is not None:
                     uploads[member.id] = update.upload
+                del update  # two copies of the model, which the next client would add to
         return states, uploads
 
     def _train_together(

@@ -105,9 +105,10 @@ def _with_kernels(experiment: Experiment, blueprint: Blueprint) -> Blueprint | N
 
 def _plain_step(equipment: Equipment, batch: Batch) -> Tensor:
     model = equipment.model
-    return model.flatten(
-        model.gradients(lambda: equipment.task.mean_loss(*equipment.predict(model.module, batch)), defer=True)
-    )
+    with model.rearranged():
+        return model.flatten(
+            model.gradients(lambda: equipment.task.mean_loss(*equipment.predict(model.module, batch)), defer=True)
+        )
 
 
 def _can_step(experiment: Experiment, blueprint: Blueprint, step: Callable[[Equipment, Batch], Tensor]) -> bool:

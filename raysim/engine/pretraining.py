@@ -56,7 +56,12 @@ def _recipe(config: Config, public: Layout, description: Description) -> str:
     model, task = config.model.name, config.task
     code = [source.digest for source in usercode.sources_of(model, task)]
     names = [configuration_for(name) or usercode.describe(name).rpartition(":")[2] for name in (model, task)]
-    settings = [config.pretraining.model_dump(exclude={"keep_head"}), config.model.norm, config.data.seed, config.data.augment]
+    settings = [
+        config.pretraining.model_dump(exclude={"keep_head"}),
+        config.model.norm,
+        config.data.seed,
+        config.data.augment,
+    ]
     facts = [public.index.layout, asdict(description), names, code, settings]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 

@@ -94,7 +94,8 @@ class Totals:
         _add(self.sums, {name.removeprefix("sums."): vector for name, vector in vectors.items()})
 
     def mean_delta(self) -> Tensor:
-        return self.delta / (self.weight or 1)
+        """In place of the sum."""
+        return self.delta.div_(self.weight or 1)
 
     def with_mean_buffers(self, parameters: Tensor, like: Weights) -> Weights:
         if not self.buffer_weight:

@@ -19,7 +19,6 @@ Builder = Callable[[], nn.Module]
 
 MIN_IMAGE_SIDE = 8
 
-# Modules are imported on demand, because torchvision takes seconds to load.
 _HOMES = {
     **dict.fromkeys(SMALL_MODELS, "small"),
     **dict.fromkeys(("squeezenet1_0", "resnet18"), "imagenet"),

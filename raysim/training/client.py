@@ -17,7 +17,7 @@ from raysim.randomness import derive_seed, generator
 from raysim.training import schedule
 from raysim.training.batches import Batch, Preprocessor, draw_moves, epochs
 from raysim.training.resident import Resident
-from raysim.training.steps import Loss, Moments, Solver, descend, mean_gradient
+from raysim.training.steps import Loss, Moments, Progress, Solver, descend, mean_gradient
 from raysim.training.weights import Weights
 
 
@@ -106,16 +106,24 @@ class Client:
         Each step's gradient gains ``mu·(y − anchor) + shift``; the anchor defaults to the server's
         parameters. ``loss(module, batch)`` replaces the task's mean loss. Each call draws its own batches.
         """
-        config, model = self._equipment.config, self._equipment.model
-        seed = self._next_seed()
-        model.load(start or self.weights)
-        batches = self._shuffled(seed, schedule.local_steps(config, self.round, self.id, self.examples))
-        solver = self.solver(mu, anchor, shift)
-        # Only built-in methods take a path that defers, and no loss of theirs differentiates the model.
-        progress = descend(model, batches, self._in_precision(loss), solver, seed, moments, defer=True)
-        weights = model.read()
+        progress = self._descend(start or self.weights, self.solver(mu, anchor, shift), loss, moments)
+        weights = self._equipment.model.read()
         delta = self.weights.parameters - weights.parameters
         return Trained(weights, delta, progress.steps, progress.mean_loss, progress.moments)
+
+    def train_for_delta(self) -> Trained:
+        """`train()` without its two copies of the model. There are no parameters, and `delta` is soon overwritten."""
+        progress = self._descend(self.weights, self.solver(), None, None)
+        weights = self._equipment.model.read(copy=False)
+        delta = torch.sub(self.weights.parameters, weights.parameters, out=weights.parameters)
+        return Trained(weights.with_parameters(delta[:0]), delta, progress.steps, progress.mean_loss, Moments())
+
+    def _descend(self, start: Weights, solver: Solver, loss: Loss | None, moments: Moments | None) -> Progress:
+        model, seed = self._equipment.model, self._next_seed()
+        model.load(start)
+        batches = self._shuffled(seed, schedule.local_steps(self._equipment.config, self.round, self.id, self.examples))
+        # Only built-in methods take a path that defers, and no loss of theirs differentiates the model.
+        return descend(model, batches, self._in_precision(loss), solver, seed, moments, defer=True)
 
     def gradient(self, at: Weights | None = None, *, loss: Loss | None = None) -> Trained:
         """No step: `delta` is the mean gradient over all the client's data, in train mode."""

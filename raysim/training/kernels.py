@@ -35,21 +35,22 @@ class Kernels:
             elif _is_large_linear(layer):
                 layer.forward = functools.partial(self._linear, layer)
             elif type(layer) is nn.Sequential and (order := pooling_first(list(layer))) != list(layer):
-                layer.forward = functools.partial(functools.reduce, lambda values, each: each(values), order)
+                layer.forward = functools.partial(_in_turn, order)  # type: ignore[method-assign]
             elif _is_spelled_out_gelu(layer):
                 layer.forward = functools.partial(functional.gelu, approximate="tanh")
 
     @contextmanager
     def rearranged(self) -> Iterator[None]:
-        """Convolutions train on copies in the layout that suits them, which are written back at the end."""
+        """For this block, each convolution's weight lies in its own memory in the order that products want."""
         homes = {weight: weight.data for weight in self._spatial}
         for weight, home in homes.items():
-            weight.data = tap_major(home)
+            copy = tap_major(home)
+            weight.data = home.as_strided(copy.shape, copy.stride()).copy_(copy)
         try:
             yield
         finally:
             for weight, home in homes.items():
-                weight.data = home.copy_(weight.data)
+                weight.data = home.copy_(weight.data.clone())
 
     def _defers(self, weight: Tensor) -> bool:
         return self.deferred is not None and weight.requires_grad and weight.is_leaf and torch.is_grad_enabled()
@@ -77,6 +78,12 @@ class Kernels:
             return nn.Conv2d.forward(layer, images)
         output = convolve(layer, images, self.deferred if self._defers(layer.weight) else None)
         return output.contiguous() if as_contiguous else output
+
+
+def _in_turn(layers: list[nn.Module], values: Any) -> Any:
+    for layer in layers:
+        values = layer(values)
+    return values
 
 
 def pooling_first(layers: Sequence[nn.Module]) -> list[nn.Module]:

@@ -63,11 +63,12 @@ class FlatModel:
             setattr(owner, attribute, initial.clone())
 
     @torch.no_grad()
-    def read(self) -> Weights:
+    def read(self, copy: bool = True) -> Weights:
+        """Without `copy`, the parameters are `flat` itself."""
         if self._addresses != [p.data_ptr() for p in self.parameters]:
             raise RuntimeError("the model replaced a parameter's .data; change it in place, as with copy_()")
         return Weights(
-            self.flat.clone(),
+            self.flat.clone() if copy else self.flat,
             self._joined(self._statistics, self.flat.dtype),
             self._joined(self._counters, torch.int64),
         )
@@ -107,7 +108,7 @@ class Resident(FlatModel):
                 self._kernels.deferred = None
 
     def rearranged(self) -> AbstractContextManager[None]:
-        """For steps by `descend`. Until the block ends, `flat` may lag behind the module."""
+        """For steps by `descend`. Until the block ends, `flat` may hold its values in another order."""
         return self._kernels.rearranged() if self._kernels else nullcontext()
 
     def gradients(self, loss: Callable[[], Tensor], defer: bool = False) -> Gradients:

@@ -194,6 +194,11 @@ class Branching(Mixed):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+class ViewsItsWeight(Mixed):
+    def forward(self, x):
+        return super().forward(x) * self.twice.weight.view(-1)[0]
+
+
 def hooked(input_shape, num_classes):
     model = Mixed(input_shape, num_classes)
     model.point.weight.register_hook(lambda gradient: 2 * gradient)
@@ -203,7 +208,7 @@ def hooked(input_shape, num_classes):
 @pytest.mark.parametrize(
     ("path", "model"),
     [(path, model) for path in ("kernels", "stacked") for model in (f"{MODELS}:Noisy", hooked)]
-    + [("stacked", Branching)],
+    + [("stacked", Branching), ("kernels", ViewsItsWeight)],
 )
 def test_what_a_path_does_not_know_takes_the_plain_one(train, path, model):
     assert (
