@@ -1,4 +1,4 @@
-"""The manual's examples, and the rules that the architecture page states."""
+"""The manual's configs, and the code that it quotes."""
 
 import re
 import runpy
@@ -11,7 +11,8 @@ from tests.tuning.test_plans import plan_of
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    found = re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return [text for kind, text in found if kind == language]
 
 
 def test_the_reference_is_current():
@@ -20,7 +21,7 @@ def test_the_reference_is_current():
 
 
 def test_the_configs_in_the_manual_load():
-    (first,), (layered,), (search, study) = (
+    (first,), (layered,), (search, study, extended) = (
         [parse(text, page) for text in blocks(page, "yaml")]
         for page in ("README.md", "docs/running.md", "docs/tuning.md")
     )
@@ -28,6 +29,7 @@ def test_the_configs_in_the_manual_load():
     assert raysim.load_config(layered).model.name == "small_cnn"
     assert plan_of(search).space["client.epochs"].whole
     assert len(raysim.plan_study(study)) == 6
+    assert [cell.runs for cell in raysim.plan_study(extended)] == [5] * 4
 
 
 def test_the_manuals_model_and_task_train(train, tmp_path):
