@@ -11,7 +11,7 @@ base:
   privacy: {clip: 1, noise_multiplier: 0, noise_at: client}
   checkpoint: {every: 0}
   # The untrained model, on which the attack is known to work.
-  attack: {round: 0, images: 4, iterations: 800, tv: 0.03}
+  attack: {round: 0, images: 4, iterations: 800, lr: 0.1, tv: 0.03}
 axes:
   privacy.noise_multiplier: [0, 0.001, 0.003, 0.01, 0.03, 0.3]
 seeds: 3

@@ -28,9 +28,9 @@ class AttackSettings(Settings):
     """The images of one step. By default all of the victim's."""
     iterations: Count = 4800
     """The length of each search."""
-    lr: Positive = 0.1
+    lr: Positive = 0.03
     """The search's rate. It drops tenfold at 3/8, 5/8 and 7/8 of the iterations."""
-    tv: NonNegative = 0.01
+    tv: NonNegative = 0.02
     """The weight of total variation, which favours smooth images."""
     restarts: Count = 1
     """Searches for each victim. The one whose update matches best is kept."""
