@@ -17,7 +17,10 @@ def main() -> int:
     with raysim.session():
         run = raysim.run("lenet_zhu", {"data.source": options.data / "cifar10"}, out=options.out, overwrite=True)
         results = {}
-        for name, settings in (("gradient", {"images": 20}), ("update", {"images": 2, "steps": 5, "iterations": 1600, "lr": 0.1})):
+        for name, settings in (
+            ("gradient", {"images": 20}),
+            ("update", {"images": 2, "steps": 5, "iterations": 1600, "lr": 0.1}),
+        ):
             began = time.perf_counter()
             results[name] = found = raysim.attack(run, settings, out=options.out / name, overwrite=True, progress=False)
             labels = (found.images["label"] == found.images["attacker_label"]).sum()

@@ -27,9 +27,9 @@ class Replays:
     """A replay runs the very kernels of a direct call, so what a worker has recorded never shows in the bits."""
 
     def __init__(self, device: torch.device) -> None:
-        self._is_cuda = self._may_capture = device.type == "cuda"
+        self._may_capture = device.type == "cuda"
         self._recordings: dict[Hashable, Recording] = {}
-        self._pool = torch.cuda.graph_pool_handle() if self._is_cuda else None
+        self._pool = torch.cuda.graph_pool_handle() if self._may_capture else None
 
     def run(self, key: Hashable, arguments: list[Tensor], work: Work, refresh: Work) -> None:
         """`work` leaves its results in long-lived tensors. `refresh` renews what an earlier call drew."""
