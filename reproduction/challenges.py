@@ -78,14 +78,19 @@ _BETTER = (
 )
 
 
-def claims() -> Iterator[Claim]:
-    yield from _centralised()
+def claims() -> list[Iterator[Claim]]:
+    """In groups, each of which reads its own studies when its turn comes."""
+    return [_centralised(), _carried_winner(), _methods(), _feddyn(), _feddyn_partitions(), _classes(), _inversion()]
+
+
+def _methods() -> Iterator[Claim]:
     for statement, published, first, second in _BETTER:
         yield Claim(statement, published, METHODS, exceeds(by_seed(METHODS, *first), by_seed(METHODS, *second)))
     finding = matches(by_seed(METHODS, "FedDyn", "iid", "batch"), by_seed(METHODS, "FedGKT, CE", "iid", "batch"), ALIKE)
     yield Claim(f"On IID, FedDyn is within {ALIKE} points of FedGKT", "75.7 against 76.8", METHODS, finding)
-    yield from _feddyn()
-    yield from _classes()
+
+
+def _inversion() -> Iterator[Claim]:
     psnr, grey = (by_seed(INVERSION, of=column) for column in ("psnr", "baseline_psnr"))
     finding = Finding(exceeds(psnr, grey).text, above(psnr - grey, RECOGNISABLE_DB))
     statement = f"A trained model's update gives the image away: its PSNR is {RECOGNISABLE_DB} dB above flat grey's"
@@ -107,6 +112,9 @@ def _centralised() -> Iterator[Claim]:
     yield Claim(f"SGD is within {ALIKE} points of Adam", "no figure", OPTIMIZERS, finding)
     finding = exceeds(winner, by_seed(WINNER, "FedAvg, iid"))
     yield Claim("Centralised training beats FedAvg on IID", "92.3 against 55.2", WINNER, finding)
+
+
+def _carried_winner() -> Iterator[Claim]:
     carried = by_seed(WINNER, [f"FedAvg, {kind}" for kind in OFF_IID])
     finding = exceeds(by_seed(METHODS, "FedAvg", "batch", OFF_IID), carried)
     yield Claim(
@@ -134,6 +142,9 @@ def _feddyn() -> Iterator[Claim]:
         yield Claim(statement, published, study, Finding(spread(accuracy), above(COLLAPSED - accuracy)))
     finding = exceeds(by_seed(CARRIED, "group", "iid"), by_seed(METHODS, "FedDyn", "group", "iid"))
     yield Claim("With group norm on IID, the CNN's settings beat Acar et al.'s", "53.6 against 35.9", CARRIED, finding)
+
+
+def _feddyn_partitions() -> Iterator[Claim]:
     finding = exceeds(by_seed(PARTITIONS, "Dirichlet 0.3"), by_seed(PARTITIONS, OFF_IID))
     yield Claim("FedDyn does better on Dirichlet 0.3 than on shards", "not run", PARTITIONS, finding)
 
