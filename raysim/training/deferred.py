@@ -8,6 +8,7 @@ from torch import Tensor
 
 # Adds a multiple of a gradient to something shaped like the weight.
 AddTo = Callable[[Tensor, float], object]
+_CHANNELS = 32
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,18 @@ class Deferred:
     add_to: AddTo
 
 
-def tap_major(weight: Tensor) -> Tensor:
-    """A copy of a convolution's weight that lies in memory as [height, width, in, out], as products want it."""
-    return weight.permute(2, 3, 1, 0).clone(memory_format=torch.contiguous_format).permute(3, 2, 0, 1)
+def as_tap_major(weight: Tensor) -> Tensor:
+    """A contiguous weight's memory, read as [height, width, in, out], as products want it."""
+    outputs, inputs, height, width = weight.shape
+    return weight.view(height, width, inputs, outputs).permute(3, 2, 0, 1)
+
+
+def copy_transposing(target: Tensor, source: Tensor) -> Tensor:
+    """Between the two orders. A few channels at a time stay in the cache, which halves the time of a large weight."""
+    axis = int(target.is_contiguous())
+    for to, some in zip(target.split(_CHANNELS, axis), source.split(_CHANNELS, axis), strict=True):
+        to.copy_(some)
+    return target
 
 
 def as_matrix(taps: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raysim.training.convolutions import convolve
-from raysim.training.deferred import Deferred, tap_major
+from raysim.training.deferred import Deferred, as_tap_major, copy_transposing
 
 LARGE_LINEAR = 1 << 16
 
@@ -44,13 +44,12 @@ class Kernels:
         """For this block, each convolution's weight lies in its own memory in the order that products want."""
         homes = {weight: weight.data for weight in self._spatial}
         for weight, home in homes.items():
-            copy = tap_major(home)
-            weight.data = home.as_strided(copy.shape, copy.stride()).copy_(copy)
+            weight.data = copy_transposing(as_tap_major(home), home.clone())
         try:
             yield
         finally:
             for weight, home in homes.items():
-                weight.data = home.copy_(weight.data.clone())
+                weight.data = copy_transposing(home, weight.data.clone())
 
     def _defers(self, weight: Tensor) -> bool:
         return self.deferred is not None and weight.requires_grad and weight.is_leaf and torch.is_grad_enabled()

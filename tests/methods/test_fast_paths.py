@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from raysim.models import imagenet
 from raysim.models.small import small_cnn
 from raysim.training import kernels, stacked, winograd
-from raysim.training.deferred import tap_major
+from raysim.training.deferred import as_tap_major
 from raysim.training.environment import CPU
 from raysim.training.patches import convolve_windows
 from raysim.training.resident import Resident
@@ -164,7 +164,7 @@ def test_a_convolution_by_tiles_equals_the_stock_one(size, kernel, padding, is_r
     images = torch.randn(5, 2, *size, dtype=torch.float64, requires_grad=True)
     expected = layer(images)
     gradients = torch.autograd.grad(expected, [images, layer.weight], gradient := torch.randn_like(expected))
-    weight = tap_major(layer.weight) if is_rearranged else layer.weight
+    weight = as_tap_major(torch.empty_like(layer.weight)).copy_(layer.weight) if is_rearranged else layer.weight
     with torch.no_grad(), mock.patch.multiple(winograd, _CACHED_VALUES=200, _LEAST_ROWS=1):
         tiling = winograd._tiling(list(zip(size, kernel, padding, strict=True)), torch.float64)
         output, kept = tiling.forward(images, weight, layer.bias)
