@@ -33,7 +33,8 @@ def _extras(run: raysim.Run) -> dict[str, float]:
     """`early` is the first third of the rounds."""
     rows = run.metrics
     early = rows[rows["round"] <= rows["round"].max() / 3]
-    values = {"early_accuracy": early["test_accuracy"].dropna().iloc[-1]}
+    accuracy = early["test_accuracy"].iloc[-1]
+    values = {} if pd.isna(accuracy) else {"early_accuracy": accuracy}
     values |= {
         f"early_{name}": statistics.fmean(early[name].dropna())
         for name in EARLY
