@@ -73,7 +73,7 @@ def test_the_true_images_match_an_update_of_several_minibatch_steps_exactly(prob
 def test_the_search_is_signed_adam_with_its_schedule_and_box(problem):
     model, images, labels = problem
     seen = observed(plain_update(model.module, images, labels, [slice(None)], 1), labels, images)
-    search = inversion.Inversion(model, Classification(), seen, AttackSettings(iterations=16, tv=0.1))
+    search = inversion.Inversion(model, Classification(), seen, AttackSettings(iterations=16, lr=0.1, tv=0.1))
     start = inversion.first_guess(seen.shape, 0, torch.float64)
     z = start.images.clone().requires_grad_()
     optimizer = torch.optim.Adam([z], 0.1)

@@ -41,7 +41,7 @@ def folder_of(tmp_path, monkeypatch, warm_ray):
     return enter
 
 
-@pytest.mark.parametrize("page", filter(commands_of, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)])
 def test_the_commands_work(folder_of, page):
     folder = folder_of(page)
     for words in commands_of(page):
