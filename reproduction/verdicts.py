@@ -40,7 +40,7 @@ def within(values: np.ndarray, margin: float) -> str:
 
 
 def spread(values: np.ndarray, digits: int = 1) -> str:
-    return f"{values.mean():.{digits}f} ± {values.std(ddof=1):.{digits}f}".replace("-", "−")
+    return f"{values.mean():z.{digits}f} ± {values.std(ddof=1):.{digits}f}".replace("-", "−")
 
 
 def exceeds(first: np.ndarray, second: np.ndarray, *, digits: int = 1) -> Finding:
