@@ -35,6 +35,8 @@ def main() -> None:
                 figures.draw_diagnostics(study)
             print(f"{name}: {(time.perf_counter() - began) / 60:.1f} minutes", flush=True)
     tables.write_partitions(options.data / "cifar10", options.runs / "partitions")
+    if missing := [name for name in STUDIES if not tables.file_of(name).exists()]:
+        parser.exit(1, f"The page needs these studies too: {', '.join(missing)}\n")
     figures.draw_accuracies()
     page.PAGE.write_text(page.page(), encoding="utf-8")
 

@@ -1,6 +1,7 @@
 """The claims of Cagnasso et al., each as a comparison between cells."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from reproduction.tables import by_seed, rows_of
 from reproduction.verdicts import FAILS, HOLDS, Claim, Finding, above, exceeds, matches, spread, within
@@ -78,9 +79,8 @@ _BETTER = (
 )
 
 
-def claims() -> list[Iterator[Claim]]:
-    """In groups, each of which reads its own studies when its turn comes."""
-    return [_centralised(), _carried_winner(), _methods(), _feddyn(), _feddyn_partitions(), _classes(), _inversion()]
+def claims() -> Iterator[Claim]:
+    return chain(_centralised(), _methods(), _feddyn(), _classes(), _inversion())
 
 
 def _methods() -> Iterator[Claim]:
@@ -112,9 +112,6 @@ def _centralised() -> Iterator[Claim]:
     yield Claim(f"SGD is within {ALIKE} points of Adam", "no figure", OPTIMIZERS, finding)
     finding = exceeds(winner, by_seed(WINNER, "FedAvg, iid"))
     yield Claim("Centralised training beats FedAvg on IID", "92.3 against 55.2", WINNER, finding)
-
-
-def _carried_winner() -> Iterator[Claim]:
     carried = by_seed(WINNER, [f"FedAvg, {kind}" for kind in OFF_IID])
     finding = exceeds(by_seed(METHODS, "FedAvg", "batch", OFF_IID), carried)
     yield Claim(
@@ -142,9 +139,6 @@ def _feddyn() -> Iterator[Claim]:
         yield Claim(statement, published, study, Finding(spread(accuracy), above(COLLAPSED - accuracy)))
     finding = exceeds(by_seed(CARRIED, "group", "iid"), by_seed(METHODS, "FedDyn", "group", "iid"))
     yield Claim("With group norm on IID, the CNN's settings beat Acar et al.'s", "53.6 against 35.9", CARRIED, finding)
-
-
-def _feddyn_partitions() -> Iterator[Claim]:
     finding = exceeds(by_seed(PARTITIONS, "Dirichlet 0.3"), by_seed(PARTITIONS, OFF_IID))
     yield Claim("FedDyn does better on Dirichlet 0.3 than on shards", "not run", PARTITIONS, finding)
 

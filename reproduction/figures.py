@@ -6,28 +6,22 @@ from matplotlib.figure import Figure
 import raysim
 from raysim.reporting.comparison import Entry
 from raysim.reporting.figures import by_round, encoded, styled
-from reproduction.tables import FOLDER, file_of, read, rows_of
+from reproduction.tables import FOLDER, read, rows_of
 
 DIAGNOSTICS = ("train_loss", "gradient_diversity", "pairwise_cosine", "distance_to_final")
 
 
 def draw_accuracies() -> None:
-    """Of the studies that have run."""
-    titles = {"cifar10": "CIFAR-10, Dirichlet 0.1", "femnist": "FEMNIST", "text": "Text, by character"}
-    studies = {title: f"where_to_begin/methods_{data}" for data, title in titles.items()}
-    studies = {title: study for title, study in studies.items() if file_of(study).exists()}
     with styled():
-        if studies:
-            figure = Figure((10.6, 4.4), layout="constrained")
-            for place, (title, study) in enumerate(studies.items(), start=1):
-                _dots(figure.add_subplot(1, len(studies), place), title, study, "model.init")
-            _save(figure, "starts")
-        if file_of("challenges/methods").exists():
-            figure = Figure((10.6, 3), layout="constrained")
-            kinds = ("iid", "shards", "unbalanced_shards")
-            for axes, kind in zip(figure.subplots(1, len(kinds), sharex=True), kinds, strict=True):
-                _dots(axes, kind, "challenges/methods", "model.norm", kind)
-            _save(figure, "challenges")
+        figure = Figure((10.6, 4.4), layout="constrained")
+        titles = {"cifar10": "CIFAR-10, Dirichlet 0.1", "femnist": "FEMNIST", "text": "Text, by character"}
+        for axes, (data, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+            _dots(axes, title, f"where_to_begin/methods_{data}", "model.init")
+        _save(figure, "starts")
+        figure = Figure((10.6, 3), layout="constrained")
+        for axes, kind in zip(figure.subplots(1, 3, sharex=True), ("iid", "shards", "unbalanced_shards"), strict=True):
+            _dots(axes, kind, "challenges/methods", "model.norm", kind)
+        _save(figure, "challenges")
 
 
 def _dots(axes: Axes, title: str, study: str, colour_by: str, *labels: str) -> None:

@@ -1,45 +1,23 @@
-"""The figures and the tables of claims in docs/results.md. The prose around them is left as it is."""
+"""The tables of claims in docs/results.md. The prose around them is left as it is."""
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 
 from reproduction import challenges, where_to_begin
-from reproduction.tables import DOCS, FOLDER, file_of
+from reproduction.tables import DOCS, file_of
 from reproduction.verdicts import UNCLEAR, Claim
 
 PAGE = DOCS / "results.md"
 PAPERS = {"where_to_begin": where_to_begin, "challenges": challenges}
-FIGURES = {
-    "where_to_begin": {
-        "starts": "Final accuracy of each method from each start",
-        "diagnostics": "FedAdam's diagnostics on CIFAR-10",
-    },
-    "challenges": {"challenges": "Final accuracy of each method on each partition"},
-}
 
 
 def page() -> str:
     text = PAGE.read_text(encoding="utf-8")
-    for name in PAPERS:
+    for name, paper in PAPERS.items():
         begin, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
         before, _, after = re.split(f"{begin}|{end}", text)
-        text = "\n\n".join([before + begin, *_blocks(name), end + after])
+        text = f"{before}{begin}\n\n{_table(paper.claims())}\n\n{end}{after}"
     return text
-
-
-def _blocks(paper: str) -> Iterator[str]:
-    for name, description in FIGURES[paper].items():
-        if (FOLDER / f"{name}.png").exists():
-            yield f"![{description}](results/{name}.png)"
-    claims: list[Claim] = []
-    for group in PAPERS[paper].claims():
-        with suppress(FileNotFoundError):
-            claims += group
-    if claims:
-        yield _table(claims)
-    if missing := [f"`small/{study}`" for study in PAPERS[paper].STUDIES if not file_of(study).exists()]:
-        yield f"These studies have not been run, so their claims have no row: {', '.join(missing)}."
 
 
 def _table(claims: Iterable[Claim]) -> str:

@@ -1,6 +1,7 @@
 """The claims of Nguyen et al., each as a comparison between cells."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 from scipy import stats
@@ -25,9 +26,8 @@ STUDIES = [
 ]
 
 
-def claims() -> list[Iterator[Claim]]:
-    """In groups, each of which reads its own studies when its turn comes."""
-    return [
+def claims() -> Iterator[Claim]:
+    return chain(
         *map(_starts, DATA),
         _centralised_gap(),
         *map(_rankings, IMAGES),
@@ -36,9 +36,8 @@ def claims() -> list[Iterator[Claim]]:
         _diagnostics(),
         *map(_system_heterogeneity, IMAGES),
         *map(_local_steps, ("cifar10", "text")),
-        _last_layer_of_images(),
-        _last_layer_of_text(),
-    ]
+        _last_layer(),
+    )
 
 
 def _methods(clients: tuple[str, ...] = CLIENTS, servers: tuple[str, ...] = SERVERS) -> list[str]:
@@ -141,13 +140,10 @@ def _local_steps(data: str) -> Iterator[Claim]:
     yield Claim(f"Local SGD's lead over GD is larger from random: {DATA[data]}", PLOT, study, exceeds(*leads))
 
 
-def _last_layer_of_images() -> Iterator[Claim]:
+def _last_layer() -> Iterator[Claim]:
     study = "where_to_begin/last_layer_cifar10"
     finding = exceeds(by_seed(study, "whole model"), by_seed(study, "last layer"))
     yield Claim("Training the whole model beats its last layer: CIFAR-10", "much better", study, finding)
-
-
-def _last_layer_of_text() -> Iterator[Claim]:
     study = "where_to_begin/last_layer_text"
     finding = matches(by_seed(study, "whole model"), by_seed(study, "last layer"), ALIKE)
     yield Claim(f"The whole model is within {ALIKE} points of its last layer: text", "close", study, finding)
