@@ -1,5 +1,6 @@
 """Data four times the object-store budget, and how loading time grows with the rows."""
 
+import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -39,6 +40,7 @@ def write_table(path: Path, rows: int) -> Path:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as name:
         work, verdicts = Path(name), []

@@ -1,5 +1,6 @@
 """A million clients against a thousand: the round, the set-up, and the coordinator's memory by cohort."""
 
+import argparse
 import os
 import statistics
 import sys
@@ -48,6 +49,7 @@ def coordinator_peak() -> int:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as work:
         os.environ["RAYSIM_CACHE"] = f"{work}/cache"

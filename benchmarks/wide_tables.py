@@ -1,5 +1,6 @@
 """Seconds to read a table of few rows and many columns, as of genes, from a cold cache."""
 
+import argparse
 import os
 import sys
 import tempfile
@@ -17,6 +18,7 @@ ROWS, COLUMNS, MOST_SECONDS = 50, 20_000, 5
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
     values = np.random.default_rng(0).uniform(0, 99, (ROWS, COLUMNS)).round(4)
     table, met = pd.DataFrame(values).add_prefix("gene").assign(label=np.arange(ROWS) % 2), []

@@ -36,7 +36,8 @@ def main() -> None:
     tables.write_partitions(options.data / "cifar10", options.runs / "partitions")
     if missing := [name for name in page.STUDIES if not tables.file_of(name).exists()]:
         parser.exit(1, f"The page needs these studies too: {', '.join(missing)}\n")
-    figures.draw_accuracies()
+    figures.draw_starts()
+    figures.draw_norms()
     page.PAGE.write_text(page.page(), encoding="utf-8")
 
 

@@ -20,7 +20,7 @@ _PARTITIONS = {"iid": "IID", "shards": "two shards a client"}
 _COLOURS = {where_to_begin.PRETRAINED: "C0", where_to_begin.RANDOM: "C1"}
 
 
-def draw_accuracies() -> None:
+def draw_starts() -> None:
     with styled():
         figure = Figure((10.6, 2.8), layout="constrained")
         images, text = figure.subplots(1, 2, width_ratios=(2, 1))
@@ -33,6 +33,10 @@ def draw_accuracies() -> None:
         _dots(images, "ResNet-18 on CIFAR-10", pd.concat(cells), "model.init")
         _dots(text, "DistilGPT2, by token", read(where_to_begin.TEXT).assign(method="FedAdam"), "model.init")
         _save(figure, "starts")
+
+
+def draw_norms() -> None:
+    with styled():
         figure = Figure((10.6, 2), layout="constrained")
         studies = {"FedAvg": challenges.FEDAVG, "FedDyn": challenges.FEDDYN}
         for axes, (kind, title) in zip(figure.subplots(1, 2, sharex=True), _PARTITIONS.items(), strict=True):

@@ -29,6 +29,7 @@ def claims() -> Iterator[Claim]:
         _starts(),
         _centralised_gap(),
         *map(_rankings, IMAGES),
+        _spread(),
         *map(_best_methods, ("femnist", "text")),
         *map(_iid, IID_LEADS),
         *map(_system_heterogeneity, IMAGES),
@@ -58,14 +59,21 @@ def _centralised_gap() -> Iterator[Claim]:
 
 def _rankings(data: str) -> Iterator[Claim]:
     study = f"small/where_to_begin/methods_{data}"
-    random, pretrained = (np.array([by_seed(study, at, each) for each in _methods()]).T for at in (RANDOM, PRETRAINED))
+    random, pretrained = (_by_seed_and_method(study, start) for start in (RANDOM, PRETRAINED))
     same = (_agreement(random, random) + _agreement(pretrained, pretrained)) / 2
     other = (_agreement(random, pretrained) + _agreement(pretrained, random)) / 2
     statement = f"The start changes the order of the nine local methods; τ within against across starts: {DATA[data]}"
     yield Claim(statement, PLOT, study, exceeds(same, other, digits=2))
-    if data == "femnist":
-        spreads = (accuracies.std(axis=1, ddof=1) for accuracies in (random, pretrained))
-        yield Claim("Those methods lie further apart from random: FEMNIST", PLOT, study, exceeds(*spreads))
+
+
+def _spread() -> Iterator[Claim]:
+    study = "small/where_to_begin/methods_femnist"
+    spreads = (_by_seed_and_method(study, start).std(axis=1, ddof=1) for start in (RANDOM, PRETRAINED))
+    yield Claim("Those methods lie further apart from random: FEMNIST", PLOT, study, exceeds(*spreads))
+
+
+def _by_seed_and_method(study: str, start: str) -> np.ndarray:
+    return np.array([by_seed(study, start, method) for method in _methods()]).T
 
 
 def _agreement(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -31,10 +31,6 @@ def test_the_command_is_understood(words):
             assert subprocess.check_output(["make", "--dry-run", target], cwd=ROOT)
         case ["python", *_, writer] if writer in WRITERS:
             assert (ROOT / writer).exists() or (ROOT / f"{writer.replace('.', '/')}.py").exists()
-        case ["python", script] if "parse_args" not in (ROOT / script).read_text():
-            # It has no options, so --help would run the whole benchmark.
-            code = f"import runpy; assert runpy.run_path({str(ROOT / script)!r})['main']"
-            subprocess.run([sys.executable, "-c", code], cwd=(ROOT / script).parent, check=True)
         case ["python", *rest]:
             program = rest[: 1 + (rest[0] == "-m")]
             usage = subprocess.check_output([sys.executable, *program, "--help"], cwd=ROOT, text=True)

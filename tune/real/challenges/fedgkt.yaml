@@ -1,5 +1,6 @@
 # FedGKT with He et al.'s ResNet-55 on the server: 60 uploads, in rounds of ten or one by one as they come.
-# The clients have a fifth of the paper's images, and still take its four steps. The devices and the server's settings are a choice.
+# The clients have a fifth of the paper's images, and still take its four steps.
+# The devices and the server's settings are a choice.
 base:
   - challenges/fedgkt_ce
   - data.limit: 10000
