@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +105,11 @@ def keys_of(section: str) -> list[str]:
 
 def schema_defaults() -> dict[str, Any]:
     """Every standard key with its default, in the order of the schema."""
+    return dict(_schema_defaults())
+
+
+@cache
+def _schema_defaults() -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     for name, field in Config.model_fields.items():
         if name in SECTIONS:

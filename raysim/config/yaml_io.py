@@ -1,6 +1,8 @@
 """YAML with the numbers of YAML 1.2, strict about repeated keys."""
 
+import copy
 import re
+from functools import lru_cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -62,20 +64,23 @@ for _class in (_Loader, _Dumper):
 
 
 def parse(text: str, origin: str) -> Any:
-    loader = None
     try:
-        loader = _Loader(text)
-        node = loader.get_single_node()
-        if node is None:
-            return None
-        _refuse_expansion(node, origin)
-        return loader.construct_document(node)
+        return copy.deepcopy(_document(text, origin))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " It has a non-breaking space, which YAML does not count as a space." * ("\xa0" in text)
         raise ConfigError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError, RecursionError) as error:
         raise ConfigError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+@lru_cache(maxsize=256)  # a study reads the same presets for each cell, and a report each run's config many times
+def _document(text: str, origin: str) -> Any:
+    loader = _Loader(text)
+    if (node := loader.get_single_node()) is None:
+        return None
+    _refuse_expansion(node, origin)
+    return loader.construct_document(node)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

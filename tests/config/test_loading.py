@@ -152,3 +152,11 @@ def test_keys_in_another_case_and_decimal_commas_load(tmp_path):
     assert (config.rounds, config.client.lr) == (3, 0.025)
     with pytest.raises(ConfigError, match=r"client\.lr"):
         load_config({"client.lr": "1,000"})
+
+
+def test_a_file_read_again_has_its_present_values_whatever_became_of_the_last_ones(tmp_path):
+    (file := tmp_path / "run.yaml").write_text("client: {lr: 0.1}")
+    yaml_io.read_mapping(file)["client"]["lr"] = 7
+    assert yaml_io.read_mapping(file) == {"client": {"lr": 0.1}}
+    file.write_text("client: {lr: 0.2}")
+    assert yaml_io.read_mapping(file) == {"client": {"lr": 0.2}}
