@@ -92,6 +92,7 @@ def encoded(figure: Figure, file_format: str) -> bytes:
     buffer = io.BytesIO()
     dates: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
     figure.savefig(buffer, format=file_format, dpi=130, metadata=dates.get(file_format))
+    figure.set_layout_engine(None)  # a second format keeps this layout, which takes longer than the drawing
     return buffer.getvalue()
 
 
