@@ -13,6 +13,7 @@ from raysim.config.attack_schema import AttackSettings
 from raysim.config.schema import Config
 from raysim.core.environment import CPU
 from raysim.core.errors import ConfigError, DivergedError
+from raysim.core.notices import silenced
 from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
 from raysim.data.clients.layout import Block
@@ -63,7 +64,8 @@ class AttackPlan:
         """`config` is the run's, with any changes to where its files are and where the work goes."""
         data = prepare_data(config.filled("evaluation", limit=None))
         _refuse_unsuitable_data(data)
-        experiment = assemble(data)
+        with silenced():  # its notices are about the run's start, and these weights are the stored ones
+            experiment = assemble(data)
         if experiment.client_model or not experiment.algorithm.traits.global_model:
             raise ConfigError(
                 "This run cannot be attacked: as in FedGKT and `local`, its clients send no weight update of one "

@@ -108,6 +108,17 @@ def test_a_trained_model_is_attacked_in_eval_mode_with_its_own_statistics(train)
     assert reported != pytest.approx(mismatch().item(), abs=1e-3)
 
 
+def test_an_attack_does_not_repeat_what_was_said_of_the_runs_start(train, tmp_path, caplog):
+    weights = train(UNTRAINED, {"model": "tiny_cnn_bn"}).model().state_dict()
+    *_, weight, bias = weights
+    torch.save(weights | {weight: weights[weight][:3], bias: weights[bias][:3]}, tmp_path / "three_classes.pt")
+    run = train(UNTRAINED, {"model.name": "tiny_cnn_bn", "model.init": tmp_path / "three_classes.pt"})
+    assert "Not loaded" in caplog.text
+    caplog.clear()
+    raysim.attack(run, images=1, iterations=1, **QUIET)
+    assert "Not loaded" not in caplog.text
+
+
 def test_scores_are_in_pixel_space_and_pair_images_only_within_a_label():
     assert scoring.psnr(torch.full((3, 2, 2), 0.5), torch.full((3, 2, 2), 0.6)) == pytest.approx(20, abs=1e-4)
     originals = torch.tensor([0.0, 0.5, 1.0]).view(3, 1, 1, 1)
