@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test test-all manual site lint install models peers
+.PHONY: run test test-slow test-all manual site lint install models peers
 
 run: $(INSTALLED)
 	$(BIN)/raysim run quickstart
@@ -12,8 +12,10 @@ test: $(INSTALLED)
 	$(BIN)/python -m compileall -q raysim
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" --ignore tests/manual
 
-test-all: $(INSTALLED)
-	$(BIN)/pytest
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+test-all: test test-slow manual
 
 manual: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 tests/manual

@@ -15,7 +15,10 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["RAYSIM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["RAYSIM_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the processes of one test run compile the kernels once between them
+        (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
+        (cache / "kernels").symlink_to(kernels)
     os.environ.pop("RAY_ADDRESS", None)
 
 

@@ -25,6 +25,7 @@ def quick(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_users_noisy_model_has_the_same_bits_after_a_stop_and_on_ray(warm_ray, train, tmp_path, name):
     config = SMALL | quick(name) | {"model": f"{MODELS}:Noisy", "checkpoint.every": 1, "resources.group_clients": 2}
     whole = train(config)

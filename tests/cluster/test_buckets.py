@@ -101,6 +101,7 @@ def test_data_is_read_from_a_bucket_and_a_change_is_noticed(train, bucket, tmp_p
         train(config, {"data.source": f"{bucket}/other"})
 
 
+@pytest.mark.slow
 def test_reports_and_partitions_go_to_a_bucket(train, bucket, lose_working_copies):
     for seed in (0, 1):
         train(DYN, {"seed": seed, "rounds": 1}, out=f"{bucket}/{seed}")

@@ -10,6 +10,8 @@ from local_cluster import autoscaling_cluster
 import raysim
 from tests.support import command, outcome, vector_clients, wait_until
 
+pytestmark = pytest.mark.slow
+
 ON_CPUS = {"resources.gpus_per_worker": 0}
 
 
@@ -35,7 +37,6 @@ def shrinks_to_zero(cluster):
     [("fedadam", ["node"]), ("feddyn", ["node", "coordinator", "worker"])],
     ids=["adam", "dyn"],
 )
-@pytest.mark.slow
 def test_a_job_grows_the_cluster_survives_faults_and_has_the_bits_of_a_local_run(cluster, tmp_path, method, faults):
     assert not cluster.worker_nodes()
     fetched, calm, hits = chaos.disturbed_run(cluster, chaos.METHODS[method], faults, 0, tmp_path)
@@ -48,7 +49,6 @@ def test_a_job_grows_the_cluster_survives_faults_and_has_the_bits_of_a_local_run
     assert shrinks_to_zero(cluster)
 
 
-@pytest.mark.slow
 def test_a_job_on_the_compiled_path_has_the_bits_of_a_local_run(cluster, train, tmp_path):
     config = {"rounds": 2, "model": "tiny_cnn", "resources.path": "compiled"}
     job = raysim.submit(config, ON_CPUS, address=cluster.url)
@@ -56,7 +56,6 @@ def test_a_job_on_the_compiled_path_has_the_bits_of_a_local_run(cluster, train, 
     assert outcome(job.fetch(tmp_path / "fetched")) == outcome(train(config))
 
 
-@pytest.mark.slow
 def test_a_search_with_uploaded_data_shares_the_cluster_with_a_run_that_is_stopped(cluster, tmp_path):
     config, _ = vector_clients(tmp_path / "data")
     search = {"base": config | {"rounds": 2, "model": "linear"}, "trials": 2, "concurrency": 1}

@@ -146,6 +146,7 @@ def gcc(target):
     return ["gcc", *library.TARGETS[target][0].split()]
 
 
+@pytest.mark.slow
 def test_under_the_address_sanitizer_with_avx2_or_neon(tmp_path):
     replay(built(tmp_path, gcc("AVX2" if IS_X86 else "ARM"), "-fsanitize=address", "-Og"))
 

@@ -88,6 +88,7 @@ def test_a_random_network_trains_and_evaluates_as_under_autograd(seed):
     torch.testing.assert_close(*losses, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_random_networks_reach_every_kernel_and_every_tiling():
     calls = []
     for seed in range(72):
@@ -108,6 +109,7 @@ ZOO = [small.small_cnn, small.feddyn_cnn, imagenet.squeezenet1_0, imagenet.resne
 
 
 @pytest.mark.parametrize("model", ZOO)
+@pytest.mark.slow
 def test_in_float32_the_zoos_gradients_are_as_near_to_float64s_as_pytorchs_are(model):
     def build():
         torch.manual_seed(0)

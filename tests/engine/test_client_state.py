@@ -80,6 +80,7 @@ shutil.copytree("disk/out", "out")
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_usable(train, tmp_path):
     (tmp_path / "disk").mkdir()
     mount = 'mount -t tmpfs -o size=20m tmpfs disk && exec "$@"'

@@ -39,7 +39,7 @@ METHODS = {
     "centralized": {"algorithm.name": "centralized", "client.optimizer": "adam"},
     "fedgkt": {"algorithm.name": "fedgkt", "algorithm.server_epochs": 1, "algorithm.server_kd_weight": 1}
     | {"data.limit": 40, "evaluation.limit": 20, "partition.clients": 3, "server.cohort": 2, "rounds": 4}
-    | {"resources.group_clients": 1},
+    | {"resources.group_clients": 1, "algorithm.server_model": "resnet11"},
 }
 
 

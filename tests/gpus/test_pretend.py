@@ -69,8 +69,9 @@ def test_it_raises_where_a_real_gpu_would(mistake):
 
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_every_method(compare, method):
+    few = {"data.limit": 24, "partition.clients": 4}
     # FedDF's Adam turns gradients that are only rounding into whole steps.
-    compare({"algorithm": method} | OWN_MODELS.get(method, {}), path="plain" if method == "feddf" else "auto")
+    compare(few, {"algorithm": method} | OWN_MODELS.get(method, {}), path="plain" if method == "feddf" else "auto")
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ except raysim.ConfigError as error:
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or sys.platform == "darwin", reason="needs Linux without a GPU")
+@pytest.mark.slow
 def test_a_gpu_that_only_ray_counts_is_passed_over_with_a_notice(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     printed = subprocess.check_output([sys.executable, "-c", _WITH_A_COUNTED_GPU, tmp_path / "run"], text=True)

@@ -38,7 +38,7 @@ def problem(tmp_path):
         "rounds": 2,
         "data": data | {"normalize": False},
         "model": {"norm": "group"},
-        "algorithm": {"name": "fedgkt", "server_batch_size": 4, "server_lr": 1e-4},
+        "algorithm": {"name": "fedgkt", "server_model": "resnet11", "server_batch_size": 4, "server_lr": 1e-4},
         "client": {"batch_size": 4, "lr": 0.01},
     }
     return config, torch.tensor(pixels[:, None]).float() / 255, torch.tensor(labels)

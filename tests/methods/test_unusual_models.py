@@ -254,6 +254,7 @@ DENSE = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     spatial=strategies.lists(strategies.sampled_from(SPATIAL), max_size=3),

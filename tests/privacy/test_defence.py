@@ -100,7 +100,7 @@ def test_a_private_run_has_the_same_bits_on_ray_and_across_a_resume(warm_ray, tr
     assert outcome(train(PRIVATE, settings, workers=2)) == expected
     with pytest.raises(KeyboardInterrupt):
         train(PRIVATE, settings, out=tmp_path / "stopped", callback=StopAfter(3))
-    assert outcome(raysim.resume(tmp_path / "stopped", progress=False)) == expected
+    assert outcome(raysim.resume(tmp_path / "stopped", progress=False, report=False)) == expected
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_intervals_are_the_binomials_and_differences_are_paired():
     assert np.ptp((after - before).interval, axis=0)[:2] == pytest.approx([0, 2 * 1.96 * 0.03], rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_run_on_other_test_rows_is_left_out_and_the_page_says_so(compared, train, tmp_path):
     runs = compared[0]
     other = train(runs["joined"].path / "config.yaml", {"data.seed": 1}, out=tmp_path / "other")

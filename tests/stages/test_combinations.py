@@ -33,9 +33,10 @@ def drawn(rng):
     return config | sometimes(0.5, PRIVACY) | sometimes(0.15, [{"secure": True}])
 
 
-def test_random_combinations(warm_ray, train, tmp_path):
-    rng, ran = random.Random(0), 0
-    while ran < 25:
+@pytest.mark.parametrize(("seed", "count"), [(1, 5), pytest.param(0, 25, marks=pytest.mark.slow)])
+def test_random_combinations(warm_ray, train, tmp_path, seed, count):
+    rng, ran = random.Random(seed), 0
+    while ran < count:
         config, rows = [SMALL, drawn(rng)], []
         try:
             whole = train(config, callback=rows.append)

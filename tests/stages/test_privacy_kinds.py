@@ -22,6 +22,7 @@ def epsilon_at(slope, delta=1e-5):
     return (slope * orders - (math.log(delta) + np.log(orders)) / (orders - 1) + np.log1p(-1 / orders)).min()
 
 
+@pytest.mark.slow
 def test_an_adaptive_norm_moves_by_the_formula_and_settles_on_the_quantile(train, tmp_path):
     config = sending(tmp_path, [(0.05 if at < 20 else at / 10, 0) for at in range(100)])
     run = train(
@@ -170,6 +171,7 @@ def test_under_the_servers_noise_rounding_never_lengthens_an_update(train, tmp_p
 
 
 @pytest.mark.parametrize("steps", [None, 2])
+@pytest.mark.slow
 def test_the_attack_meets_dp_sgds_noise_and_an_adaptive_norm(train, steps):
     config = {"base": "lenet_zhu", "data.source": "digits", "data.limit": 30, "evaluation.limit": 5}
     quiet, loud, adaptive = (

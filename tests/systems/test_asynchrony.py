@@ -110,6 +110,7 @@ def test_fedgkts_clients_keep_their_slots_until_the_server_has_answered(train, t
     assert torch.equal(flat(raysim.resume(tmp_path / "stopped", report=False).model()), flat(run.model()))
 
 
+@pytest.mark.slow
 def test_a_study_tunes_for_the_score_at_a_budget_and_reports_in_time(warm_ray, tmp_path):
     base = UNEVEN | {
         "rounds": 500,

@@ -168,8 +168,14 @@ def test_every_selection_has_the_same_bits_after_a_stop_and_on_ray(warm_ray, tra
     whole = train(config)
     with pytest.raises(KeyboardInterrupt):
         train(config, out=tmp_path / "stopped", callback=StopAfter(3))
-    assert outcome(raysim.resume(tmp_path / "stopped", {"resources.workers": 2}, progress=False)) == outcome(whole)
-    assert "Timeline" in (tmp_path / "stopped" / "report.html").read_text()
+    resumed = raysim.resume(tmp_path / "stopped", {"resources.workers": 2}, progress=False, report=False)
+    assert outcome(resumed) == outcome(whole)
+
+
+def test_the_report_of_a_run_on_the_clock_has_a_timeline(train):
+    devices = {"seconds_per_example": {"median": 1, "sigma": 1}, "availability": 0.7, "dropout": 0.2}
+    run = train({"rounds": 3, "data.limit": 200, "devices": devices, "selection.deadline": 30}, report=True)
+    assert "Timeline" in (run.path / "report.html").read_text()
 
 
 SLOW, NOISE = {"devices.up": 1e6}, {"privacy.noise_multiplier": 1}

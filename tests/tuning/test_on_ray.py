@@ -67,6 +67,15 @@ def test_a_trial_larger_than_the_cluster_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_studys_run_is_the_plain_run_at_the_rate_that_its_search_chose(tmp_path, train):
+    search = {"sampler": "grid", "asha": False, "space": {"client.lr": {"choice": [1e-6, 0.3]}}}
+    study = raysim.study({"base": TINY, "search": search, "seeds": [3]}, out=tmp_path / "study", progress=False)
+    assert outcome(study.cells[0].seeds[0].run) == outcome(train(TINY, {"seed": 3, "client.lr": 0.3}))
+    summary = pd.read_csv(study.path / "report-files" / "summary.csv")
+    assert summary.test_accuracy_mean.tolist() == pytest.approx(study.results.test_accuracy.tolist())
+
+
+@pytest.mark.slow
 def test_a_study_tunes_runs_seeds_shows_a_failed_cell_and_is_extended(tmp_path, train):
     (tmp_path / "broken.py").write_text("def make(input_shape, num_classes):\n    raise ValueError('no such model')\n")
     methods = {"=A & <b>_1": {}, "Dyn": {"algorithm": "feddyn"}, "Broken": {"model": f"{tmp_path}/broken.py:make"}}
@@ -99,6 +108,7 @@ def test_a_study_tunes_runs_seeds_shows_a_failed_cell_and_is_extended(tmp_path, 
         raysim.resume(study.path, ["client.lr=1"])
 
 
+@pytest.mark.slow
 def test_a_resumed_study_follows_its_data_and_keeps_its_seeds(tmp_path, caplog):
     base = vector_clients(tmp_path / "here")[0] | {"rounds": 1, "model": "linear", "resources.gpus_per_worker": 0}
     study = raysim.study({"base": base, "seeds": [7]}, out=tmp_path / "study", progress=False)

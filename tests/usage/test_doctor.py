@@ -18,6 +18,7 @@ def statuses(findings):
     return {finding.check: finding.status for finding in findings}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_and_a_folder_that_cannot_be_made_fails(tmp_path):
     (tmp_path / "file").touch()
     done = command("doctor", "--out", tmp_path / "file" / "runs")

@@ -13,6 +13,8 @@ import pytest
 import raysim
 from tests.support import MODELS, ROOT, lines_in, outcome, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 BASE = {
     "base": "quickstart",
     "rounds": 16,
@@ -23,7 +25,6 @@ BASE = {
 }
 
 
-@pytest.mark.slow
 def test_every_method_ends_with_the_same_bits_after_sigkill_at_random_moments(train, tmp_path):
     small = {"data.limit": 20, "evaluation.limit": 10, "partition.clients": 3, "server.cohort": 2}
     changes = {
@@ -46,11 +47,7 @@ def test_every_method_ends_with_the_same_bits_after_sigkill_at_random_moments(tr
 # Kubernetes signals the command; a terminal and Slurm signal every process of the job.
 @pytest.mark.parametrize(
     ("send", "number"),
-    [
-        (os.kill, signal.SIGTERM),
-        pytest.param(os.killpg, signal.SIGTERM, marks=pytest.mark.slow),
-        pytest.param(os.killpg, signal.SIGINT, marks=pytest.mark.slow),
-    ],
+    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT)],
 )
 def test_a_signal_and_sigkill_on_ray_leave_no_worker_and_resume_to_the_same_bits(train, tmp_path, send, number):
     config, out = [BASE, {"algorithm": "feddyn", "rounds": 60, "resources.workers": 2}], tmp_path / "out"

@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 _PRIVATE_RUN = """
 import logging, sys, raysim
 settings = {"rounds": 1, "resources.workers": 0, "privacy": {"clip": 1, "noise_multiplier": 1}}
@@ -25,6 +27,7 @@ Finalised()
 """
 
 
+@pytest.mark.slow
 def test_the_accountant_leaves_the_root_logger_alone(tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", _PRIVATE_RUN, tmp_path / "run"], text=True)
     assert printed == "True [] 30\n"

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-import raysim
 from raysim.config.presets import presets_by_command
+from raysim.config.search_schema import StudySpec
+from raysim.config.specs import load_spec
 from reproduction import page, verdicts, where_to_begin
 from reproduction.verdicts import FAILS, HOLDS, UNCLEAR
 
@@ -21,7 +22,7 @@ def test_each_full_size_study_has_a_small_one_and_the_page_uses_every_real_one()
 
 def test_verdicts_rest_on_three_seeds():
     names = (name for name in page.STUDIES if name != where_to_begin.SQUEEZENET)
-    assert {cell.runs for name in names for cell in raysim.plan_study(name)} == {3}
+    assert {len(load_spec(StudySpec, name).seeds) for name in names} == {3}
 
 
 @pytest.mark.parametrize(
