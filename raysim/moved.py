@@ -1,7 +1,8 @@
-"""Modules that have moved since a release still import under their old names."""
+"""What has moved since a release still imports under its old name."""
 
 import importlib
 import sys
+from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -41,6 +42,17 @@ class _Aliases(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         # The import system returns what it then finds under this name, so both names give one module.
         sys.modules[module.__name__] = importlib.import_module(f"raysim.{HOMES[module.__name__.partition('.')[2]]}")
+
+
+def names(**homes: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, for names that went to modules which it cannot import at its top."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(f"raysim.{homes[name]}"), name)
+
+    return find
 
 
 def install() -> None:

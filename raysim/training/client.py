@@ -21,8 +21,7 @@ from raysim.training.directions import Direction
 from raysim.training.effort import Effort
 from raysim.training.equipment import Equipment as Equipment  # released here
 from raysim.training.equipment import Workshop
-from raysim.training.requests import PlannedSteps as PlannedSteps
-from raysim.training.requests import Request, Trained, along
+from raysim.training.requests import PlannedSteps, Request, Trained, along
 from raysim.training.steps import Loss, OutputLoss, Solver
 from raysim.training.workload import Workload
 
@@ -202,8 +201,11 @@ class Client:
 
     def training_batches(self) -> list[Batch]:
         """The batches that a call of `train` would have stepped through, in their place."""
-        self.has_read = True
-        return list(self._request(None, self._steps(self.examples), None, None).batches(self._workshop.preprocessor))
+        return list(self._untrained().batches(self._workshop.preprocessor))
+
+    def planned_steps(self) -> PlannedSteps:
+        """The same batches, by their examples' places."""
+        return self._untrained().planned()
 
     def batches(self, augment: bool = False) -> Iterator[Batch]:
         """The client's examples once, in their stored order."""
@@ -224,6 +226,10 @@ class Client:
         """A generator on the client's device that depends on the seed, the round, the client and `purpose`."""
         seed = derive_seed(self._workload.seed, "method", purpose, *self._key)
         return torch.Generator(self._workshop.device).manual_seed(seed)
+
+    def _untrained(self) -> Request:
+        self.has_read = True
+        return self._request(None, self._steps(self.examples), None, None)
 
     def _in_order(self, data: Examples, moves: np.ndarray | None = None) -> Iterator[Batch]:
         self.has_read |= data is self._data

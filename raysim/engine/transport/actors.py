@@ -6,6 +6,8 @@ from typing import Any
 
 import ray
 
+from raysim import moved
+
 
 def _hosts() -> Any:
     """Importing PyTorch makes a million objects that stay. Collecting among them would take a fifth of the time."""
@@ -48,7 +50,4 @@ class CoordinatorActor:
         self._host.forget(key)
 
 
-def __getattr__(name: str) -> Any:
-    if name == "Briefing":  # which was here in 0.2.0
-        return importlib.import_module("raysim.engine.transport.hosts").Briefing
-    raise AttributeError(name)
+__getattr__ = moved.names(Briefing="engine.transport.hosts")
