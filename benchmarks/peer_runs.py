@@ -13,7 +13,8 @@ from raysim.data.clients.blocks import BlockReader, LocalBlocks
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
 from raysim.engine.work.worker import Worker
-from raysim.training.evaluation import TOKENS, evaluate
+from raysim.metrics.scores import TOKENS
+from raysim.training.evaluation import evaluate
 
 PEERS = Path(__file__).parent / "peers"
 NAMES = ("pfl", "flower", "plain")

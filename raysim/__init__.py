@@ -6,7 +6,6 @@ Names are imported on first use, so that ``import raysim`` loads neither PyTorch
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from raysim import moved
 from raysim.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -41,7 +40,8 @@ if TYPE_CHECKING:
     from raysim.training.flat_model import weights_of
     from raysim.training.requests import Trained
     from raysim.tuning.trainables import trainable
-    from raysim.updates.aggregators.base import Aggregator, Updates
+    from raysim.updates.aggregators.base import Aggregator
+    from raysim.updates.aggregators.rows import Updates
     from raysim.updates.stages.adversary import Adversary
     from raysim.updates.stages.base import Stage
     from raysim.updates.stages.compression import Compressor
@@ -154,15 +154,11 @@ __all__ = [
     "weights_of",
 ]
 
-moved.install()
-
 
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"raysim.{module}"), name)
-    if name in moved.HOMES:
-        return importlib.import_module(f"raysim.{name}")
     raise AttributeError(f"module 'raysim' has no attribute {name!r}")
 
 

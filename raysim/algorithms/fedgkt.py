@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from raysim.algorithms.base import Algorithm, Candidate, ClientUpdate, Round, ServerUpdate, Setup
-from raysim.algorithms.losses import distillation as distillation
+from raysim.algorithms.losses import distillation
 from raysim.config.methods import FEDGKT, FedGKTSettings
 from raysim.core.errors import ConfigError
 from raysim.core.randomness import derive_seed, generator

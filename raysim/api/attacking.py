@@ -12,8 +12,9 @@ from raysim.config.schema import CODE_KEYS, Config
 from raysim.core.errors import ConfigError
 from raysim.reporting.progress import CountProgress, showing_notices
 from raysim.runs.attacks import Attack
-from raysim.runs.directory import AttackDirectory, PathLike
+from raysim.runs.directory import AttackDirectory
 from raysim.runs.experiments import open_result
+from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 
 _RESOURCES = ("workers", "gpus_per_worker", "threads", "timeout", "deterministic")

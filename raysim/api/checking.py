@@ -5,7 +5,7 @@ import os
 from raysim.checks.findings import Finding
 from raysim.cluster.connection import connected
 from raysim.core.versions import installed_versions
-from raysim.runs.directory import PathLike
+from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import local_path
 
 

@@ -14,7 +14,8 @@ from raysim.config.loading import load_config
 from raysim.config.search_schema import SearchSpec, StudySpec
 from raysim.config.specs import load_spec
 from raysim.core.errors import ConfigError, suggest
-from raysim.runs.directory import AttackDirectory, PathLike, RunDirectory, open_directory
+from raysim.runs.directory import AttackDirectory, RunDirectory, open_directory
+from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import is_url
 from raysim.tuning.search_plan import SearchPlan, refuse_unused
 from raysim.tuning.study_plan import cells_of

@@ -11,7 +11,8 @@ from raysim.config.schema import Config
 from raysim.core.errors import DivergedError
 from raysim.engine.launch.sessions import backend_for, head_start
 from raysim.reporting.progress import RoundProgress, showing_notices
-from raysim.runs.directory import PathLike, RunDirectory, default_out
+from raysim.runs.directory import RunDirectory, default_out
+from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 
 if TYPE_CHECKING:
@@ -98,10 +99,12 @@ def partition(
 
 
 def _driver(config: Config, directory: RunDirectory, is_new: bool, overwrite: bool = False) -> "Driver":
+    from raysim.data.replay import Replay
     from raysim.engine.experiment import prepare_data
     from raysim.engine.launch.driver import Driver
 
-    return Driver.checked(directory, prepare_data(config), is_new, overwrite)
+    replay = None if is_new else Replay.of(directory.record())
+    return Driver.checked(directory, prepare_data(config, replay), is_new, overwrite)
 
 
 def _drive(driver: "Driver", address: str | None, progress: bool, report: bool, callback: Callback | None) -> Run:

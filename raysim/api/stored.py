@@ -10,8 +10,9 @@ from raysim.api.tuning import resume_search, resume_study
 from raysim.config.layers import Overrides
 from raysim.core.errors import ConfigError
 from raysim.runs.attacks import Attack
-from raysim.runs.directory import AttackDirectory, PathLike, RunDirectory, SearchDirectory, open_directory
+from raysim.runs.directory import AttackDirectory, RunDirectory, SearchDirectory, open_directory
 from raysim.runs.experiments import Search, Study, open_result
+from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 from raysim.storage.buckets import Remote, local_path
 

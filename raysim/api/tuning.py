@@ -12,8 +12,9 @@ from raysim.config.specs import SpecLike, load_spec
 from raysim.core.errors import ConfigError
 from raysim.core.notices import notify, some
 from raysim.reporting.progress import showing_notices
-from raysim.runs.directory import PathLike, SearchDirectory, StudyDirectory, default_out
+from raysim.runs.directory import SearchDirectory, StudyDirectory, default_out
 from raysim.runs.experiments import Search, Study
+from raysim.runs.recorded import PathLike
 from raysim.tuning.search_plan import SearchPlan, refuse_unused
 from raysim.tuning.study_plan import CellWork, cells_of
 

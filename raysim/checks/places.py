@@ -9,7 +9,7 @@ from pathlib import Path
 from raysim.checks.findings import Finding
 from raysim.core.errors import ConfigError
 from raysim.core.files import cache_folder, readable_size
-from raysim.runs.directory import nearest_existing
+from raysim.runs.recorded import nearest_existing
 from raysim.storage.buckets import Remote, is_url
 
 FAILS_BELOW_BYTES, WARNS_BELOW_BYTES = 10**9, 10**10

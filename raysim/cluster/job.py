@@ -13,8 +13,9 @@ from raysim.cluster.jobs_api import JobsApi
 from raysim.cluster.request import DIRECTORIES, results_link
 from raysim.core.errors import ConfigError, RaysimError
 from raysim.runs import ownership
-from raysim.runs.directory import PathLike, RunDirectory, SearchDirectory
+from raysim.runs.directory import RunDirectory, SearchDirectory
 from raysim.runs.experiments import Search, Study
+from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 from raysim.storage.buckets import Remote, is_url
 

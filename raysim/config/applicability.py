@@ -30,9 +30,18 @@ _LOCAL_STEP_KEYS = ("lr", "epochs", "steps", "weight_decay", "clip", "lr_decay",
 _HETEROGENEITY = ("heterogeneity.fraction", "heterogeneity.min_epochs", "heterogeneity.max_epochs")
 _SYNTHETIC = ("iid", "dirichlet", "shards", "unbalanced_shards", "quantity", "classes")
 _ONLY_FOR_TEXT = ("tokenizer", "max_sentences")
-_FOR_LABELLED_TEXT = ("max_tokens", "text_unit", "vocabulary")
+_FOR_LABELLED_TEXT = ("max_tokens", "text_unit", "vocabulary", "words")
 _FOR_IMAGES = ("normalize", "augment", "resize", "shape", "mean", "std")
-_NOT_WITH_TOKENIZER = ("kind", "channels", "text_unit", "vocabulary", *_FOR_IMAGES, "categorical")
+_NOT_WITH_TOKENIZER = (
+    "kind",
+    "channels",
+    "text_unit",
+    "vocabulary",
+    "words",
+    *_FOR_IMAGES,
+    "categorical",
+    "categories",
+)
 _NOT_FOR_TEXT = (*_NOT_WITH_TOKENIZER, "label", "classes", "stratify", "exclude")
 SET_BY_TEXT = ("data.max_tokens", "data.max_sentences")
 """A language model's defaults, which wait until the data shows whether it holds sentences or chats."""

@@ -97,6 +97,8 @@ class DataConfig(Settings):
     """Columns of a table that are not features."""
     categorical: list[str] = Field(default=[])
     """Columns of a table that hold categories, although they look like numbers."""
+    categories: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default={})
+    """By column, its categories, in place of those of the training rows. Any other value counts as missing."""
     missing: list[str] | None = None
     """What marks a gap in a table, besides an empty cell. By default NA, N/A, NaN, null and ?."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
@@ -121,6 +123,8 @@ class DataConfig(Settings):
     """What labelled text is split into. By default characters for `char_lstm` and next characters, else words."""
     vocabulary: Count | None = None
     """How many of labelled text's commonest words get an id of their own; by default 10,000."""
+    words: Annotated[list[str], Field(min_length=1)] | Annotated[str, Field(min_length=1)] | None = None
+    """Labelled text's words or characters, in place of the training rows': a list, or a file with one on each line."""
     reading: Literal[1, 2] = 2
     """1 reads files as raysim 0.2 did, faults included. What was stored by then resumes with it."""
 

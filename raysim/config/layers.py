@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from raysim.config import presets, yaml_io
-from raysim.config.schema import CODE_KEYS, PART_KEYS, SECTIONS, Config, as_place
+from raysim.config.data_schema import as_place
+from raysim.config.schema import CODE_KEYS, PART_KEYS, SECTIONS, Config
 from raysim.core.catalog import DATASETS, LANGUAGE_MODELS, MODELS
 from raysim.core.errors import ConfigError
 from raysim.storage import usercode

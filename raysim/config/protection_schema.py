@@ -28,10 +28,19 @@ class PrivacyConfig(Settings):
     """Add noise to the sum, or to each update before it is sent."""
     mechanism: Literal["gaussian", "tree"] = "gaussian"
     """Fresh noise in each round, or DP-FTRL's tree, which needs no random cohorts."""
+    assume_public: bool = False
+    """Declare the encoding that is fitted on the data, and the starting weights, public. ε then does not cover them."""
+    seed: Whole | None = None
+    """Makes the noise and the sampling repeatable, and so known. By default each run draws a secret of its own."""
 
     @property
     def is_on(self) -> bool:
         return self.noise_multiplier is not None or self.epsilon is not None
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether ε must also cover the encoding and the starting weights, so that neither may come from the data."""
+        return self.is_on and not self.assume_public
 
 
 class SecureSettings(Settings):

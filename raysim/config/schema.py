@@ -18,15 +18,9 @@ from pydantic import (
 
 from raysim.config.attack_schema import AttackSettings
 from raysim.config.base import Count, NonNegative, Positive, Repeats, Settings, Share, Whole, listed, share_of
-from raysim.config.data_schema import DataConfig as DataConfig
-from raysim.config.data_schema import PartitionConfig as PartitionConfig
-from raysim.config.data_schema import Side as Side
-from raysim.config.data_schema import as_place as as_place
-from raysim.config.protection_schema import PrivacyConfig as PrivacyConfig
-from raysim.config.protection_schema import SecureSettings
-from raysim.config.results_schema import EvaluationConfig as EvaluationConfig
-from raysim.config.results_schema import LoggingConfig as LoggingConfig
-from raysim.config.results_schema import StoppingConfig, switch
+from raysim.config.data_schema import DataConfig, PartitionConfig
+from raysim.config.protection_schema import PrivacyConfig, SecureSettings
+from raysim.config.results_schema import EvaluationConfig, LoggingConfig, StoppingConfig, switch
 from raysim.config.time_schema import DEVICE_KEYS, AsynchronyConfig, DevicesConfig
 from raysim.core.catalog import is_hub_model
 from raysim.storage import usercode
@@ -366,6 +360,7 @@ NESTED_KEYS = (
     "secure",
     *(f"devices.{key}" for key in DEVICE_KEYS),
     "data.classes",
+    "data.categories",
     "model.lora",
     "partition.label_noise",
     "evaluation.finetune",

@@ -50,6 +50,3 @@ def is_hub_model(name: object) -> bool:
     if not isinstance(name, str) or name.endswith(".py") or ".py:" in name:
         return False
     return name in LANGUAGE_MODELS or is_hub_id(name) or Path(name).is_absolute()
-
-
-is_language_model = is_hub_model  # as released

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import ConfigError
 from raysim.data.caching.decoded import Decoded
 from raysim.data.encoding.features import Encoding, Feature

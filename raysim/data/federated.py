@@ -17,13 +17,13 @@ from raysim.data.clients import subsets
 from raysim.data.clients.layout import Layout
 from raysim.data.clients.regrouping import with_classes, with_groups
 from raysim.data.clients.splitting import split, with_validation
-from raysim.data.cutting import DEFAULT_CLIENTS as DEFAULT_CLIENTS  # released here
 from raysim.data.cutting import Cutter, pooled_by_site, with_population
 from raysim.data.description import Description, Trace, describe
 from raysim.data.encoding.categories import warn_of_lookalikes
 from raysim.data.encoding.features import fit_encoding
 from raysim.data.encoding.words import fit_vocabulary
 from raysim.data.reading import Choose, read, summary
+from raysim.data.replay import Replay
 from raysim.data.traces import read_trace
 
 log = logging.getLogger("raysim")
@@ -64,19 +64,26 @@ class FederatedData:
 
 
 def prepare(
-    config: Config, *, regression: bool, federated: bool = True, personal: bool = False, choose: Choose | None = None
+    config: Config,
+    *,
+    regression: bool,
+    federated: bool = True,
+    personal: bool = False,
+    choose: Choose | None = None,
+    replay: Replay | None = None,
 ) -> FederatedData:
     with collecting() as notices:
-        data = _prepared(config, regression, federated, personal, choose)
+        data = _prepared(config, regression, federated, personal, choose, replay)
     log.info("%s", data.reading)
     return replace(data, notices=tuple(notices))
 
 
 def _prepared(
-    config: Config, regression: bool, federated: bool, personal: bool, choose: Choose | None
+    config: Config, regression: bool, federated: bool, personal: bool, choose: Choose | None, replay: Replay | None
 ) -> FederatedData:
     _check_labels_suit_partition(config, regression)
-    config, data, columns = read(config, regression, federated and config.partition.kind == "natural", choose)
+    needs_client = federated and config.partition.kind == "natural"
+    config, data, columns = read(config, regression, needs_client, choose, replay)
     _check_labels_suit_partition(config, regression)
     if config.data.classes:
         data = with_classes(data, config.data.classes)

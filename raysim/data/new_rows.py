@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
 from raysim.data.description import Description

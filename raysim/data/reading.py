@@ -19,6 +19,7 @@ from raysim.data.encoding.decode import ColumnDecoder, Form, Storage
 from raysim.data.encoding.kinds import forms_of
 from raysim.data.encoding.processors import as_processed
 from raysim.data.readers.sources import open_source
+from raysim.data.replay import Replay
 from raysim.storage.hub_models import configuration_of, positions_of
 from raysim.storage.tables import Source
 
@@ -29,7 +30,7 @@ _NAMES = {"image": "an image", "series": "a series", "tokens": "token ids", "vec
 
 
 def read(
-    config: Config, regression: bool, needs_client: bool, choose: Choose | None
+    config: Config, regression: bool, needs_client: bool, choose: Choose | None, replay: Replay | None
 ) -> tuple[Config, Decoded, Columns]:
     """The config comes back with what was inferred."""
     source = open_source(config.data)

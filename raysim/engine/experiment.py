@@ -20,6 +20,7 @@ from raysim.core.notices import collecting, notify
 from raysim.core.trees import held_on
 from raysim.data.clients.layout import Block, Index
 from raysim.data.federated import FederatedData, prepare
+from raysim.data.replay import Replay
 from raysim.engine.blueprints import Blueprint, blueprint_of
 from raysim.engine.costs import Costs
 from raysim.engine.parts import Parts, build_parts, federation_of, hostile_clients
@@ -106,7 +107,7 @@ class Experiment:
         return replace(self, algorithm=algorithm, parts=replace(self.parts, stages=stages), metrics=metrics)
 
 
-def prepare_data(config: Config) -> FederatedData:
+def prepare_data(config: Config, replay: Replay | None = None) -> FederatedData:
     method = find_method(config.algorithm.name)
     algorithm: type[Algorithm] = method.load()
     data = prepare(
@@ -115,6 +116,7 @@ def prepare_data(config: Config) -> FederatedData:
         federated=method.traits.federated,
         personal=algorithm.is_personal(),
         choose=None if config.model.name in MODELS else partial(first_that_runs, config.model.name),
+        replay=replay,
     )
     if not (data.personal and config.adversary.kind):
         return data

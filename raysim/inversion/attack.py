@@ -18,6 +18,7 @@ from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
 from raysim.data.clients.layout import Block
 from raysim.data.federated import FederatedData
+from raysim.data.replay import Replay
 from raysim.engine.experiment import Experiment, assemble, prepare_data
 from raysim.engine.launch import resuming
 from raysim.engine.transport.backend import Backend
@@ -62,7 +63,7 @@ class AttackPlan:
     @classmethod
     def checked(cls, run: Run, config: Config, settings: AttackSettings) -> "AttackPlan":
         """`config` is the run's, with any changes to where its files are and where the work goes."""
-        data = prepare_data(config.filled("evaluation", limit=None))
+        data = prepare_data(config.filled("evaluation", limit=None), Replay.of(run.record))
         _refuse_unsuitable_data(data)
         with silenced():  # its notices are about the run's start, and these weights are the stored ones
             experiment = assemble(data)

@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from raysim import moved
 from raysim.config.schema import Config
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
@@ -82,6 +81,3 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise DataError(f"model.init: {path} should hold a state_dict, which maps names to tensors.")
     is_wrapped = all(str(name).startswith("module.") for name in loaded)  # as DataParallel saves them
     return {str(name).removeprefix("module." * is_wrapped): tensor for name, tensor in loaded.items()}
-
-
-__getattr__ = moved.names(find_start="runs.starts")

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from raysim.config.schema import Config, PrivacyConfig
+from raysim.config.protection_schema import PrivacyConfig
+from raysim.config.schema import Config
 from raysim.inversion.attack import AttackPlan, Findings
 from raysim.inversion.scoring import Recovered, psnr
 from raysim.reporting.figures import encoded, styled

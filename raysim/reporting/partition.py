@@ -13,7 +13,7 @@ from raysim.data.federated import FederatedData
 from raysim.engine.experiment import prepare_data
 from raysim.reporting.figures import encoded, styled
 from raysim.reporting.partition_figure import partition_figure
-from raysim.runs.directory import PathLike
+from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import Remote, delivering
 
 FILES = ("clients.csv", "partition.png", "assignment.csv", "held_out.csv")

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from raysim.reporting.latex import as_latex as as_latex
 from raysim.reporting.pages import Table
 
 _UNSETTLED = ("running", "waiting")

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from raysim.runs.directory import AttackDirectory, PathLike
+from raysim.runs.directory import AttackDirectory
+from raysim.runs.recorded import PathLike
 from raysim.runs.stored import Stored
 
 if TYPE_CHECKING:

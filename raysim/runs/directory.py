@@ -15,10 +15,8 @@ from raysim.core.errors import DataError
 from raysim.core.files import write_atomically
 from raysim.runs import mirror
 from raysim.runs.metrics import MetricsLog
-from raysim.runs.recorded import FORMAT_VERSION as FORMAT_VERSION
-from raysim.runs.recorded import PathLike as PathLike
-from raysim.runs.recorded import RecordedDirectory as RecordedDirectory
-from raysim.runs.recorded import nearest_existing as nearest_existing
+from raysim.runs.migrations import migrated_settings
+from raysim.runs.recorded import PathLike, RecordedDirectory
 from raysim.storage.buckets import Remote, local_path
 
 EVENTS = (
@@ -66,14 +64,7 @@ class RunDirectory(RecordedDirectory):
 
     def settings(self) -> dict[str, Any]:
         """`config.yaml`, with the values that an older format implied."""
-        settings = yaml_io.read_mapping(self.config_file)
-        if self.record()["format_version"] < 2 and isinstance(settings.get("resources"), dict):
-            settings["resources"].setdefault("fan_in", 0)
-        if self.implied() and isinstance(settings.get("data"), dict):
-            settings["data"].setdefault("reading", 1)
-        if isinstance(model := settings.get("model"), dict) and model.get("trainable") == "last_layer":
-            model.setdefault("reuse_features", False)
-        return settings
+        return migrated_settings(yaml_io.read_mapping(self.config_file), self.record())
 
     def newest_checkpoint(self) -> int:
         return max((number for number, path in files_by_round(self.checkpoints) if path.suffix == ".json"), default=0)

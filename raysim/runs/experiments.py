@@ -11,14 +11,8 @@ from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.core.errors import DataError
 from raysim.runs.attacks import Attack
-from raysim.runs.directory import (
-    AttackDirectory,
-    PathLike,
-    RunDirectory,
-    SearchDirectory,
-    StudyDirectory,
-    open_directory,
-)
+from raysim.runs.directory import AttackDirectory, RunDirectory, SearchDirectory, StudyDirectory, open_directory
+from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 from raysim.runs.stored import Stored
 

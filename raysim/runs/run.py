@@ -6,14 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from raysim.config.data_schema import DataConfig
 from raysim.config.layers import Overrides, as_layer, nested, parse_overrides
 from raysim.config.loading import load_config
 from raysim.config.messages import validated
 from raysim.config.results_schema import StoppingConfig
-from raysim.config.schema import Config, DataConfig, ModelConfig
+from raysim.config.schema import Config, ModelConfig
 from raysim.core.errors import ConfigError, DataError
-from raysim.runs.directory import PathLike, RunDirectory
+from raysim.runs.directory import RunDirectory
 from raysim.runs.outcomes.stopping import Watch, Watched
+from raysim.runs.recorded import PathLike
 from raysim.runs.stored import Stored
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from raysim.core.errors import DataError
 from raysim.core.files import as_given
-from raysim.runs.directory import RecordedDirectory
+from raysim.runs.recorded import RecordedDirectory
 
 if TYPE_CHECKING:
     import pandas as pd

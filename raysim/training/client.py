@@ -19,9 +19,8 @@ from raysim.training import workload as rules
 from raysim.training.batches import Batch, draw_moves
 from raysim.training.directions import Direction
 from raysim.training.effort import Effort
-from raysim.training.equipment import Equipment as Equipment  # released here
 from raysim.training.equipment import Workshop
-from raysim.training.requests import PlannedSteps, Request, Trained, along
+from raysim.training.requests import Request, Trained, along
 from raysim.training.steps import Loss, OutputLoss, Solver
 from raysim.training.workload import Workload
 
@@ -182,10 +181,6 @@ class Client:
     def ignored_class_weights(self) -> bool:
         return bool(self._workload.client.class_weights) and self._has_own_loss and not self._has_weighted
 
-    def train_for_delta(self) -> Trained:
-        """The same as `train()`, for programs written when that made copies."""
-        return self.train()
-
     def solver(self, mu: float | None = None, anchor: Tensor | None = None, shift: Tensor | None = None) -> Solver:
         settings = self._workload.client
         return Solver(
@@ -198,14 +193,6 @@ class Client:
             shift,
             (settings.beta1, settings.beta2, settings.eps) if settings.optimizer == "adam" else None,
         )
-
-    def training_batches(self) -> list[Batch]:
-        """The batches that a call of `train` would have stepped through, in their place."""
-        return list(self._untrained().batches(self._workshop.preprocessor))
-
-    def planned_steps(self) -> PlannedSteps:
-        """The same batches, by their examples' places."""
-        return self._untrained().planned()
 
     def batches(self, augment: bool = False) -> Iterator[Batch]:
         """The client's examples once, in their stored order."""
@@ -226,10 +213,6 @@ class Client:
         """A generator on the client's device that depends on the seed, the round, the client and `purpose`."""
         seed = derive_seed(self._workload.seed, "method", purpose, *self._key)
         return torch.Generator(self._workshop.device).manual_seed(seed)
-
-    def _untrained(self) -> Request:
-        self.has_read = True
-        return self._request(None, self._steps(self.examples), None, None)
 
     def _in_order(self, data: Examples, moves: np.ndarray | None = None) -> Iterator[Batch]:
         self.has_read |= data is self._data

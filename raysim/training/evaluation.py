@@ -11,8 +11,7 @@ from torch import Tensor
 from raysim.core.errors import ConfigError
 from raysim.data.clients.blocks import Examples
 from raysim.metrics.base import Metric, Metrics, Ranked, Values, sums_by_group
-from raysim.metrics.scores import TOKENS as TOKENS
-from raysim.metrics.scores import Tally
+from raysim.metrics.scores import TOKENS, Tally
 from raysim.models.next_token import NO_TARGET
 from raysim.models.tasks import logits_of
 from raysim.training.batches import Batch

@@ -20,8 +20,6 @@ from raysim.training.steps import Loss, OutputLoss, Solver
 
 
 class PlannedSteps(NamedTuple):
-    seed: int
-    data: Examples
     lengths: list[int]
     """Of each batch."""
     order: np.ndarray
@@ -94,13 +92,13 @@ class Request:
         count = len(self.data)
         epoch = [min(self.batch_size, count - start) for start in range(0, count, self.batch_size)]
         if self.steps == len(epoch):
-            return PlannedSteps(self.seed, self.data, epoch, *next(epochs(count, self.seed, self.augment)))
+            return PlannedSteps(epoch, *next(epochs(count, self.seed, self.augment)))
         drawn = list(islice(epochs(count, self.seed, self.augment), -(-self.steps // len(epoch))))
         lengths = (epoch * len(drawn))[: self.steps]
         order = np.concatenate([order for order, _ in drawn])[: sum(lengths)]
         moves = [moves for _, moves in drawn if moves is not None]
         all_moves = np.concatenate(moves)[: len(order)] if moves else None
-        return PlannedSteps(self.seed, self.data, lengths, order, all_moves)
+        return PlannedSteps(lengths, order, all_moves)
 
 
 def along(

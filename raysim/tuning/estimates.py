@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raysim.config.layers import flat_keys
-from raysim.config.schema import Config, LoggingConfig
+from raysim.config.results_schema import LoggingConfig
+from raysim.config.schema import Config
 from raysim.core.errors import RaysimError, brief
 from raysim.core.notices import silenced
 from raysim.engine.transport.backend import LocalBackend

@@ -9,6 +9,7 @@ from pathlib import Path
 from raysim.config.schema import Config
 from raysim.core.errors import ConfigError, DivergedError, RaysimError, blaming, suggest
 from raysim.core.metric_names import base_of, key_of
+from raysim.data.replay import Replay
 from raysim.engine.experiment import prepare_data
 from raysim.engine.launch.driver import Driver
 from raysim.engine.transport.backend import Backend
@@ -25,10 +26,11 @@ class Follower:
     """One run, advanced on demand. A directory that a kill left behind is resumed."""
 
     def __init__(self, config: Config, path: Path, backend: Backend, split: str | None = None) -> None:
-        directory, data = RunDirectory(path), prepare_data(config)
+        directory = RunDirectory(path)
         if split:  # a trial's run is scratch, and is not worth a bucket
             directory.mirror = None
         is_new = not directory.record_file.exists()
+        data = prepare_data(config, None if is_new else Replay.of(directory.record()))
         driver = Driver.checked(directory, data.evaluated_on(split) if split else data, is_new)
         self.is_personal = driver.experiment.is_personal
         self._steps = driver.steps(backend)

@@ -16,8 +16,9 @@ from raysim.engine.launch.sessions import ray_backend
 from raysim.reporting.search_report import write_search_report
 from raysim.reporting.study_report import write_study_report, write_study_results
 from raysim.reporting.tables import LiveTable
-from raysim.runs.directory import RecordedDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.directory import SearchDirectory, StudyDirectory
 from raysim.runs.experiments import Search, Study
+from raysim.runs.recorded import RecordedDirectory
 from raysim.runs.trials import quiet_optuna
 from raysim.tuning.progress import search_table, study_table
 from raysim.tuning.search import SearchCampaign, create_search, spec_text

@@ -11,9 +11,6 @@ from optuna.trial import TrialState
 
 from raysim.config.space import Dimension
 from raysim.runs.trials import STUDY_NAME, TrialRecord, open_storage, records_of
-from raysim.runs.trials import best_of as best_of
-from raysim.runs.trials import quiet_optuna as quiet_optuna
-from raysim.runs.trials import read_trials as read_trials
 from raysim.storage import usercode
 from raysim.tuning.sampler import BayesianSampler, SeededSampler
 from raysim.tuning.search_plan import Parameters, SearchPlan

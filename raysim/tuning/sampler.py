@@ -15,7 +15,6 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from raysim.config.schema import ResourcesConfig
 from raysim.core.environment import isolated
 from raysim.core.randomness import derive_seed
-from raysim.runs.trials import estimated_scores as estimated_scores
 from raysim.runs.trials import ranked_copy
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raysim.config.schema import PartitionConfig
+from raysim.config.data_schema import PartitionConfig
 from raysim.data.clients.partition import assign, assign_alike
 
 CIFAR_LABELS = np.repeat(np.arange(10), 5000)

@@ -6,7 +6,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from raysim import ConfigError
-from raysim.algorithms.fedgkt import Network, distillation
+from raysim.algorithms.fedgkt import Network
+from raysim.algorithms.losses import distillation
 from raysim.core.environment import isolated
 from raysim.core.randomness import derive_seed, generator
 from raysim.models.bottleneck import resnet8

@@ -7,7 +7,7 @@ from hypothesis import given, strategies
 from opacus.accountants import RDPAccountant
 
 import raysim
-from raysim.config.schema import PrivacyConfig
+from raysim.config.protection_schema import PrivacyConfig
 from raysim.engine.server.cohorts import draw_cohort
 from raysim.updates.stages import mechanism
 from tests.support import StopAfter, flat, outcome, vector_clients

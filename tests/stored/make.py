@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import raysim
-from raysim.runs.directory import FORMAT_VERSION
+from raysim.runs.recorded import FORMAT_VERSION
 
 TINY = {"base": "quickstart", "rounds": 4, "model": "linear", "partition.clients": 4, "server.cohort": 2}
 TINY |= {"evaluation.every": 2, "diagnostics.every": 2, "checkpoint": {"every": 2, "keep": 1}}

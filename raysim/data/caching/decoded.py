@@ -50,6 +50,8 @@ class Decoded:
     """Of labelled text that went through one: its `digest`, its `vocabulary` and the id of its `padding`."""
     framing: dict[str, Any] | None = None
     table: list[dict[str, Any]] | None = None
+    inferred: dict[str, Any] | None = None
+    """How the files were read, where neither they nor the config said. A run stores it."""
     encoding: Encoding | Vocabulary | None = None
     class_of: list[int] | None = None
     """Under `data.classes`, by the number that the cache gives a label."""

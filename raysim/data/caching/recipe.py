@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.catalog import LABELLED_TEXT_TOKENS
 from raysim.data.encoding.cells import Roles, typed
 from raysim.data.encoding.chats import ChatTokenizer

@@ -19,8 +19,8 @@ from raysim.data.caching.recipe import Recipe
 from raysim.data.encoding import categories
 from raysim.data.encoding.columns import class_names, find_column, is_number, require_column
 from raysim.data.encoding.decode import ColumnDecoder, Storage
-from raysim.data.encoding.features import RawTable
 from raysim.data.encoding.labels import LabelDecoder, Labels
+from raysim.data.encoding.raw_table import RawTable
 from raysim.data.encoding.text import targets_in
 from raysim.data.encoding.words import WordDecoder
 from raysim.storage.tables import WHERE, Part, Place, Source, folded

@@ -5,7 +5,7 @@ Shares are kept as logarithms of gamma variates, so that no α underflows.
 
 import numpy as np
 
-from raysim.config.schema import PartitionConfig
+from raysim.config.data_schema import PartitionConfig
 from raysim.data.clients import grouping
 
 _CHUNK_VALUES = 1 << 22

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raysim.config.schema import PartitionConfig
+from raysim.config.data_schema import PartitionConfig
 from raysim.core.errors import ConfigError
 from raysim.data.clients import grouping
 from raysim.data.clients.dirichlet import dirichlet

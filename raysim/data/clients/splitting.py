@@ -4,7 +4,8 @@ import logging
 
 import numpy as np
 
-from raysim.config.schema import Config, DataConfig
+from raysim.config.data_schema import DataConfig
+from raysim.config.schema import Config
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
 from raysim.core.randomness import generator

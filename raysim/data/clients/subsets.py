@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.randomness import generator
 from raysim.data.caching.decoded import NO_CLIENT

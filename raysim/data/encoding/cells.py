@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
 from raysim.data.encoding.columns import is_number

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyarrow import types
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.catalog import HUB_DATASETS, TEXT_MODELS
 from raysim.core.errors import DataError, suggest
 from raysim.core.notices import notify, some

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.data.readers.delimited import data_rows, find_shape
 from raysim.data.readers.streams import digest_of
 from raysim.storage.formats import COMPRESSED

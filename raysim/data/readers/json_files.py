@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
-from raysim.data.readers.streams import DEFAULTS, digest_of, open_text
+from raysim.data.readers.streams import digest_of, open_text
 from raysim.storage.arrays import as_text, column_of_cells
 from raysim.storage.tables import BATCH_ROWS, WHERE, Part
 
@@ -25,7 +25,7 @@ CLIENT = "client"
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 
 
-def read_leaf(path: Path, data: DataConfig = DEFAULTS) -> Part:
+def read_leaf(path: Path, data: DataConfig) -> Part:
     def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         for user, lists in _users(path, data).items():
             count = len(next(iter(lists.values())))
@@ -41,7 +41,7 @@ def read_leaf(path: Path, data: DataConfig = DEFAULTS) -> Part:
     return Part(str(path), batches, digest_of([path]), [path])
 
 
-def read_json_lines(path: Path, data: DataConfig = DEFAULTS) -> Part:
+def read_json_lines(path: Path, data: DataConfig) -> Part:
     def chunks() -> Iterator[list[tuple[int, str]]]:
         with open_text(path, data) as file:
             lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())

@@ -4,7 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from raysim.config.schema import Config, DataConfig
+from raysim.config.data_schema import DataConfig
+from raysim.config.schema import Config
 from raysim.core.catalog import DATASETS, HUB_DATASETS, STACK_OVERFLOW_URL
 from raysim.core.errors import ConfigError, DataError, suggest
 from raysim.core.files import cache_folder

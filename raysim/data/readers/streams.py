@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.files import UNICODE, encoding_of
 from raysim.core.notices import notify
@@ -20,7 +20,6 @@ from raysim.core.notices import notify
 # Real data packs 3 to 50 times. gzip's own limit is about 1,000.
 MAX_EXPANSION = 500
 FREE_EXPANSION_BYTES = 128 << 20
-DEFAULTS = DataConfig()
 _HASHED_BYTES = 64 << 20
 _ENCODING_SAMPLE_BYTES = 32 << 20
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -74,7 +73,7 @@ def check_unpacked_size(path: Path) -> None:
 
 
 @contextmanager
-def open_text(path: Path, data: DataConfig = DEFAULTS) -> Iterator[IO[str]]:
+def open_text(path: Path, data: DataConfig) -> Iterator[IO[str]]:
     if not (encoding := data.encoding):
         with open_bytes(path) as file:
             start = file.read(_ENCODING_SAMPLE_BYTES)

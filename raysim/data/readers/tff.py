@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raysim.config.schema import DataConfig
+from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError, suggest
 from raysim.core.files import cache_folder, made_once
 from raysim.core.randomness import generator

@@ -7,7 +7,8 @@ from raysim.core.errors import ConfigError
 from raysim.core.files import readable_size
 from raysim.core.trees import nbytes
 from raysim.engine.experiment import Experiment
-from raysim.runs.directory import RunDirectory, nearest_existing
+from raysim.runs.directory import RunDirectory
+from raysim.runs.recorded import nearest_existing
 
 log = logging.getLogger("raysim")
 

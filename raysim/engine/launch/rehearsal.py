@@ -151,10 +151,6 @@ class _TrialClient(Client):
         self.has_read_inputs = True
         return super().shuffled(batch_size)
 
-    def training_batches(self) -> Any:
-        self.has_read_inputs = True
-        return list(self._request(None, 1, None, None).batches(self._workshop.preprocessor))
-
     def module(self, weights: Weights, *, forward_only: bool = False) -> Any:
         return super().module(weights)
 

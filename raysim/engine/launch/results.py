@@ -15,7 +15,6 @@ from raysim.core.versions import installed_versions
 from raysim.data.clients.summary import summarize
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
-from raysim.engine.launch.client_results import write_client_results as write_client_results  # released here
 from raysim.models.building import tensors_of
 from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.directory import EVENTS, RunDirectory
@@ -51,6 +50,7 @@ def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedD
         "habits": experiment.model.habits,
         "input_type": str(experiment.model.input_type).removeprefix("torch."),
         "reading": data.reading,
+        "inferred": data.clients.data.inferred,
         "assignment": data.assignment,
         "trace": data.trace and data.trace.fingerprint,
         "watched": experiment.watched and experiment.watched._asdict(),

@@ -13,6 +13,7 @@ from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
 from raysim.engine.launch.results import code_digests, library_versions
 from raysim.runs.directory import RunDirectory
+from raysim.runs.same_data import check_same_data
 from raysim.storage import usercode
 
 log = logging.getLogger("raysim")
@@ -96,12 +97,7 @@ def _may_change(key: str, before: object, after: object) -> bool:
 
 def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: FederatedData, warn: bool = True) -> None:
     record = directory.record()
-    if record["data_fingerprint"] != data.clients.data.fingerprint:
-        raise DataError(f"data.source: {data.config.data.source} is not the data that this run began on.")
-    if record.get("assignment") != data.assignment:
-        raise DataError(f"partition.path: {data.config.partition.path} is not the assignment that this run began with.")
-    if record.get("trace") != (data.trace and data.trace.fingerprint):
-        raise DataError(f"devices.trace: {data.config.devices.trace} is not the table that this run began with.")
+    check_same_data(record, data)
     if record["data"].get("kind", data.description.kind) != data.description.kind:
         raise ConfigError(f"model.name: the model no longer takes the data as the kind {record['data']['kind']}.")
     if record["parameters"] != (count := len(experiment.model.weights.parameters)):

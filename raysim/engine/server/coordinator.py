@@ -15,8 +15,7 @@ from raysim.core.weights import widened
 from raysim.engine.experiment import Experiment
 from raysim.engine.faults import MAX_ATTEMPTS, ResultsLostError
 from raysim.engine.server.columns import as_row
-from raysim.engine.server.evaluation import Evaluator
-from raysim.engine.server.evaluation import Indexes as Indexes
+from raysim.engine.server.evaluation import Evaluator, Indexes
 from raysim.engine.server.participation import Participation
 from raysim.engine.server.recalibrating import recalibrated
 from raysim.engine.server.rounds import Rounds

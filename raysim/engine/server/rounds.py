@@ -35,7 +35,7 @@ from raysim.runs.metrics import Row
 from raysim.systems.population import Population
 from raysim.systems.schedule import Outlook, Plan
 from raysim.training.workload import Workload, examples_seen
-from raysim.updates.aggregators.base import Updates
+from raysim.updates.aggregators.rows import Updates
 from raysim.updates.update import Context, Update
 
 

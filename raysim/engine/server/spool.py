@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raysim.engine.work.messages import Single
-from raysim.updates.aggregators.base import Updates
+from raysim.updates.aggregators.rows import Updates
 from raysim.updates.update import Update
 
 _VALUES_A_BLOCK = 1 << 22

@@ -6,8 +6,6 @@ from typing import Any
 
 import ray
 
-from raysim import moved
-
 
 def _hosts() -> Any:
     """Importing PyTorch makes a million objects that stay. Collecting among them would take a fifth of the time."""
@@ -48,6 +46,3 @@ class CoordinatorActor:
 
     def forget(self, key: str) -> None:
         self._host.forget(key)
-
-
-__getattr__ = moved.names(Briefing="engine.transport.hosts")

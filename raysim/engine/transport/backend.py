@@ -13,7 +13,8 @@ from raysim.core.gpus import claim_gpu, gpu_problem
 from raysim.data.clients.blocks import BlockReader, LocalBlocks, cache_budget
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
-from raysim.engine.server.coordinator import Coordinator, Indexes, Step
+from raysim.engine.server.coordinator import Coordinator, Step
+from raysim.engine.server.evaluation import Indexes
 from raysim.engine.work.pool import LocalPool, Pool
 from raysim.engine.work.worker import Worker
 from raysim.runs.journal import Journal

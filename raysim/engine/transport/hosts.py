@@ -16,7 +16,8 @@ from raysim.core.gpus import claim_gpu
 from raysim.core.trees import to_device
 from raysim.data.clients.blocks import BlockReader
 from raysim.engine.experiment import Experiment
-from raysim.engine.server.coordinator import Coordinator, Indexes, Step
+from raysim.engine.server.coordinator import Coordinator, Step
+from raysim.engine.server.evaluation import Indexes
 from raysim.engine.transport.block_store import StoredBlocks
 from raysim.engine.transport.ray_pool import RayPool
 from raysim.engine.transport.roster import Roster

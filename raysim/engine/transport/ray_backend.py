@@ -18,11 +18,11 @@ from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
 from raysim.engine.faults import ActorLostError
 from raysim.engine.server.cohorts import usual_groups
-from raysim.engine.server.coordinator import Indexes, Step
+from raysim.engine.server.coordinator import Step
+from raysim.engine.server.evaluation import Indexes
 from raysim.engine.transport.backend import Stepper, TrialBackend, indexes_of
 from raysim.engine.transport.block_store import StoredBlocks
 from raysim.engine.transport.crew import Crew
-from raysim.engine.transport.crew import start_block_store as start_block_store  # released here
 from raysim.engine.transport.hosts import Briefing
 from raysim.engine.transport.ray_pool import RayPool
 from raysim.engine.transport.roster import Roster, get

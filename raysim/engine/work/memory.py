@@ -1,7 +1,6 @@
 """Saying which setting cures a lack of memory."""
 
 from raysim.config.schema import Config
-from raysim.core.environment import is_out_of_memory as is_out_of_memory  # released here
 from raysim.core.errors import OutOfMemoryError
 
 

@@ -20,7 +20,7 @@ from raysim.data.new_rows import tokenizer_of
 from raysim.models import lora
 from raysim.models.anatomy import is_hub_module, layer_of
 from raysim.models.building import tensors_of
-from raysim.runs.directory import PathLike
+from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import Remote, is_url, local_path
 from raysim.storage.hub_models import extra, is_timms
 

@@ -16,6 +16,7 @@ from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
 from raysim.data.clients.blocks import Examples
 from raysim.data.federated import prepare
+from raysim.data.replay import Replay
 from raysim.models.bases import base_of
 from raysim.models.building import build_seeded, load_tensors
 from raysim.models.freezing import frozen_tensors, input_type
@@ -28,6 +29,7 @@ from raysim.models.zoo import builder
 from raysim.runs import codec
 from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.client_store import ClientStore
+from raysim.runs.same_data import check_same_data
 from raysim.runs.starts import start_of
 from raysim.training.client import Client
 from raysim.training.equipment import Workshop
@@ -140,9 +142,8 @@ def _client(run: "Run", algorithm: Algorithm, module: nn.Module, number: int, we
     """As the last evaluation met it, on the plain path. That needs the run's data again."""
     config, task = run.config, algorithm.setup.task
     choose = None if config.model.name in MODELS else partial(first_that_runs, config.model.name)
-    data = prepare(config, regression=task.regression, choose=choose)
-    if (data.clients.data.fingerprint, data.assignment) != (run.record["data_fingerprint"], run.record["assignment"]):
-        raise DataError(f"data.source: a client's model needs the run's data, and {config.data.source} has changed.")
+    data = prepare(config, regression=task.regression, choose=choose, replay=Replay.of(run.record))
+    check_same_data(run.record, data)
     workshop = Workshop(partial(_built, run), frozen_tensors(module), task, run.data, CPU, input_type(module))
     if public := data.public:
         workshop.public = Examples([public.gathered([public.index.client_span(0)])]).without_labels

@@ -10,7 +10,7 @@ from raysim.config.protection_schema import RuleSettings
 from raysim.core.errors import ConfigError
 from raysim.core.notices import notify
 from raysim.data.description import Federation
-from raysim.updates.aggregators.rows import Updates as Updates
+from raysim.updates.aggregators.rows import Updates
 from raysim.updates.update import ActsOnUpdates, Context, Update
 
 

@@ -8,7 +8,7 @@ With noise at the client, each Δᵢ gets its own N(0, σ²C²), and the sum get
 import torch
 from torch import Tensor
 
-from raysim.config.schema import PrivacyConfig
+from raysim.config.protection_schema import PrivacyConfig
 from raysim.core.deltas import Delta, norm
 
 # Rounding a scaled float32 vector can lengthen it by a few parts in 10⁸.
