@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from raysim.core.checksums import checksums_of, matches_checksums
+
 # By the name of their working copies. The last is pyarrow's way to read a public bucket without keys.
 BUCKET_PREFIXES = {"s3": "s3://", "gs": "gs://", "public_gs": "gs://anonymous@"}
 PARTIAL_SUFFIX = ".partial"
@@ -55,20 +57,33 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def made_once(path: Path, make: Callable[[Path], None]) -> Path:
-    """Unless the file is there, one process makes it under another name while the others wait."""
+def made_once(path: Path, make: Callable[[Path], None], *, may_be_supplied: bool = False) -> Path:
+    """Return a cached file, checked by its content. If it is absent or damaged, one process makes it while others wait.
+
+    `may_be_supplied` accepts a file that the user or another library has put there, which has no checksum.
+    """
     from filelock import FileLock
 
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-        with FileLock(path.with_name(f".{path.name}.lock")):
-            try:
-                if not path.exists():
-                    make(partial)
-                    partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+    checksums = path.with_name(f".{path.name}.checksum")
+
+    def is_usable() -> bool:
+        if may_be_supplied and not checksums.exists():
+            return path.exists()
+        return matches_checksums(checksums)
+
+    if is_usable():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if is_usable():
+            return path
+        try:
+            make(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        write_atomically(checksums, checksums_of([path]))
     return path
 
 

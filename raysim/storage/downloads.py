@@ -94,4 +94,4 @@ def downloaded_file(url: str, folder: Path, key: str) -> Path:
                 f"or set {key} to its path."
             ) from None
 
-    return made_once(path, download)
+    return made_once(path, download, may_be_supplied=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from raysim.core.checksums import checksums_of, matches_checksums
 from raysim.core.errors import DataError
 from raysim.core.files import cache_folder, write_atomically
 from raysim.core.notices import collecting, notify
@@ -21,7 +22,8 @@ from raysim.storage.tables import Source
 
 log = logging.getLogger("raysim")
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
+_CHECKSUMS = "checksums.json"
 
 
 def decoded(source: Source, recipe: Recipe) -> Decoded:
@@ -41,13 +43,10 @@ def decoded(source: Source, recipe: Recipe) -> Decoded:
 
 
 def _open(folder: Path) -> Decoded | None:
-    """None if the entry is absent, unfinished or cut short."""
-    try:
-        meta = json.loads((folder / "meta.json").read_text())
-        if any((folder / name).stat().st_size != size for name, size in meta.pop("sizes").items()):
-            return None
-    except (OSError, ValueError):
+    """Return the cached data, or None if the entry is absent, unfinished or damaged."""
+    if not matches_checksums(folder / _CHECKSUMS):
         return None
+    meta = json.loads((folder / "meta.json").read_bytes())
     for notice in meta.pop("notices"):
         notify(notice)
     splits = {split: tuple(ends) for split, ends in meta["splits"].items()}
@@ -61,8 +60,8 @@ def _build(folder: Path, source: Source, recipe: Recipe) -> Decoded:
     try:
         with collecting() as notices:
             meta = _write(folder, source, recipe)
-        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-        write_atomically(folder / "meta.json", json.dumps(meta | {"sizes": sizes, "notices": notices}))
+        write_atomically(folder / "meta.json", json.dumps(meta | {"notices": notices}))
+        write_atomically(folder / _CHECKSUMS, checksums_of(folder.iterdir()))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -1,0 +1,47 @@
+"""Telling whether cached files still have the content that they were written with."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+# Reading a larger file at every start would cost more than the start. It is read once anything has written to it.
+_ALWAYS_READ_BYTES = 1 << 30
+_PIECE_BYTES = 1 << 20
+
+
+def checksums_of(files: Iterable[Path]) -> str:
+    """Return the text of a file of checksums, which is to lie beside these files."""
+    entries = {}
+    for file in files:
+        status = file.stat()
+        entries[file.name] = {"bytes": status.st_size, "changed": status.st_ctime_ns, "xxh3": _checksum(file)}
+    return json.dumps(entries)
+
+
+def matches_checksums(checksums: Path) -> bool:
+    """Return whether every file that this file of checksums lists still has the content that it had."""
+    try:
+        entries = json.loads(checksums.read_bytes())
+        return bool(entries) and all(_matches(checksums.with_name(name), entry) for name, entry in entries.items())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _matches(file: Path, entry: dict[str, Any]) -> bool:
+    status = file.stat()
+    if status.st_size != entry["bytes"]:
+        return False
+    if status.st_size > _ALWAYS_READ_BYTES and status.st_ctime_ns == entry["changed"]:
+        return True
+    return bool(_checksum(file) == entry["xxh3"])
+
+
+def _checksum(file: Path) -> str:
+    import xxhash
+
+    total = xxhash.xxh3_64()
+    with file.open("rb", buffering=0) as stream:
+        while piece := stream.read(_PIECE_BYTES):
+            total.update(piece)
+    return total.hexdigest()
