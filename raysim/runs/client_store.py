@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from raysim.core.errors import DataError
+from raysim.core.files import write_atomically
 
 Kind = Literal["state", "reply", "stage"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -89,6 +90,25 @@ class ClientStore:
     def drop_unseen(self) -> None:
         for _, key, path in self._files():
             if key not in self._latest or path != self._path(key):
+                path.unlink()
+
+    def copy_states_from(self, other: "ClientStore") -> None:
+        """Add the files of the method's current client states in another store, unless they are here already."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for key in other._latest:
+            source = other._path(key)
+            if key[0] == "state" and not (self._folder / source.name).exists():
+                write_atomically(self._folder / source.name, source.read_bytes())
+
+    def keep_as_of(self, rounds: set[int]) -> None:
+        """Delete the files that `open_at` needs for none of these rounds."""
+        files = sorted(self._files())
+        needed: set[Path] = set()
+        for round_number in rounds:
+            latest = {key: path for written, key, path in files if written <= round_number}
+            needed.update(latest.values())
+        for _, _, path in files:
+            if path not in needed:
                 path.unlink()
 
     def _files(self) -> list[tuple[int, Key, Path]]:

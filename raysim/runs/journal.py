@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raysim.core.errors import DataError
 from raysim.core.weights import Weights
+from raysim.runs.best_state import BestState
 from raysim.runs.checkpoints import Checkpoint, Checkpoints
 from raysim.runs.client_store import KINDS, ClientStore, Kind
 from raysim.runs.directory import RunDirectory
@@ -23,6 +24,7 @@ class Journal:
         self._metrics = directory.metrics
         self._checkpoints = Checkpoints(directory.checkpoints)
         self._clients = ClientStore(directory.client_state)
+        self._best_state = BestState(directory)
 
     def restore(self, template: Checkpoint) -> tuple[Checkpoint | None, list[str]]:
         """Go back to the newest whole checkpoint. Also returns what was wrong with any newer ones."""
@@ -34,6 +36,7 @@ class Journal:
             reached = checkpoint.round if checkpoint else -1
             self._clients.drop_unseen()
             self._checkpoints.drop_after(reached)
+            self._best_state.drop_after(reached)
             self._metrics.keep_first(reached + 1)
         return checkpoint, problems
 
@@ -75,11 +78,18 @@ class Journal:
                 self._checkpoints.save_snapshot(row["round"], snapshot)
             self._metrics.append(row)
 
+    def keep_best_state(self, checkpoint: Checkpoint, template: Checkpoint) -> None:
+        """Call this before `record`, so that the metrics never name a best round whose state is missing."""
+        with self._writing():
+            self._best_state.save(checkpoint, template, self._clients)
+
     def drop_former_bests(self, improvements: list[int]) -> None:
         """A resume from any kept checkpoint needs the best model of its time."""
         with self._writing():
             times = [*self._checkpoints.rounds(), improvements[-1]]
-            self._checkpoints.keep_bests({max((n for n in improvements if n <= at), default=-1) for at in times})
+            bests = {max((n for n in improvements if n <= at), default=-1) for at in times}
+            self._checkpoints.keep_bests(bests)
+            self._best_state.keep_only(bests)
 
     def amend_last(self, changes: Row) -> Row:
         with self._writing():

@@ -4,6 +4,8 @@ import hashlib
 import linecache
 import sys
 import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +13,7 @@ from typing import Any
 
 from raysim.core.errors import ConfigError, suggest
 from raysim.storage import uploads
+from raysim.storage.imports import find_imported_files
 
 OBJECT_PREFIX = "python:"
 
@@ -31,6 +34,10 @@ class Source:
 # For each loaded file: the modules beside it that it imported, in import order, then the file itself.
 _sources: dict[str, tuple[Source, ...]] = {}
 _installed: dict[str, Source] = {}
+# For each loaded file: its digest and those of the user's files that it imports, as they were when it was loaded.
+_digests: dict[str, dict[str, str]] = {}
+# The modules and packages that a loaded file imported from its own folder.
+_helpers: set[str] = set()
 
 
 def is_reference(value: object) -> bool:
@@ -72,6 +79,20 @@ def sources_of(*values: object) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(source for file in files for source in _sources[file]))
 
 
+def file_digests(code: Mapping[str, Any]) -> dict[str, str]:
+    """Return, by path, the digests of the files that references name and of the user's modules that those import.
+
+    `code` maps a config's keys to their values. Values that are no references are passed over.
+    """
+    digests: dict[str, str] = {}
+    for key, value in code.items():
+        if is_reference(value):
+            path = Path(value.rpartition(":")[0])
+            _load_file(path, key)
+            digests |= _digests[str(path)]
+    return digests
+
+
 def install(sources: tuple[Source, ...]) -> None:
     """Make the modules importable in this process, without reading their files."""
     if any(_installed.get(source.module) != source for source in sources):
@@ -81,7 +102,7 @@ def install(sources: tuple[Source, ...]) -> None:
 
 def _load_file(path: Path, key: str) -> ModuleType:
     known = _sources.get(str(path))
-    if known and all(_unchanged(source) for source in known):
+    if known and all(_digest_file(file) == digest for file, digest in _digests[str(path)].items()):
         return sys.modules[known[-1].module]
     try:
         text = (found := uploads.located(path)).read_bytes()
@@ -90,21 +111,43 @@ def _load_file(path: Path, key: str) -> ModuleType:
 
     source = Source(f"raysim_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}", str(path), text)
     # Neighbours are imported afresh, so that an edit counts and each file's list is whole.
-    for name in list(_installed):
+    for name in {*_installed, *_helpers}:
         if not name.startswith("raysim_user_"):
             sys.modules.pop(name, None)
     before = set(sys.modules)
-    sys.path.append(str(found.parent))
     try:
-        module = _execute(source)
+        with _importing_from(found.parent):
+            module = _execute(source)
     except Exception as error:
         raise ConfigError(f"{key}: {_locate(error, path)}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(str(found.parent))
-    neighbours = _neighbours(found.parent, path.parent, [name for name in sys.modules if name not in before])
+    imported = [name for name in sys.modules if name not in before]
+    neighbours = _neighbours(found.parent, path.parent, imported)
     _installed.update({neighbour.module: neighbour for neighbour in neighbours})
+    _helpers.clear()
+    _helpers.update(name for name in imported if _is_imported_from(found.parent, name))
     _sources[str(path)] = (*neighbours, source)
+    digests = {str(file): _digest_file(file) for file in find_imported_files(path)}
+    _digests[str(path)] = digests | {loaded.path: loaded.digest for loaded in _sources[str(path)]}
     return module
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """No bytecode is cached, since Python would take an edit of equal length within a second for no edit."""
+    wrote_no_bytecode = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = wrote_no_bytecode
+
+
+def _is_imported_from(folder: Path, name: str) -> bool:
+    """Tell whether a module belongs to a package that lies in the folder."""
+    package = name.partition(".")[0]
+    return (folder / package).is_dir() and str(folder / package) in getattr(sys.modules.get(package), "__path__", ())
 
 
 def _neighbours(folder: Path, known_as: Path, imported: list[str]) -> list[Source]:
@@ -116,9 +159,10 @@ def _neighbours(folder: Path, known_as: Path, imported: list[str]) -> list[Sourc
     ]
 
 
-def _unchanged(source: Source) -> bool:
-    file = uploads.located(source.path)
-    return file.is_file() and file.read_bytes() == source.text
+def _digest_file(path: str | Path) -> str:
+    """A file that is gone has the empty digest."""
+    file = uploads.located(path)
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else ""
 
 
 def _execute(source: Source) -> ModuleType:

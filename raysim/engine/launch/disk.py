@@ -32,12 +32,14 @@ def disk_needed(experiment: Experiment) -> dict[str, int]:
     every = config.diagnostics.every
     snapshots = 2 + rounds // every if every and config.diagnostics.distance and not experiment.client_model else 0
     in_flight = config.asynchrony.slots(population) + cohort if config.asynchrony.kind else 0
+    best_states = min((kept + 1) * seen, rounds * cohort) if experiment.watched and experiment.is_personal else 0
     # A checkpoint holds the weights, the last aggregate and up to two vectors of server state.
     return {
         "client state": (seen + twice) * experiment.client_bytes,
         "checkpoints": kept * (weights.nbytes + 3 * weights.parameters.nbytes),
         "versions in flight": kept * min(in_flight, rounds) * weights.nbytes * (not experiment.client_model),
         "best models": (kept + 1) * weights.nbytes if experiment.watched else 0,
+        "best client state": best_states * experiment.client_bytes,
         "single updates": 0 if experiment.parts.aggregator.adds else cohort * weights.parameters.nbytes,
         "snapshots": snapshots * weights.parameters.nbytes,
         "results": nbytes((weights, experiment.model.own_frozen, experiment.model.own_frozen))

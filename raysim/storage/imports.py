@@ -1,0 +1,57 @@
+"""Finding the user's own modules that a file imports, without running any of them."""
+
+import ast
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from raysim.storage import uploads
+
+_RAYSIM = Path(__file__).parent.parent
+
+
+def is_users_path(path: Path) -> bool:
+    """Tell whether a file or folder is the user's, and not part of Python, an installed package or raysim."""
+    if path.is_relative_to(uploads.ROOT):
+        return True
+    is_installed = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return not (is_installed or path.is_relative_to(sysconfig.get_path("stdlib")) or path.is_relative_to(_RAYSIM))
+
+
+def find_imported_files(file: Path) -> list[Path]:
+    """Return the file, and the user's files that it imports directly or through others, also inside functions."""
+    search_path = [Path(entry).absolute() for entry in sys.path]
+    roots = [*filter(is_users_path, search_path), file.parent]
+    files = [file]
+    for importer in files:  # the list grows as it is walked
+        for imported in _find_direct_imports(importer, roots):
+            if imported not in files and is_users_path(imported):
+                files.append(imported)
+    return files
+
+
+def _find_direct_imports(importer: Path, roots: list[Path]) -> Iterator[Path]:
+    try:
+        tree = ast.parse(uploads.located(importer).read_bytes())
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _find_module_files(alias.name, roots)
+        elif isinstance(node, ast.ImportFrom):
+            folders = list(importer.parents[node.level - 1 : node.level]) if node.level else roots
+            for alias in node.names:  # each may be a module itself
+                yield from _find_module_files(f"{node.module or ''}.{alias.name}".lstrip("."), folders)
+
+
+def _find_module_files(name: str, roots: list[Path]) -> Iterator[Path]:
+    """Yield the files that importing `a.b.c` runs: those of `a`, `a.b` and `a.b.c`."""
+    steps = name.split(".")
+    for root in roots:
+        for depth in range(1, len(steps) + 1):
+            place = root.joinpath(*steps[:depth])
+            for candidate in (place / "__init__.py", place.with_suffix(".py")):
+                if uploads.located(candidate).is_file():
+                    yield candidate

@@ -1,0 +1,90 @@
+"""A digest of a function or class in memory. It changes when a notebook redefines something that it uses."""
+
+import dis
+import functools
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from raysim.storage.imports import is_users_path
+
+_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+def digest_live_code(root: Any) -> str:
+    """Hash the user's code that `root` reaches, with the constants and the libraries' classes that it names."""
+    facts: set[tuple[str, str]] = set()
+    assigned: set[str] = set()
+    seen: dict[int, Any] = {}
+    pending: list[tuple[str, Any]] = [("", root)]
+    while pending:
+        name, value = pending.pop()
+        if _is_constant(value):
+            facts.add((name, repr(value)))
+        elif isinstance(value, type | FunctionType) and not _is_users_module(sys.modules.get(value.__module__)):
+            facts.add((name, value.__qualname__))
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            pending.extend(_find_references(value))
+            for code in _walk_code(value.__code__) if isinstance(value, FunctionType) else ():
+                literals = [literal for literal in code.co_consts if _is_constant(literal)]
+                facts.add((code.co_qualname, repr((code.co_code, code.co_names, literals))))
+                assigned.update(step.argval for step in dis.get_instructions(code) if step.opname in _ASSIGNMENTS)
+    # What the code itself assigns, such as a counter, is state and not code.
+    fixed = sorted(fact for fact in facts if fact[0] not in assigned)
+    return hashlib.sha256(repr(fixed).encode()).hexdigest()
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, _CONSTANTS) or (type(value) is tuple and all(map(_is_constant, value)))
+
+
+def _is_users_module(module: ModuleType | None) -> bool:
+    """A notebook's `__main__` has no file."""
+    if module is None or module.__name__ == "__main__":
+        return True
+    file = getattr(module, "__file__", None)
+    return file is not None and is_users_path(Path(file))
+
+
+def _find_references(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, FunctionType):
+        yield from _find_variables(value)
+    elif isinstance(value, type):
+        yield from (("", base) for base in value.__bases__)
+        yield from ((name, member) for name, member in vars(value).items() if not name.startswith("__"))
+        yield from ((name, member) for name, member in vars(value).items() if isinstance(member, FunctionType))
+    elif isinstance(value, functools.partial):
+        yield "", value.func
+    elif isinstance(value, MethodType | staticmethod | classmethod):
+        yield "", value.__func__
+    elif _is_users_module(sys.modules.get(type(value).__module__)):
+        yield "", type(value)
+
+
+def _find_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the global and enclosed variables that a function reads, and its defaults."""
+    names = {name for code in _walk_code(function.__code__) for name in code.co_names}
+    variables = {name: value for name, value in function.__globals__.items() if name in names}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            variables[name] = cell.cell_contents
+    for name, value in variables.items():
+        if not isinstance(value, ModuleType):
+            yield name, value
+        elif _is_users_module(value):
+            yield from ((attribute, member) for attribute, member in vars(value).items() if attribute in names)
+    for place, default in enumerate(function.__defaults__ or ()):
+        yield f"{function.__qualname__} default {place}", default
+
+
+def _walk_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for literal in code.co_consts:
+        if isinstance(literal, CodeType):
+            yield from _walk_code(literal)
