@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from raysim.api.tuning import stored_spec
 from raysim.cluster.job import Job
 from raysim.cluster.jobs_api import JobsApi
 from raysim.cluster.request import Request
@@ -102,7 +103,7 @@ def _resumed(place: str, overrides: Overrides) -> tuple[dict[str, Any], list[Any
         raise ConfigError(f"submit resume: {place} is not in a bucket. Only s3:// and gs:// can be reached from both.")
     directory, changes = open_directory(place), as_layer(parse_overrides(overrides), Path.cwd())
     if isinstance(directory, RunDirectory):
-        return changes, [load_config(directory.config_file, changes)]
+        return changes, [load_config(as_layer(directory.settings(), directory.path), changes)]
     if isinstance(directory, AttackDirectory):
         raise ConfigError(f"{place} holds an attack, which cannot be resumed.")
-    return changes, _checked("tune" if directory.KIND == "search" else "study", directory.spec_file, changes)[1]
+    return changes, _checked("tune" if directory.KIND == "search" else "study", stored_spec(directory), changes)[1]

@@ -1,11 +1,10 @@
 """Searches and studies."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from raysim.config import yaml_io
-from raysim.config.layers import Overrides, parse_overrides
+from raysim.config.layers import Overrides, layers_of, parse_overrides
 from raysim.config.schema import CODE_KEYS
 from raysim.config.search_schema import MOST_SEEDS, SearchSpec, StudySpec
 from raysim.config.specs import SpecLike, load_spec
@@ -14,6 +13,7 @@ from raysim.core.notices import notify, some
 from raysim.reporting.progress import showing_notices
 from raysim.runs.directory import SearchDirectory, StudyDirectory, default_out
 from raysim.runs.experiments import Search, Study
+from raysim.runs.migrations import spec_to_resume
 from raysim.runs.recorded import PathLike
 from raysim.tuning.search_plan import SearchPlan, refuse_unused
 from raysim.tuning.study_plan import CellWork, cells_of
@@ -70,21 +70,21 @@ def plan_study(study: SpecLike, overrides: Overrides = None, *, timed: bool = Fa
 
 
 def resume_search(directory: SearchDirectory, overrides: Overrides, address: str | None, progress: bool) -> Search:
-    spec = load_spec(
-        SearchSpec, _unedited(directory, _CHANGEABLE), _allowed(overrides, _CHANGEABLE) | directory.implied()
-    )
+    _refuse_edits(directory, _CHANGEABLE)
+    spec = load_spec(SearchSpec, stored_spec(directory), _allowed(overrides, _CHANGEABLE))
     return _search(spec, directory, is_new=False, address=address, progress=progress)
 
 
 def resume_study(directory: StudyDirectory, overrides: Overrides, address: str | None, progress: bool) -> Study:
-    changes = _allowed(overrides, _CHANGEABLE_IN_A_STUDY) | directory.implied()
-    _unedited(directory, _CHANGEABLE_IN_A_STUDY)
+    changes = _allowed(overrides, _CHANGEABLE_IN_A_STUDY)
+    _refuse_edits(directory, _CHANGEABLE_IN_A_STUDY)
+    stored = stored_spec(directory)
     if "rounds" in changes:  # the finished searches stay as they are
         changes["run_on.rounds"] = changes.pop("rounds")
-    before = load_spec(StudySpec, directory.spec_file, None)
+    before = load_spec(StudySpec, stored, None)
     if type(count := changes.get("seeds")) is int and 0 < count < MOST_SEEDS:
         changes["seeds"] = list(dict.fromkeys([*before.seeds, *range(count)]))[:count]
-    spec = load_spec(StudySpec, directory.spec_file, changes)
+    spec = load_spec(StudySpec, stored, changes)
     if dropped := [seed for seed in before.seeds if seed not in spec.seeds]:
         notify(f"seeds: the results leave out {some(dropped)} from now on. Their runs stay in cells/.")
     for old, new in zip(cells_of(before), cells_of(spec), strict=True) if "run_on.rounds" in changes else ():
@@ -93,8 +93,16 @@ def resume_study(directory: StudyDirectory, overrides: Overrides, address: str |
     return _study(spec, directory, is_new=False, address=address, progress=progress)
 
 
-def _unedited(directory: SearchDirectory | StudyDirectory, changeable: tuple[str, ...]) -> Path:
-    """Its file, in which only what a resume may change has been edited."""
+def stored_spec(directory: SearchDirectory | StudyDirectory) -> dict[str, Any]:
+    """Return the settings that a stored search or study goes on with. Relative paths start at its folder."""
+    settings = spec_to_resume(directory.settings(), directory.record())
+    if isinstance(settings.get("base"), list):
+        settings["base"] = layers_of(settings["base"], directory.path)
+    return settings
+
+
+def _refuse_edits(directory: SearchDirectory | StudyDirectory, changeable: tuple[str, ...]) -> None:
+    """Refuse an edit of the stored file, unless a resume may change that key."""
     now, written = (
         dict(_leaves(each)) for each in (yaml_io.read_mapping(directory.spec_file), directory.settings_as_written())
     )
@@ -106,7 +114,6 @@ def _unedited(directory: SearchDirectory | StudyDirectory, changeable: tuple[str
                 f"{key}: {directory.spec_file} has been edited, from {written.get(key)!r} to {now.get(key)!r}. "
                 f"Put the value back to resume, or start a new {directory.KIND} from the edited file."
             )
-    return directory.spec_file
 
 
 def _leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:

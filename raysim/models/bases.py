@@ -29,7 +29,7 @@ class Base:
 
 
 def is_left_out(settings: ModelConfig, module: nn.Module, data: Description) -> bool:
-    """Pretraining's result lives only in the cache, and the others were stored whole in earlier releases."""
+    """Whether the frozen weights are large and can be had again. Pretraining's result lives only in the cache."""
     is_probe = settings.trainable == "last_layer" and is_hub_module(module) and not data.is_text
     return (bool(settings.lora) or is_probe) and settings.init != PUBLIC_START
 

@@ -17,7 +17,7 @@ from raysim.core.errors import DataError
 from raysim.core.files import PARTIAL_SUFFIX, write_atomically
 from raysim.core.trees import fields_of
 from raysim.core.weights import Weights
-from raysim.runs import codec
+from raysim.runs import codec, migrations
 from raysim.runs.directory import files_by_round
 
 _WEIGHTS, _STATE, _PARTS, _MANIFEST = ".weights.safetensors", ".state.safetensors", ".parts.safetensors", ".json"
@@ -68,16 +68,18 @@ class Checkpoints:
         """`template` is that of the method's state, and `first` that of the other parts'."""
         weights, aggregate = codec.decode(self._read(round_number, _WEIGHTS), None)
         state = codec.decode(self._read(round_number, _STATE), template)
-        if _PARTS not in self._manifest(round_number)["sha256"]:
-            return Checkpoint(round_number, weights, state, aggregate, first.parts if first else {})
-        parts = codec.decode(self._read(round_number, _PARTS), first and _of_parts(first))
-        versions = parts.pop("versions")
-        return Checkpoint(round_number, weights, state, aggregate, parts, versions)
+        parts = first.parts if first else {}
+        versions = []
+        if _PARTS in self._manifest(round_number)["sha256"]:
+            parts = codec.decode(self._read(round_number, _PARTS), first and _of_parts(first))
+            versions = parts.pop("versions")
+        checkpoint = Checkpoint(round_number, weights, state, aggregate, parts, versions)
+        return migrations.migrated_checkpoint(checkpoint, first)
 
     def fits_clients(self, round_number: int, clients: dict[str, int]) -> bool:
-        """Up to format 3, a manifest has only the first of the checksums."""
-        manifest = self._manifest(round_number)
-        return all(manifest.get(name, value) == value for name, value in clients.items())
+        """Return whether these checksums of the client files are those of that round."""
+        manifest = migrations.migrated_manifest(self._manifest(round_number), clients)
+        return all(manifest[name] == value for name, value in clients.items())
 
     def weights(self, round_number: int) -> Weights:
         weights: Weights = codec.decode(self._read(round_number, _WEIGHTS), None)[0]
@@ -110,8 +112,8 @@ class Checkpoints:
     def snapshots(self) -> Iterator[tuple[int, Tensor]]:
         for number, path in files_by_round(self._snapshots):
             with contextlib.suppress(safetensors.SafetensorError, KeyError):
-                stored = safetensors.torch.load(path.read_bytes())
-                if "crc" not in stored or stored["crc"].equal(_crc(stored["parameters"])):
+                stored = migrations.migrated_snapshot(safetensors.torch.load(path.read_bytes()), _crc)
+                if stored["crc"].equal(_crc(stored["parameters"])):
                     yield number, stored["parameters"]
                     continue
             raise DataError(f"{path} is damaged. Delete it, then resume.")

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raysim.config import yaml_io
-from raysim.config.layers import Overrides
+from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
 from raysim.config.schema import Config
 from raysim.core.errors import DataError
 from raysim.runs.attacks import Attack
 from raysim.runs.directory import AttackDirectory, RunDirectory, SearchDirectory, StudyDirectory, open_directory
+from raysim.runs.migrations import migrated_best_config
 from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 from raysim.runs.stored import Stored
@@ -30,12 +31,15 @@ class Search(Stored[SearchDirectory]):
     @property
     def settings(self) -> dict[str, Any]:
         """`search.yaml` as plain values."""
-        return yaml_io.read_mapping(self.directory.spec_file)
+        return self.directory.settings()
 
     @cached_property
     def best_config(self) -> Config:
         """`best.yaml`: the base with the best trial's values, ready for `raysim.run`."""
-        return self._best_config or load_config(self.directory.best_file, self._overrides)
+        if self._best_config:
+            return self._best_config
+        settings = migrated_best_config(yaml_io.read_mapping(self.directory.best_file), self.record, self.path)
+        return load_config(as_layer(settings, self.path), self._overrides)
 
     @property
     def best_parameters(self) -> dict[str, Any]:
@@ -99,7 +103,7 @@ class Study(Stored[StudyDirectory]):
     @property
     def settings(self) -> dict[str, Any]:
         """`study.yaml` as plain values."""
-        return yaml_io.read_mapping(self.directory.spec_file)
+        return self.directory.settings()
 
     @property
     def results(self) -> "pd.DataFrame":
@@ -113,7 +117,7 @@ class Study(Stored[StudyDirectory]):
         for cell in self.record["cells"]:
             folder = self.directory.cells / cell["folder"]
             results = [_seed_result(folder, seed, cell["errors"].get(str(seed))) for seed in seeds]
-            search = SearchDirectory(self.directory.cells / cell.get("searched_in", cell["folder"]) / "search")
+            search = SearchDirectory(self.directory.cells / cell["searched_in"] / "search")
             cells.append(
                 CellResult(cell["labels"], results, Search(search.path) if search.record_file.exists() else None)
             )

@@ -1,15 +1,306 @@
-"""The only code that knows an older stored format. It presents what was stored as the current format would have it."""
+"""The only code that knows an older stored format. It presents what was stored as the current format would have it.
 
-from collections.abc import Mapping
-from typing import Any
+Formats 1 to 3 were written up to raysim 0.2, and format 4 by 0.3. Opening a directory rewrites nothing. A resume stores
+the migrated record and settings, and only then raises `format_version`, so each step here can be repeated.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raysim.config.applicability import PRIVACY_SWITCHES
+from raysim.config.layers import Layer, as_layer
+from raysim.config.loading import merge_where_applicable
+from raysim.core.catalog import DATASETS, is_hub_model
+from raysim.core.errors import ConfigError
+from raysim.core.notices import silenced
+
+if TYPE_CHECKING:
+    from raysim.data.caching.decoded import Decoded
+    from raysim.runs.checkpoints import Checkpoint
+
+Values = dict[str, Any]
+
+# Up to format 4, privacy fitted the encoding on all rows, and its noise followed `seed` alone.
+_OLD_PRIVACY = {"privacy.assume_public": True, "privacy.seed": 0}
+_OLD_TEXT_LIMITS = {"data.max_tokens": 64, "data.max_sentences": 200}
+_RULES_THAT_COUNT_ATTACKERS = ("krum", "multi_krum", "bulyan")
+_FAULTS_OF_0_2 = (
+    "raysim 0.2 took arrays of small counts for pixels, amounts and quoted numbers for categories, and the labels 01 "
+    "and 1 for one class. It garbled some encodings, joined train_1k to train, and left out files named val or dev."
+)
+_FAULTS_OF_0_3 = (
+    "raysim 0.3 left out the columns that the first file lacked and the keys that came late in JSON Lines, and it took "
+    "sites with names such as val_de_grace for splits."
+)
 
 
-def migrated_settings(settings: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+# Records
+
+
+def migrated_record(kind: str, record: Values, read_settings: Callable[[], Values]) -> Values:
+    """Return a `run.json`, `search.json` or `study.json` with all that the current format records."""
+    version = int(record["format_version"])
+    if version >= 5:
+        return record
+    record.setdefault("first_format_version", version)
+    if kind == "run" and "data" in record:
+        _complete_run(record, read_settings)
+    if kind in ("search", "study"):
+        record.setdefault("known_faults", _FAULTS_OF_0_3 if version == 4 else _FAULTS_OF_0_2)
+    if kind == "study":
+        for cell in record.get("cells", []):
+            cell.setdefault("searched_in", cell["folder"])
+    return record
+
+
+def _complete_run(record: Values, read_settings: Callable[[], Values]) -> None:
+    absent: Values = dict.fromkeys(("init", "model_configuration", "base", "assignment", "trace", "watched"))
+    absent |= {"habits": {}, "modes": {}, "events": {}, "adversaries": [], "notices": [], "reading": ""}
+    absent |= {"input_type": "float32", "global_model": True, "chooses_evaluated_models": False, "couples_batch": False}
+    for key, value in absent.items():
+        record.setdefault(key, value)
+    if "incomplete_global_model" not in record:
+        record["incomplete_global_model"] = _has_untrained_part(record, read_settings())
+    data = record["data"]
+    is_of_0_2 = "kind" not in data
+    if is_of_0_2:
+        _complete_description(data, read_settings())
+    if not record.get("inferred"):
+        record["inferred"] = _reading_of(data, is_of_0_2)
+
+
+def _has_untrained_part(record: Values, settings: Values) -> bool:
+    if any("part of the global model never trains" in notice for notice in record["notices"]):
+        return True
+    is_fedbabu = settings.get("algorithm", {}).get("name") == "fedbabu"
+    return is_fedbabu and bool(settings.get("evaluation", {}).get("finetune"))
+
+
+def _complete_description(data: Values, settings: Values) -> None:
+    """Up to format 3, the shape alone told the kind of input."""
+    by_dimensions = {1: "vector", 2: "series", 3: "image"}
+    data["kind"] = "text" if data.get("is_text") else by_dimensions[len(data["input_shape"])]
+    column = settings.get("data", {}).get("input")
+    if isinstance(column, str) and not data.get("features"):
+        data["columns"] = [column]
+
+
+def _reading_of(data: Values, is_of_0_2: bool) -> Values:
+    """Return as much of the reading as the description shows. The rest is inferred again."""
+    reading: Values = {"has_float64": False, "known_faults": _FAULTS_OF_0_2 if is_of_0_2 else _FAULTS_OF_0_3}
+    # What 0.2 took for pixels may have been none.
+    if not (is_of_0_2 and data["scale"] != 1):
+        inputs = data.get("parts") or [data]
+        reading["forms"] = [{"kind": part["kind"], "may_be_pixels": part["scale"] != 1} for part in inputs]
+    if data.get("text_unit"):
+        reading["text_unit"] = data["text_unit"]
+    return reading
+
+
+def _began_before_format_5(record: Mapping[str, Any]) -> bool:
+    return bool(record.get("first_format_version", record["format_version"]) < 5)
+
+
+# Configs
+
+
+def migrated_settings(settings: Values, record: Mapping[str, Any]) -> Values:
     """Return a run's `config.yaml`, with the values that its format implied."""
-    if record["format_version"] < 2 and isinstance(settings.get("resources"), dict):
-        settings["resources"].setdefault("fan_in", 0)
-    if record["format_version"] < 4 and isinstance(settings.get("data"), dict):
-        settings["data"].setdefault("reading", 1)
-    if isinstance(model := settings.get("model"), dict) and model.get("trainable") == "last_layer":
+    version = int(record["format_version"])
+    if version >= 5:
+        return settings
+    if version < 2:
+        _section(settings, "resources").setdefault("fan_in", 0)
+    model = _section(settings, "model")
+    if model.get("trainable") == "last_layer":
         model.setdefault("reuse_features", False)
+    _migrate_config(settings)
     return settings
+
+
+def migrated_best_config(settings: Values, record: Mapping[str, Any], folder: Path) -> Values:
+    """Return a search's `best.yaml`, which stays as it was until a resumed search has ended."""
+    if not _began_before_format_5(record):
+        return settings
+    _migrate_config(settings)
+    layer = as_layer(settings, folder)
+    if _OLD_TEXT_LIMITS.keys() - layer.keys() and _trains_on_sentences([layer]):
+        return _OLD_TEXT_LIMITS | layer
+    return settings
+
+
+def _migrate_config(settings: Values) -> None:
+    _section(settings, "data").pop("reading", None)
+    resources = _section(settings, "resources")
+    if resources.get("path") == "low_rank_head":
+        resources["path"] = "auto"
+    model = _section(settings, "model")
+    if is_hub_model(model.get("name")):
+        model.setdefault("init", "random")
+    privacy = _section(settings, "privacy")
+    if privacy.get("noise_multiplier") is not None or privacy.get("epsilon") is not None:
+        for key, value in _OLD_PRIVACY.items():
+            privacy.setdefault(key.removeprefix("privacy."), value)
+    aggregation = _section(settings, "aggregation")
+    rule = str(aggregation.get("rule"))
+    counts_attackers = rule in _RULES_THAT_COUNT_ATTACKERS or ":" in rule or aggregation.get("nnm")
+    if _section(settings, "adversary") and counts_attackers and aggregation.get("byzantine", 0) is None:
+        aggregation["byzantine"] = 1
+
+
+def _section(settings: Values, name: str) -> Values:
+    """An edited file may hold anything, which the config's own checks then refuse."""
+    section = settings.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+# Searches and studies
+
+
+def migrated_spec(spec: Values, record: Mapping[str, Any]) -> Values:
+    """Return a `search.yaml` or `study.yaml`, with the defaults of its time spelled out where they apply."""
+    if int(record["format_version"]) >= 5 or not isinstance(spec.get("base"), list):
+        return spec
+    for layer in _layers(spec):
+        layer.pop("data.reading", None)
+        if layer.get("resources.path") == "low_rank_head":
+            layer["resources.path"] = "auto"
+    paths = _space(spec).get("resources.path", {}).get("choice", [])
+    paths[:] = ["auto" if path == "low_rank_head" else path for path in paths]
+    if any(key == "model.name" and is_hub_model(value) for key, value in _given_values(spec)):
+        spec["base"][0].setdefault("model.init", "random")
+    _add_where(spec, _turns_privacy_on, _OLD_PRIVACY)
+    if _leaves_attackers_to_the_default(spec):
+        _add_where(spec, _counts_attackers, {"aggregation.byzantine": 1})
+    return spec
+
+
+def spec_to_resume(spec: Values, record: Mapping[str, Any]) -> Values:
+    """Return a migrated spec with the defaults that depended on the data, which this looks at."""
+    if int(record["format_version"]) >= 5 or not isinstance(spec.get("base"), list):
+        return spec
+    base = spec["base"]
+    given = {key for key, _ in _given_values(spec)}
+    limits = {key: value for key, value in _OLD_TEXT_LIMITS.items() if key not in given}
+    for layer in _layers(spec):
+        may_choose_text = layer is base[-1] or (layer not in base and layer.keys() & {"model.name", "task"})
+        if limits and may_choose_text and _trains_on_sentences([*base, layer]):
+            layer |= limits
+    return spec
+
+
+def _layers(spec: Values) -> list[Layer]:
+    axes = [layer for axis in spec.get("axes", {}).values() for layer in axis.values()]
+    overrides = [spec[name] for name in ("overrides", "tune_on", "run_on") if spec.get(name)]
+    return [layer for layer in (*spec["base"], *axes, *overrides) if isinstance(layer, dict)]
+
+
+def _space(spec: Values) -> Values:
+    search = spec.get("search") or spec
+    return search.get("space") or {}
+
+
+def _searched_values(spec: Values) -> list[tuple[str, Any]]:
+    """Return each searched key with each of its choices, or with the ends of its range."""
+    return [(key, value) for key, dimension in _space(spec).items() for value in next(iter(dimension.values()))]
+
+
+def _given_values(spec: Values) -> list[tuple[str, Any]]:
+    return [*(item for layer in _layers(spec) for item in layer.items()), *_searched_values(spec)]
+
+
+def _add_where(spec: Values, applies: Callable[[str, Any], bool], defaults: Layer) -> None:
+    """Add keys beside each value that makes them apply, since anywhere else they would be refused as ignored."""
+    for layer in _layers(spec):
+        if any(applies(key, value) for key, value in layer.items()):
+            for key, value in defaults.items():
+                layer.setdefault(key, value)
+    searched = [(key, value) for key, value in _searched_values(spec) if applies(key, value)]
+    is_in_base = any(defaults.keys() <= layer.keys() for layer in spec["base"])
+    if searched and not is_in_base:
+        # Every trial replaces the searched value, and keeps the keys beside it.
+        spec["base"].append(dict(searched[:1]) | defaults)
+
+
+def _turns_privacy_on(key: str, value: Any) -> bool:
+    return key in PRIVACY_SWITCHES and value is not None
+
+
+def _counts_attackers(key: str, value: Any) -> bool:
+    if key == "aggregation.nnm":
+        return bool(value)
+    return key in ("aggregation", "aggregation.rule") and value in _RULES_THAT_COUNT_ATTACKERS
+
+
+def _leaves_attackers_to_the_default(spec: Values) -> bool:
+    """Whether it has an adversary, and sets `aggregation.byzantine` at most for single rules of an axis."""
+    has_adversary = any(key.startswith("adversary") for key, _ in _given_values(spec))
+    shared = [layer for layer in _layers(spec) if layer in spec["base"] or "aggregation.rule" not in layer]
+    return has_adversary and not any("aggregation.byzantine" in keys for keys in (*shared, _space(spec)))
+
+
+def _trains_on_sentences(layers: list[Layer]) -> bool:
+    """Whether these layers train a language model on something other than chats, whose limits were others."""
+    from raysim.data.encoding.columns import choose_columns
+    from raysim.data.readers.sources import open_source
+
+    if not any(is_hub_model(layer.get("model.name")) or layer.get("task") == "next_token" for layer in layers):
+        return False
+    try:
+        config = merge_where_applicable(layers[:-1], layers[-1:])[0]
+    except ConfigError:
+        return False
+    if config.task != "next_token":
+        return False
+    if config.data.source not in DATASETS:
+        with silenced(), contextlib.suppress(ConfigError):  # data that has moved is reported where it is read
+            return choose_columns(open_source(config.data), config.data, needs_client=False).kind != "chat"
+    return True
+
+
+def searched_fingerprint(data: "Decoded", record: Mapping[str, Any]) -> str:
+    """Return the fingerprint that a search or a study knows this data by. Up to format 4, numbers were float32."""
+    import numpy as np
+
+    if data.dtype != "float64" or not _began_before_format_5(record):
+        return data.fingerprint
+    content = hashlib.sha256()
+    rows_at_once = max(1, (1 << 21) // data.inputs[0].size)
+    for start in range(0, len(data.inputs), rows_at_once):
+        content.update(data.inputs[start : start + rows_at_once].astype("float32").tobytes())
+    content.update(np.load(data.folder / "labels.npy").tobytes())
+    if data.has_clients:
+        content.update(np.load(data.folder / "clients.npy").tobytes())
+    content.update(json.dumps([data.splits, data.stored_shape]).encode())
+    if data.table:
+        content.update(json.dumps([column["categories"] for column in data.table]).encode())
+    return content.hexdigest()
+
+
+# Checkpoints
+
+
+def migrated_manifest(manifest: Values, client_checksums: Mapping[str, int]) -> Values:
+    """Up to format 3 a manifest had only one checksum of the client files, so the others are taken as they are."""
+    return dict(client_checksums) | manifest
+
+
+def migrated_snapshot(stored: Values, checksum_of: Callable[[Any], Any]) -> Values:
+    """Up to format 3 a snapshot had no checksum."""
+    if "crc" in stored:
+        return stored
+    return stored | {"crc": checksum_of(stored["parameters"])}
+
+
+def migrated_checkpoint(checkpoint: "Checkpoint", first: "Checkpoint | None") -> "Checkpoint":
+    """Up to format 3, the weights and the state of a half-precision model were stored in half precision."""
+    from raysim.core.trees import map_tensors
+    from raysim.core.weights import widened
+
+    if first is None or checkpoint.weights.parameters.dtype == first.weights.parameters.dtype:
+        return checkpoint
+    return map_tensors(widened, checkpoint)

@@ -13,10 +13,10 @@ from typing import Any
 from raysim.config import yaml_io
 from raysim.core.errors import ConfigError, DataError, DivergedError, RaysimError
 from raysim.core.files import write_atomically
-from raysim.runs import mirror, ownership
+from raysim.runs import migrations, mirror, ownership
 from raysim.storage.buckets import Remote, local_path
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 PathLike = str | os.PathLike[str]
 
 
@@ -61,6 +61,7 @@ class RecordedDirectory:
         return path
 
     def record(self) -> dict[str, Any]:
+        """Return the record, with all that the current format has."""
         try:
             record = json.loads(self.record_file.read_bytes())
             version = int(record["format_version"])
@@ -73,29 +74,32 @@ class RecordedDirectory:
                 f"{self.record_file} has format version {version}, and this raysim reads up to "
                 f"{FORMAT_VERSION}. Upgrade raysim."
             )
-        return dict(record)
+        return migrations.migrated_record(self.KIND, dict(record), self._settings_file_values)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings of a search or a study as the current format would have them."""
+        return migrations.migrated_spec(self._settings_file_values(), self.record())
+
+    def _settings_file_values(self) -> dict[str, Any]:
+        return yaml_io.read_mapping(self.path / self.SETTINGS)
 
     def update_record(self, **changes: Any) -> None:
         write_atomically(self.record_file, _as_json(self.record() | changes))
 
     def write_settings(self, text: str) -> None:
         """The record keeps a copy, by which an edit shows."""
-        if (record := self.record()).get("settings") != text or (
-            self.path / self.SETTINGS
-        ).read_bytes() != text.encode():
+        record = self.record()
+        is_unchanged = record.get("settings") == text and (self.path / self.SETTINGS).read_bytes() == text.encode()
+        if not is_unchanged or record["format_version"] != FORMAT_VERSION:
             write_atomically(self.record_file, _as_json(record | {"settings": None}))
             write_atomically(self.path / self.SETTINGS, text)
             self.update_record(settings=text, format_version=FORMAT_VERSION)
 
     def settings_as_written(self) -> dict[str, Any]:
-        """Up to format 3 there is no copy, so an edited file passes for the original."""
+        """Return the record's copy of the settings, or the file's values where it has no copy."""
         if text := self.record().get("settings"):
             return dict(yaml_io.parse(text, str(self.record_file)))
-        return yaml_io.read_mapping(self.path / self.SETTINGS)
-
-    def implied(self) -> dict[str, Any]:
-        """The value that an older format had for a newer key."""
-        return {"data.reading": 1} if self.record()["format_version"] < 4 else {}
+        return self._settings_file_values()
 
     def status(self) -> str:
         """As recorded, except that `running` with no live process is `interrupted`. A bucket cannot tell."""

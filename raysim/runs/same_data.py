@@ -1,10 +1,12 @@
-"""Holding a stored run to the data that it began on."""
+"""Holding a stored run, search or study to the data that it began on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raysim.core.errors import DataError
 from raysim.data.federated import FederatedData
+from raysim.runs.migrations import searched_fingerprint
+from raysim.runs.recorded import RecordedDirectory
 
 
 def check_same_data(record: Mapping[str, Any], data: FederatedData) -> None:
@@ -12,7 +14,19 @@ def check_same_data(record: Mapping[str, Any], data: FederatedData) -> None:
     config = data.config
     if record["data_fingerprint"] != data.clients.data.fingerprint:
         raise DataError(f"data.source: {config.data.source} is not the data that this run began on.")
-    if record.get("assignment") != data.assignment:
+    if record["assignment"] != data.assignment:
         raise DataError(f"partition.path: {config.partition.path} is not the assignment that this run began with.")
-    if record.get("trace") != (data.trace and data.trace.fingerprint):
+    if record["trace"] != (data.trace and data.trace.fingerprint):
         raise DataError(f"devices.trace: {config.devices.trace} is not the table that this run began with.")
+
+
+def check_same_searched_data(directory: RecordedDirectory, prepared: Iterable[FederatedData]) -> None:
+    """Refuse data other than what a search or a study began on."""
+    record = directory.record()
+    fingerprints = sorted({searched_fingerprint(data.clients.data, record) for data in prepared})
+    # A search within a study records none, since the study does.
+    if record.get("data_fingerprints", fingerprints) != fingerprints:
+        problem = f"data.source: the data is not what this {directory.KIND} began on."
+        if faults := record.get("known_faults"):
+            problem += f" If the files are unchanged, they were misread then: {faults}"
+        raise DataError(problem)

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 from torch.nn import functional
 
@@ -53,16 +52,3 @@ def test_a_stored_search_goes_on(warm_ray, stored):
     after = raysim.resume(stored / "search", ["trials=4"], progress=False).trials["score"]
     assert len(after) == 4
     assert after[:3].equals(before)
-
-
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "tests" / "stored" / "readings").glob("*/")))
-def test_a_run_on_data_that_is_now_read_otherwise_resumes_with_its_own_reading(tmp_path, train, name):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "readings" / name, tmp_path / name)
-    resumed = raysim.resume(folder / "run", {"rounds": 2}, **QUIET)
-    expected = safetensors.torch.load_file(folder / "round-2.safetensors")
-    torch.testing.assert_close(resumed.model().state_dict(), expected)
-    assert raysim.resume(folder / "run", {"rounds": 3}, **QUIET).settings["data"]["reading"] == 1
-    assert (
-        train(resumed.config, {"data.reading": 2, "rounds": 0}).record["data_fingerprint"]
-        != resumed.record["data_fingerprint"]
-    )

@@ -11,7 +11,6 @@ from raysim.core.environment import CPU, seed_globals
 from raysim.core.errors import RaysimError, blaming
 from raysim.core.randomness import derive_seed
 from raysim.core.trees import map_tensors
-from raysim.core.weights import widened
 from raysim.engine.experiment import Experiment
 from raysim.engine.faults import MAX_ATTEMPTS, ResultsLostError
 from raysim.engine.server.columns import as_row
@@ -74,8 +73,6 @@ class Coordinator:
             row: Row = {"round": 0, "seconds": 0.0, "cohort": [], "bytes_up": 0, "bytes_down": 0}
             row |= {"sim_seconds": 0.0} if self._config.is_timed else {}
             return self._close_round({("", name): value for name, value in row.items()}, set())
-        if checkpoint.weights.parameters.dtype != self._template.weights.parameters.dtype:
-            checkpoint = map_tensors(widened, checkpoint)  # up to format 3, a half-precision model was stored as such
         rows = self._journal.rows()
         self._now, self._evaluated = checkpoint, rows[0].keys() - {"sim_seconds"}
         for row in rows:
