@@ -44,9 +44,18 @@ def own_target() -> str:
 def loaded(real: str) -> ctypes.CDLL:
     """`real` is `float` or `double`."""
     try:
-        return ctypes.CDLL(str(compiled(own_target(), [f"-DREAL={real}"])))
+        return _load_copy(compiled(own_target(), [f"-DREAL={real}"]))
     except OSError as error:
         raise UnavailableError(f"the kernels cannot be kept in {cache_folder()} and loaded: {error}") from None
+
+
+def _load_copy(library: Path) -> ctypes.CDLL:
+    """Load a private copy, since damage to a file that a process has mapped would crash that process."""
+    # Code may not be allowed to run from the temporary folder, so that serves only a read-only cache.
+    folder = library.parent if os.access(library.parent, os.W_OK) else None
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".loading-") as copy:
+        shutil.copyfile(library, copy.name)
+        return ctypes.CDLL(copy.name)
 
 
 def compiled(target: str, flags: Sequence[str]) -> Path:
