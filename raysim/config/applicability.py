@@ -21,7 +21,7 @@ from raysim.core.catalog import (
 from raysim.core.errors import DataError
 from raysim.storage import formats, uploads
 from raysim.storage.buckets import is_url
-from raysim.storage.hub_models import Family, family_of
+from raysim.storage.hub_models import Family, family_of, has_weights
 
 Values = Mapping[str, Any]
 
@@ -31,7 +31,7 @@ _HETEROGENEITY = ("heterogeneity.fraction", "heterogeneity.min_epochs", "heterog
 _SYNTHETIC = ("iid", "dirichlet", "shards", "unbalanced_shards", "quantity", "classes")
 _ONLY_FOR_TEXT = ("tokenizer", "max_sentences")
 _FOR_LABELLED_TEXT = ("max_tokens", "text_unit", "vocabulary", "words")
-_FOR_IMAGES = ("normalize", "augment", "resize", "shape", "mean", "std")
+_FOR_IMAGES = ("normalize", "augment", "masks", "resize", "shape", "mean", "std")
 _NOT_WITH_TOKENIZER = (
     "kind",
     "channels",
@@ -43,8 +43,6 @@ _NOT_WITH_TOKENIZER = (
     "categories",
 )
 _NOT_FOR_TEXT = (*_NOT_WITH_TOKENIZER, "label", "classes", "stratify", "exclude")
-SET_BY_TEXT = ("data.max_tokens", "data.max_sentences")
-"""A language model's defaults, which wait until the data shows whether it holds sentences or chats."""
 PRIVACY_SWITCHES = ("privacy.noise_multiplier", "privacy.epsilon")
 _TEXT_DEFAULTS = {"client.batch_size": 16, "evaluation.batch_size": 16}
 _LARGE_IMAGES_AT_ONCE = 32
@@ -149,10 +147,12 @@ def with_defaults(given: Values, traits: Traits) -> dict[str, Any]:
     if source == "stackoverflow":
         defaults["data.users"] = STACK_OVERFLOW_USERS
     use = _use_of(model, given) if is_hub_model(model := given.get("model.name")) else None
+    if use and has_weights(str(model)):
+        defaults["model.init"] = "pretrained"
     if use == "causal" or given.get("task") == "next_token":
         defaults |= _TEXT_DEFAULTS | {"task": "next_token", "data.tokenizer": model if use else "distilgpt2"}
     else:
-        defaults |= {"data.max_tokens": LABELLED_TEXT_TOKENS, "data.max_sentences": None}
+        defaults |= {"data.max_tokens": LABELLED_TEXT_TOKENS}
         defaults |= _TEXT_DEFAULTS | {"data.tokenizer": model} if use == "text" else {}
         defaults |= {"evaluation.batch_size": _LARGE_IMAGES_AT_ONCE} if use == "image" else {}
     return defaults | dict(given)
@@ -194,7 +194,8 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
             yield Conflict(key, "algorithm.name", f"It takes: {', '.join(allowed)}.")
     if not _is_private(values):
         hint = "Set that, or privacy.epsilon, to turn privacy on."
-        yield from (Conflict(key, "privacy.noise_multiplier", hint) for key in keys_of("privacy"))
+        for switch in PRIVACY_SWITCHES:
+            yield from (Conflict(key, switch, hint) for key in keys_of("privacy"))
     for switch, rules in _ONLY_WITH.items():
         for key, allowed in rules.items():
             if values[switch] not in allowed:
@@ -209,12 +210,22 @@ def conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
         yield from (Conflict(f"data.{key}", "task", hint) for key in _ONLY_FOR_TEXT)
         if values["data.kind"] != "text" and values["model.name"] not in TEXT_MODELS:
             hint = "It applies to text: set data.kind=text, or name a model that reads text."
-            yield from (Conflict(f"data.{key}", "task", hint) for key in _FOR_LABELLED_TEXT)
+            kinds = values["data.kind"] if isinstance(values["data.kind"], list) else [values["data.kind"]]
+            keys = [key for key in _FOR_LABELLED_TEXT if key != "vocabulary" or "tokens" not in kinds]
+            yield from (Conflict(f"data.{key}", "task", hint) for key in keys)
     yield from _of_fine_tuning(values)
     if values["model.init"] != PUBLIC_START:
         yield from (Conflict(key, "model.init", f"It applies to: {PUBLIC_START}.") for key in keys_of("pretraining"))
     if not values["data.normalize"]:
         yield from (Conflict(key, "data.normalize") for key in ("data.mean", "data.std"))
+    if not (values["data.augment"] or values["partition.rotation"]):
+        yield Conflict("data.masks", "data.augment", "Only that and partition.rotation move images.")
+    if values["task"] != "next_token":
+        yield Conflict("data.window", "task", "It applies to a language model.")
+    elif values["data.max_tokens"]:
+        yield Conflict("data.window", "data.max_tokens", "Texts are either cut, or split into windows.")
+    if values["data.words"]:
+        yield Conflict("data.vocabulary", "data.words")
     if values["partition.sizes"]:
         yield from (Conflict(f"partition.{key}", "partition.sizes") for key in ("alpha", "test_clients"))
     yield from _of_time(values, traits)

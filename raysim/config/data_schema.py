@@ -43,6 +43,7 @@ Classes = Annotated[
     BeforeValidator(_as_groups, json_schema_input_type=dict[str, Any] | list[Any] | None),
 ]
 Kind = Literal["image", "series", "tokens", "vector", "text"]
+TokenCount = Annotated[int, Field(ge=2, le=1 << 20)]
 Side = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -85,12 +86,14 @@ class DataConfig(Settings):
     """Standardise each channel or feature by the training examples. Otherwise pixels are scaled to [0, 1]."""
     augment: bool = False
     """Pad training images by 4, crop at random and flip half of them."""
+    masks: bool | None = None
+    """Whether the targets are masks, which move with their images. By default, those of the images' size are."""
     resize: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
     """Give the model images of this side, or [height, width]."""
     shape: Annotated[list[Count], Field(min_length=1, max_length=3)] | None = None
     """Read each array in this shape, such as [3, 32, 32] for a flat image."""
     mean: list[float] | None = None
-    """With `std`, standardise by these values for each channel or feature. Pixels count from 0 to 1."""
+    """With `std`, the values to standardise by: one for each channel or column of numbers. Pixels count from 0 to 1."""
     std: list[Positive] | None = None
     """See `mean`."""
     exclude: list[str] = Field(default=[])
@@ -98,7 +101,7 @@ class DataConfig(Settings):
     categorical: list[str] = Field(default=[])
     """Columns of a table that hold categories, although they look like numbers."""
     categories: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default={})
-    """By column, its categories, in place of those of the training rows. Any other value counts as missing."""
+    """By column, its categories, in place of those of the training rows. Any other value is encoded as zeros."""
     missing: list[str] | None = None
     """What marks a gap in a table, besides an empty cell. By default NA, N/A, NaN, null and ?."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
@@ -115,16 +118,18 @@ class DataConfig(Settings):
     """Which data set of a TensorFlow Federated SQLite file, such as `all` or `digits_only`."""
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
     """For text: a Hugging Face id or a folder. By default the model's own."""
-    max_tokens: Annotated[int, Field(ge=2, le=1 << 20)] = 64
-    """Texts are cut at this many tokens, with the special ones; by default 256 if labelled, and 1,024 for chats."""
-    max_sentences: Count | None = 200
-    """Each client keeps its first so many texts of each split. Null keeps all, as by default if labelled or chats."""
+    max_tokens: TokenCount | None = None
+    """Cut texts at this many tokens, with the special ones. By default only labelled texts are cut, at 256."""
+    window: TokenCount | None = None
+    """A language model reads longer texts in windows of this many tokens: by default 256, and 1,024 for chats."""
+    max_sentences: Count | None = None
+    """Each client keeps only its first so many texts of each split."""
     text_unit: Literal["characters", "words"] | None = None
     """What labelled text is split into. By default characters for `char_lstm` and next characters, else words."""
     vocabulary: Count | None = None
-    """How many of labelled text's commonest words get an id of their own; by default 10,000."""
-    words: Annotated[list[str], Field(min_length=1)] | Annotated[str, Field(min_length=1)] | None = None
-    """Labelled text's words or characters, in place of the training rows': a list, or a file with one on each line."""
+    """How many of labelled text's commonest words get an id (10,000 by default), or how many token ids there are."""
+    words: Annotated[list[str], Field(min_length=1)] | None = None
+    """Labelled text's vocabulary of words or characters, in place of the training rows' commonest."""
     reading: Literal[1, 2] = 2
     """1 reads files as raysim 0.2 did, faults included. What was stored by then resumes with it."""
 

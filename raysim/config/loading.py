@@ -49,7 +49,6 @@ def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) 
     is_set |= {part for part in SLOTS if values[_naming(part)] != applicability.schema_defaults()[_naming(part)]}
     unused = {key for key in values if key.partition(".")[0] in SLOTS.keys() - is_set}
     unused |= {key for key in applicability.keys_of("devices") if values[key] is None}
-    unused |= set(applicability.SET_BY_TEXT) - given.keys() if values["task"] == "next_token" else set()
     for conflict in applicability.conflicts(values, method.traits):
         key = conflict.key
         if key in given and not applicability.is_harmless(key, given[key], method.traits):
@@ -171,8 +170,6 @@ def _with_own_settings(values: Layer, chosen: Chosen) -> Layer:
 
 def _check_values(values: Layer) -> None:
     config = validated(Config, nested(values))
-    if all(values[key] is not None for key in applicability.PRIVACY_SWITCHES):
-        raise ConfigError("privacy: give privacy.noise_multiplier or privacy.epsilon, not both.")
     models = (*MODELS, *LANGUAGE_MODELS)
     for key, names, own in (("model.name", models, "file.py:function"), ("task", TASKS, "file.py:Class")):
         value = values[key]

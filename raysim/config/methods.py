@@ -34,6 +34,8 @@ class Traits:
     """False where the server does not use the clients' deltas, so that stages and rules would act on nothing."""
     global_model: bool = True
     """False where the run's model does not travel. Its results are then those of the personal models."""
+    standardises_alone: bool = False
+    """The clients share nothing, so each one's inputs are standardised by its own rows."""
     needs_classes: bool = False
     """Each example must have one class."""
     needs_public_data: bool = False
@@ -124,6 +126,7 @@ LOCAL = Traits(
     defaults={"server.cohort": 1.0},
     sends_delta=False,
     global_model=False,
+    standardises_alone=True,
 )
 
 # Declared here, so that checking the commonest configs does not wait for PyTorch. The rest declare themselves.

@@ -22,6 +22,7 @@ from raysim.config.data_schema import DataConfig, PartitionConfig
 from raysim.config.protection_schema import PrivacyConfig, SecureSettings
 from raysim.config.results_schema import EvaluationConfig, LoggingConfig, StoppingConfig, switch
 from raysim.config.time_schema import DEVICE_KEYS, AsynchronyConfig, DevicesConfig
+from raysim.core.addresses import mask_secrets_in
 from raysim.core.catalog import is_hub_model
 from raysim.storage import usercode
 from raysim.storage.buckets import is_url
@@ -49,7 +50,9 @@ class ModelConfig(Settings):
     name: Any = "mlp"
     """A model of the zoo, file.py:function, a function from Python, or a Hugging Face model's id or folder."""
     init: Annotated[str, Field(min_length=1)] = "random"
-    """`random`, `pretrained`, `public_data`, a weights file, a Hugging Face id, or another run's directory."""
+    """`random`, `pretrained`, `public_data`, a weights file, a Hugging Face id, or another run's directory.
+
+    A Hugging Face model that has weights starts from them by default."""
     norm: Literal["batch", "group"] = "batch"
     """The norm layers of the ResNets."""
     trainable: Literal["all", "last_layer"] = "all"
@@ -100,7 +103,7 @@ class ClientConfig(Settings):
     batch_size: Count | Literal["full"] = 32
     """Examples a step. The last short batch is kept."""
     micro_batch_size: Count | None = None
-    """Accumulate a step's gradient over pieces of so many examples, to save memory."""
+    """Accumulate a step's gradient over pieces of so many examples, to save memory. Refused under BatchNorm."""
     momentum: Share = 0.0
     """Heavy-ball momentum."""
     weight_decay: NonNegative = 0.0
@@ -245,7 +248,7 @@ class ResourcesConfig(Settings):
     """A GPU or a share of one; 0 trains on CPUs. `auto` is 1 where there are GPUs."""
     threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
     """PyTorch threads a process. `auto` is 1. Changes the bits."""
-    path: Literal["auto", "plain", "compiled", "low_rank", "kernels", "stacked", "low_rank_head"] = "auto"
+    path: Literal["auto", "plain", "compiled", "low_rank", "kernels", "stacked"] = "auto"
     """How local steps run. `auto` takes a fast path that suits; one that is named and does not suit gives `plain`."""
     precision: Literal["float32", "tf32", "bf16"] = "float32"
     """Lower precision for local steps: `tf32` on GPUs, or `bf16` by autocast on the plain path. Changes the bits."""
@@ -317,12 +320,15 @@ class Config(Settings):
         return buffers.get(self.asynchrony.kind or "") or self.server.cohort_size(population)
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that were set, which after loading are all that apply, fit to be written as YAML."""
+        """The keys that were set, which after loading are all that apply, fit to be written as YAML.
+
+        The password or token of an address is masked.
+        """
         values = self.model_dump(exclude_unset=True)
         for key, value in self.python_objects().items():
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = usercode.describe(value)
-        return values
+        return mask_secrets_in(values)
 
     def code(self) -> dict[str, Any]:
         """The values that may be the user's code."""

@@ -29,7 +29,9 @@ SMALL_MODELS = ("linear", "mlp", "tiny_cnn", "tiny_cnn_bn", "small_cnn", "feddyn
 TEXT_MODELS = ("char_lstm", "word_lstm")
 MODELS = (*SMALL_MODELS, *TEXT_MODELS, "squeezenet1_0", *MODELS_WITH_NORM)
 IMAGE_MODELS = tuple(name for name in MODELS if name not in ("linear", "mlp", *TEXT_MODELS))
-LABELLED_TEXT_TOKENS, CHAT_TOKENS = 256, 1024
+LABELLED_TEXT_TOKENS = 256
+TEXT_WINDOW = 256
+CHAT_TOKENS = 1024
 
 LANGUAGE_MODELS = {"distilgpt2": "distilbert/distilgpt2"}
 PUBLIC_START = "public_data"

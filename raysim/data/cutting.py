@@ -31,6 +31,13 @@ def with_population(config: Config, data: Decoded, training: np.ndarray) -> Conf
     return config.filled("partition", clients=clients)
 
 
+def without_clients_of(assignment: Assignment, rows: np.ndarray) -> Assignment:
+    """Return the assignment without the clients that hold these rows."""
+    kept = np.setdiff1d(np.arange(len(assignment.names)), assignment.owners[rows])
+    owners = np.where(np.isin(assignment.owners, kept), np.searchsorted(kept, assignment.owners), NO_CLIENT)
+    return Assignment(owners, [assignment.names[client] for client in kept])
+
+
 def pooled_by_site(data: Decoded, rows: np.ndarray) -> Layout:
     """With results for the clients that the data names, if any."""
     if not _natural_count(data, rows):
@@ -44,6 +51,8 @@ class Cutter:
     data: Decoded
     config: Config
     assignment: Assignment | None
+    mask: str | None
+    """As in `Description`."""
 
     def training(self, rows: np.ndarray) -> Layout:
         settings = self.config.partition
@@ -55,7 +64,7 @@ class Cutter:
         if settings.skews_inputs:
             noise = settings.feature_noise and settings.feature_noise * (self.data.pixel_max or 1)
             skew = InputSkew(len(layout.sizes), settings.rotation, noise, derive_seed(self._seed, "partition", "skew"))
-            layout = replace(layout, skew=skew)
+            layout = replace(layout, skew=skew, mask=self.mask)
         if settings.label_noise:
             owners, classes = grouping.owners_from_sizes(layout.sizes), len(self.data.classes or ())
             labels, noisy = noisy_labels(layout.labels, owners, classes, settings.label_noise, self._rng("labels"))
@@ -92,7 +101,7 @@ class Cutter:
         else:
             owners = self._dealt(training, rows, split)
         layout = Layout.by_owner(self.data, rows, owners, len(training.sizes), training.codes)
-        return replace(layout, names=training.names, skew=training.skew)
+        return replace(layout, names=training.names, skew=training.skew, mask=training.mask)
 
     def _assigns_as_named(self, assignment: Assignment) -> bool:
         """Such a file is the natural partition, so held-out rows keep their clients."""

@@ -1,19 +1,14 @@
 """What a model needs to know about the data: its shape, its classes and how inputs are scaled."""
 
-import math
-from collections.abc import Iterator
+import base64
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from raysim.config.data_schema import DataConfig
 from raysim.core.errors import ConfigError
-from raysim.data.caching.decoded import Decoded
-from raysim.data.encoding.features import Encoding, Feature
+from raysim.data.encoding.features import Feature
 from raysim.data.encoding.framing import Framing
-from raysim.data.encoding.words import FIRST_WORD, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -33,7 +28,7 @@ class Description:
     is_text: bool = False
     """It is a language model's."""
     kind: str | None = None
-    """image, series, tokens, vector, text, or several. Up to format 3 it was not recorded."""
+    """image, series, tokens, vector, text, or several."""
     channel_axis: int = 0
     is_resized: bool = False
     """Images were resized as they were decoded."""
@@ -52,6 +47,10 @@ class Description:
     """Of labelled text that goes through one: its `digest`, and the id of its `padding`."""
     is_chat: bool = False
     """Only the answers are predicted."""
+    mask: str | None = None
+    """Where the targets are masks that move with their images: whether their channels come `first` or `last`."""
+    by_client: dict[str, str] | None = None
+    """Where each client is standardised by its own rows, its packed scales. `of_client` reads them."""
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> "Description":
@@ -64,7 +63,35 @@ class Description:
 
     def of_client(self, name: str | None) -> "Description":
         """Return the description of one client's inputs, which differs where each is standardised by its own rows."""
-        return self
+        if not self.by_client:
+            return self
+        if name not in self.by_client:
+            raise ConfigError("client: this run standardised each client by its own rows, so name one that trained.")
+        scales = unpacked_scales(self.by_client[name])
+        inputs = []
+        for part in self.inputs:
+            (mean, std), scales = np.split(scales, [len(part.mean)], axis=1)
+            own = replace(part, mean=(mean / part.scale).tolist(), std=(std / part.scale).tolist())
+            inputs.append(own._filled_by_its_means())
+        return replace(self.with_inputs(inputs), by_client=None)
+
+    def _filled_by_its_means(self) -> "Description":
+        if not self.features:
+            return self
+        features = [
+            feature if feature.category is not None else replace(feature, fill=mean)
+            for feature, mean in zip(self.features, self.mean, strict=True)
+        ]
+        return replace(self, features=features)
+
+    @property
+    def inputs(self) -> "list[Description]":
+        """The description of each input: the parts, or else this one."""
+        return self.parts or [self]
+
+    def with_inputs(self, inputs: "list[Description]") -> "Description":
+        """Return the description with these in place of its `inputs`."""
+        return replace(self, parts=inputs) if self.parts else inputs[0]
 
     @property
     def is_image(self) -> bool:
@@ -106,98 +133,11 @@ class Federation:
     """Each example has one."""
 
 
-def describe(data: Decoded, training_rows: np.ndarray, settings: DataConfig) -> Description:
-    if data.vocabulary:
-        return Description(
-            (data.input_shape[0] - 1,),
-            data.vocabulary,
-            None,
-            1.0,
-            [],
-            [],
-            is_text=True,
-            kind="text",
-            is_chat=data.is_chat,
-        )
-    plain = Description(
-        data.input_shape, len(data.classes or ()) or data.labels.shape[1], data.classes or data.tags, 1.0, [], []
-    )
-    if data.tokenizer:
-        return replace(plain, kind="text", vocabulary=data.tokenizer["vocabulary"], tokenizer=data.tokenizer)
-    if isinstance(data.encoding, Vocabulary) and data.text:
-        words = data.encoding.words
-        return replace(plain, kind="text", vocabulary=FIRST_WORD + len(words), text_unit=data.text["unit"], words=words)
-    if len(data.parts) == 1:
-        whole = replace(plain, features=data.encoding.features if isinstance(data.encoding, Encoding) else None)
-        scaled = _scaled(
-            replace(whole, is_resized=data.is_resized), data.parts[0], data.chunks(training_rows), settings
-        )
-        if data.framing and scaled.is_image:
-            framing = Framing(**data.framing)
-            shape = (max(framing.channels, scaled.input_shape[0]), framing.height, framing.width)
-            return replace(scaled, input_shape=shape, framing=framing)
-        return replace(scaled, input_shape=(scaled.input_shape[0], *settings.size)) if settings.size else scaled
-    parts, start = [], 0
-    for part in data.parts:
-        places = slice(start, start := start + math.prod(part["shape"]))
-        chunks = (chunk[:, places] for chunk in data.chunks(training_rows))
-        own = replace(plain, input_shape=tuple(part["shape"]), is_resized=data.is_resized)
-        parts.append(_scaled(own, part, chunks, settings))
-    return replace(plain, kind="several", parts=parts)
+def packed_scales(mean: np.ndarray, std: np.ndarray) -> str:
+    """Return one client's scales as a text. As lists, those of many clients would make `run.json` slow to read."""
+    return base64.b64encode(np.stack([mean, std]).astype("<f8").tobytes()).decode()
 
 
-def _scaled(
-    plain: Description, part: dict[str, Any], chunks: Iterator[np.ndarray], settings: DataConfig
-) -> Description:
-    kind, shape, scale = part["kind"], plain.input_shape, float(part["pixel_max"] or 1)
-    if kind == "tokens":
-        return replace(plain, kind=kind, vocabulary=part["top"] + 1)
-    axis = _channel_axis(shape, settings) if kind == "series" else 0
-    channels = 1 if kind == "series" and len(shape) == 1 else shape[axis]
-    mean, std = np.zeros(channels), np.full(channels, scale)
-    if settings.mean and settings.std:
-        if kind == "image" and (channels, len(settings.mean)) == (1, 3):
-            shape = (3, *shape[1:])
-        elif len(settings.mean) != channels:
-            raise ConfigError(f"data.mean: has {len(settings.mean)} values, but the inputs have the shape {shape}.")
-        mean, std = np.array(settings.mean) * scale, np.array(settings.std) * scale
-    elif settings.normalize:
-        by_channel = (
-            np.moveaxis(chunk.reshape(-1, *shape), 1 + axis, 1).reshape(len(chunk), channels, -1) for chunk in chunks
-        )
-        mean, std = _moments(by_channel)
-        std[std == 0] = scale  # a constant feature becomes 0
-    if plain.features and not settings.mean:
-        is_category = np.array([feature.category is not None for feature in plain.features])
-        mean[is_category], std[is_category] = 0, 1
-    return replace(
-        plain,
-        input_shape=shape,
-        scale=scale,
-        mean=(mean / scale).tolist(),
-        std=(std / scale).tolist(),
-        kind=kind,
-        channel_axis=axis,
-    )
-
-
-def _channel_axis(shape: tuple[int, ...], settings: DataConfig) -> int:
-    if settings.channels or settings.reading == 1:
-        return len(shape) - 1 if settings.channels == "last" else 0
-    if settings.mean and len(settings.mean) in (shape[0], shape[-1]):
-        return 0 if len(settings.mean) == shape[0] else len(shape) - 1
-    return 0 if shape[0] < shape[-1] and len(shape) == 2 else len(shape) - 1
-
-
-def _moments(chunks: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Of chunks shaped [examples, channels, values]."""
-    # Measuring from one real value keeps a constant feature at exactly zero spread.
-    origin = (first := next(chunks))[0, :, :1].astype(np.float64)
-    total, squares, count = np.zeros(len(origin)), np.zeros(len(origin)), 0
-    for chunk in chain([first], chunks):
-        values = chunk - origin
-        total += values.sum(axis=(0, 2))
-        squares += np.square(values, out=values).sum(axis=(0, 2))
-        count += chunk.size // len(origin)
-    shift = total / count
-    return origin[:, 0] + shift, np.sqrt(np.maximum(squares / count - shift**2, 0))
+def unpacked_scales(text: str) -> np.ndarray:
+    """Return the means and the deviations that `packed_scales` was given, as two rows."""
+    return np.frombuffer(base64.b64decode(text), "<f8").reshape(2, -1)

@@ -1,6 +1,7 @@
 """From a config to clients: read, hold out, limit and partition."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -11,17 +12,20 @@ from raysim.config.schema import Config
 from raysim.core.errors import ConfigError
 from raysim.core.notices import collecting, notify, some
 from raysim.core.randomness import generator
-from raysim.data.assignments import read_assignment
+from raysim.data import fitting
+from raysim.data.assignments import Assignment, read_assignment
 from raysim.data.caching.decoded import Decoded
 from raysim.data.clients import subsets
 from raysim.data.clients.layout import Layout
 from raysim.data.clients.regrouping import with_classes, with_groups
-from raysim.data.clients.splitting import split, with_validation
-from raysim.data.cutting import Cutter, pooled_by_site, with_population
-from raysim.data.description import Description, Trace, describe
+from raysim.data.clients.splitting import protects_clients, split, with_validation
+from raysim.data.cutting import Cutter, pooled_by_site, with_population, without_clients_of
+from raysim.data.describing import is_fitted
+from raysim.data.description import Description, Trace
 from raysim.data.encoding.categories import warn_of_lookalikes
-from raysim.data.encoding.features import fit_encoding
-from raysim.data.encoding.words import fit_vocabulary
+from raysim.data.encoding.columns import Columns
+from raysim.data.own_scales import standardised_by_client, with_scales_by_client
+from raysim.data.protection import check_splits_are_separate
 from raysim.data.reading import Choose, read, summary
 from raysim.data.replay import Replay
 from raysim.data.traces import read_trace
@@ -54,6 +58,16 @@ class FederatedData:
     def layouts(self) -> list[Layout]:
         return [self.clients, *self.evaluation.values(), *self.personal.values(), *filter(None, [self.public])]
 
+    def with_layouts(self, change: Callable[[Layout], Layout]) -> "FederatedData":
+        """Return the data with each of its layouts changed."""
+        return replace(
+            self,
+            clients=change(self.clients),
+            evaluation={name: change(layout) for name, layout in self.evaluation.items()},
+            personal={name: change(layout) for name, layout in self.personal.items()},
+            public=self.public and change(self.public),
+        )
+
     def evaluated_on(self, split: str) -> "FederatedData":
         """Without the other held-out splits, unless `stopping` watches one."""
         kept = {split, *["validation"] * self.config.stopping.watches}
@@ -69,79 +83,135 @@ def prepare(
     regression: bool,
     federated: bool = True,
     personal: bool = False,
+    alone: bool = False,
     choose: Choose | None = None,
     replay: Replay | None = None,
 ) -> FederatedData:
+    """Read the data, and give it to the clients.
+
+    `personal` gives each client held-out data of its own, and `alone` standardises each by its own rows.
+    """
     with collecting() as notices:
-        data = _prepared(config, regression, federated, personal, choose, replay)
-    log.info("%s", data.reading)
-    return replace(data, notices=tuple(notices))
+        config, decoded, columns = _read(config, regression, federated, choose, replay)
+        rows, assignment = _split(decoded, config)
+        if config.partition.group_size:
+            decoded = with_groups(decoded, rows.training, config.partition.group_size)
+        _warn_of_unseen_classes(decoded, rows.training, rows.held_out["test"])
+        if replay:
+            decoded, description = fitting.replay(decoded, config.data, replay.description)
+        else:
+            decoded, description = fitting.fit(decoded, config, rows.training, rows.public)
+        description = replace(description, columns=None if decoded.table else list(columns.inputs))
+        if federated:
+            data = _cut_into_clients(config, decoded, description, rows, assignment, personal)
+        else:
+            data = _pooled(config, decoded, description, rows, personal)
+        data = _with_other_rows(data, rows).with_layouts(Layout.with_further_windows)
+        if alone and not replay and is_fitted(config.data) and not config.privacy.is_on:
+            data = replace(data, description=with_scales_by_client(description, data.clients))
+        data = _standardised_by_client(data)
+        trace = read_trace(config.devices, data.clients) if config.devices.trace else None
+    reading = _in_words(data, rows, columns)
+    log.info("%s", reading)
+    return replace(data, reading=reading, notices=tuple(notices), trace=trace)
 
 
-def _prepared(
-    config: Config, regression: bool, federated: bool, personal: bool, choose: Choose | None, replay: Replay | None
-) -> FederatedData:
+@dataclass(frozen=True)
+class _Rows:
+    training: np.ndarray
+    public: np.ndarray | None
+    held_out: dict[str, np.ndarray]
+    """By split, the rows that are evaluated."""
+
+
+def _split(data: Decoded, config: Config) -> tuple[_Rows, Assignment | None]:
+    if not config.partition.path:
+        return _Rows(*split(data, config)), None
+    assignment = read_assignment(config.partition.path, data)
+    training, public, held_out = split(data, config, assignment.owners)
+    if public is not None and protects_clients(config):
+        assignment = without_clients_of(assignment, public)
+    return _Rows(assignment.used(training), public, held_out), assignment
+
+
+def _read(
+    config: Config, regression: bool, federated: bool, choose: Choose | None, replay: Replay | None
+) -> tuple[Config, Decoded, Columns]:
     _check_labels_suit_partition(config, regression)
     needs_client = federated and config.partition.kind == "natural"
     config, data, columns = read(config, regression, needs_client, choose, replay)
     _check_labels_suit_partition(config, regression)
     if config.data.classes:
-        data = with_classes(data, config.data.classes)
+        data = with_classes(data, config.data.classes, may_be_absent=config.privacy.is_on)
     _check_data_suits(config, data)
-    config = with_validation(config, data)
-    training, public, held_out = split(data, config)
-    assignment = read_assignment(config.partition.path, data) if config.partition.path else None
-    if assignment:
-        training = assignment.used(training)
-    if config.partition.group_size:
-        data = with_groups(data, training, config.partition.group_size)
-    _warn_of_unseen_classes(data, training, held_out["test"])
+    if config.privacy.is_strict:
+        check_splits_are_separate(config, data)
     warn_of_lookalikes(data.classes or [], columns.label or "")
-    if data.table:
-        data = data.encoded_by(fit_encoding(data.table, data.chunks(training), keep_all=bool(config.data.input)))
-    if data.text:
-        data = data.encoded_by(
-            fit_vocabulary(data.words(), data.text["longest"], data.chunks(training), config.data.vocabulary)
-        )
-    if federated:
-        config = with_population(config, data, training)
-        cutter = Cutter(data, config, assignment)
-        clients = cutter.training(training)
-        check_cohort(config, clients.index.clients)
-        if config.server.cohort is None and not config.asynchrony.kind:
-            config = config.filled("server", cohort=config.server.cohort_size(clients.index.clients))
-        evaluation = {name: cutter.evaluated(clients, rows, name) for name, rows in held_out.items()}
-        needs_own = personal or config.evaluation.finetune or config.partition.skews_inputs
-        by_client = {name: cutter.own(clients, rows, name) for name, rows in held_out.items() if needs_own}
-    else:
-        clients = Layout.pooled(data, training)
-        evaluation = {name: pooled_by_site(data, rows) for name, rows in held_out.items()}
-        by_client = {name: Layout.pooled(data, rows) for name, rows in held_out.items() if personal}
-    if config.evaluation.train_limit != 0:
-        limits = [limit for limit in (config.evaluation.train_limit, config.evaluation.limit) if limit]
-        rows = subsets.sample(training, min(limits, default=None), generator(config.data.seed, "evaluate", "train"))
-        evaluation["train"] = clients.pooled_sample(rows)
-    description = replace(describe(data, training, config.data), columns=None if data.table else list(columns.inputs))
-    apart = None if public is None else Layout.pooled(data, public)
-    splits = {"training": training} | dict(sorted(held_out.items(), reverse=True))
-    counts = ", ".join(f"{len(rows):,} {name}" for name, rows in splits.items())
-    counts += " (held out by data.test)" * ("test" not in data.splits and not config.data.test_clients)
-    reading = f"Examples: {counts}. {summary(description, columns, config.data.normalize)}"
-    if cut := len(data.labels) - sum(
-        len(rows) for rows in (training, *held_out.values(), () if public is None else public)
-    ):
-        reading += f" The limits in the config leave out {cut:,} more."
-    return FederatedData(
-        config,
-        description,
-        clients,
-        evaluation,
-        by_client,
-        apart,
-        reading,
-        assignment=assignment.fingerprint if assignment else None,
-        trace=read_trace(config.devices, clients) if config.devices.trace else None,
-    )
+    if data.vocabulary and not config.data.max_tokens:
+        config = config.filled("data", window=data.stored_shape[0])
+    return with_validation(config, data), data, columns
+
+
+def _cut_into_clients(
+    config: Config, data: Decoded, description: Description, rows: _Rows, assignment: Assignment | None, personal: bool
+) -> FederatedData:
+    config = with_population(config, data, rows.training)
+    cutter = Cutter(data, config, assignment, description.mask)
+    clients = cutter.training(rows.training)
+    check_cohort(config, len(clients.sizes))
+    if config.server.cohort is None and not config.asynchrony.kind:
+        config = config.filled("server", cohort=config.server.cohort_size(len(clients.sizes)))
+    evaluation = {name: cutter.evaluated(clients, own, name) for name, own in rows.held_out.items()}
+    by_client = {}
+    if personal or config.evaluation.finetune or config.partition.skews_inputs:
+        by_client = {name: cutter.own(clients, own, name) for name, own in rows.held_out.items()}
+    fingerprint = assignment.fingerprint if assignment else None
+    return FederatedData(config, description, clients, evaluation, by_client, assignment=fingerprint)
+
+
+def _pooled(config: Config, data: Decoded, description: Description, rows: _Rows, personal: bool) -> FederatedData:
+    evaluation = {name: pooled_by_site(data, own) for name, own in rows.held_out.items()}
+    by_client = {name: Layout.pooled(data, own) for name, own in rows.held_out.items() if personal}
+    return FederatedData(config, description, Layout.pooled(data, rows.training), evaluation, by_client)
+
+
+def _with_other_rows(data: FederatedData, rows: _Rows) -> FederatedData:
+    """Add the public examples, and the sample of the training data that is evaluated."""
+    settings = data.config.evaluation
+    if settings.train_limit != 0:
+        limit = min(filter(None, (settings.train_limit, settings.limit)), default=None)
+        sample = subsets.sample(rows.training, limit, generator(data.config.data.seed, "evaluate", "train"))
+        data = replace(data, evaluation=data.evaluation | {"train": data.clients.pooled_sample(sample)})
+    if rows.public is not None:
+        data = replace(data, public=Layout.pooled(data.clients.data, rows.public))
+    return data
+
+
+def _standardised_by_client(data: FederatedData) -> FederatedData:
+    if not data.description.by_client:
+        return data
+    decoded = standardised_by_client(data.clients.data, data.description, [data.clients, *data.personal.values()])
+    return data.with_layouts(lambda layout: replace(layout, data=decoded))
+
+
+def _in_words(data: FederatedData, rows: _Rows, columns: Columns) -> str:
+    decoded = data.clients.data
+    settings = data.config.data
+    splits = {"training": rows.training} | dict(sorted(rows.held_out.items(), reverse=True))
+    counts = ", ".join(f"{len(own):,} {name}" for name, own in splits.items())
+    if "test" not in decoded.splits and not settings.test_clients:
+        counts += " (held out by data.test)"
+    text = f"Examples: {counts}. {summary(data.description, columns, settings.normalize)}"
+    if data.description.by_client:
+        text += " Each client is standardised by its own rows."
+    if data.config.privacy.is_strict:
+        text += " No scale, word or category comes from a protected row."
+    if decoded.further_windows:
+        text += f" Longer texts are split, which gives {decoded.further_windows:,} more windows."
+    used = sum(map(len, splits.values())) + (0 if rows.public is None else len(rows.public))
+    if used < decoded.source_rows:
+        text += f" The limits in the config leave out {decoded.source_rows - used:,} more."
+    return text
 
 
 def _check_data_suits(config: Config, data: Decoded) -> None:

@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
     """Images with a framing have had it, whether or not the cache's had."""
     if data.tokenizer:
         return _tokenised(raw, data, settings)
-    if data.columns and (isinstance(raw, Mapping | pa.Table) or hasattr(raw, "columns")):
+    if data.columns and _is_table(raw):
         raw = _inputs_of(raw, data.columns, bool(data.parts))
     if data.parts:
         if not (isinstance(raw, list | tuple) and len(raw) == len(data.parts)):
@@ -39,13 +40,7 @@ def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
             np.concatenate(list(table_rows(Source({"train": [part_of(raw)]}), data.features, settings)))
         )
     if data.words is not None:
-        ids, width = {word: at for at, word in enumerate(data.words, words.FIRST_WORD)}, data.input_shape[0]
-        texts = [words.split(text, str(data.text_unit)) for text in ([raw] if isinstance(raw, str) else raw)]
-        if cut := sum(len(text) > width for text in texts):
-            notify(f"{cut:,} texts are cut at {width:,} {data.text_unit}, the longest that the run had.")
-        return torch.from_numpy(
-            words.padded(([ids.get(w, words.UNKNOWN) for w in t[:width]] for t in texts), len(texts), width)
-        )
+        return _word_ids(_split_texts(raw, data, settings), data)
     if data.is_image and isinstance(raw, list | tuple) and raw and isinstance(raw[0], Image.Image | bytes):
         return torch.stack(
             [
@@ -72,6 +67,37 @@ def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
     return values
 
 
+def stored_pieces(raw: Any, data: Description, settings: DataConfig) -> Iterator[Tensor]:
+    """Yield `as_stored`'s rows in order, in pieces whose texts are padded as they would be alone."""
+    if data.words is None:
+        yield as_stored(raw, data, settings)
+        return
+    if data.columns and _is_table(raw):
+        raw = _inputs_of(raw, data.columns, are_several=False)
+    for _, texts in groupby(_split_texts(raw, data, settings), lambda text: max(len(text), data.input_shape[0])):
+        yield _word_ids(list(texts), data)
+
+
+def _is_table(raw: Any) -> bool:
+    return isinstance(raw, Mapping | pa.Table) or hasattr(raw, "columns")
+
+
+def _split_texts(raw: Any, data: Description, settings: DataConfig) -> list[Sequence[str]]:
+    limit = words.text_limit(settings)
+    texts = [words.split(text, str(data.text_unit)) for text in ([raw] if isinstance(raw, str) else raw)]
+    if cut := sum(len(text) > limit for text in texts):
+        notify(f"{cut:,} texts are cut at {limit:,} {data.text_unit}, by data.max_tokens, as in training.")
+    return [text[:limit] for text in texts]
+
+
+def _word_ids(texts: list[Sequence[str]], data: Description) -> Tensor:
+    """The rows are as wide as the run's, or as the longest text if that is longer."""
+    id_of = {word: number for number, word in enumerate(data.words or (), words.FIRST_WORD)}
+    width = max([data.input_shape[0], *map(len, texts)])
+    ids = ([id_of.get(word, words.UNKNOWN) for word in text] for text in texts)
+    return torch.from_numpy(words.padded(ids, len(texts), width))
+
+
 def tokenizer_of(data: Description, settings: DataConfig) -> LabelledTokenizer:
     assert data.tokenizer and settings.tokenizer
     tokenizer = LabelledTokenizer(settings.tokenizer, settings.max_tokens, data.input_shape[0])
@@ -83,7 +109,7 @@ def tokenizer_of(data: Description, settings: DataConfig) -> LabelledTokenizer:
 def _tokenised(raw: Any, data: Description, settings: DataConfig) -> Tensor:
     """From a text, a list of texts or of pairs, or a table."""
     names, tokenizer = data.columns or [], tokenizer_of(data, settings)
-    if isinstance(raw, Mapping | pa.Table) or hasattr(raw, "columns"):
+    if _is_table(raw):
         columns = _inputs_of(raw, names, are_several=True)
     else:
         rows = [[row] if isinstance(row, str) else list(row) for row in ([raw] if isinstance(raw, str) else raw)]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 
@@ -20,7 +20,8 @@ from raysim.core.randomness import derive_seed
 from raysim.core.weights import Moments
 from raysim.data.clients.blocks import Examples
 from raysim.data.clients.layout import Layout
-from raysim.data.description import Description, describe
+from raysim.data.describing import describe, is_fitted, standardised
+from raysim.data.description import Description
 from raysim.data.federated import FederatedData
 from raysim.models.building import build_seeded, tensors_of
 from raysim.models.freezing import input_type
@@ -42,7 +43,9 @@ def public_start(data: FederatedData) -> Start:
     """Seeded by `data.seed`, so that every run of a study begins from the same weights, as with ImageNet's."""
     config, public = data.config, data.public
     assert public is not None
-    description = describe(public.data, public.rows, config.data)
+    description = replace(describe(public.data, config.data), mask=data.description.mask)
+    if is_fitted(config.data):
+        description = standardised(description, public.data, public.rows)
     name = config.model.name
     build = builder(name, config.model.norm, description, configuration=configuration_for(name))
     recipe, train = _recipe(config, public, description), partial(_pretrained, config, public, description, build)
@@ -66,7 +69,7 @@ def _recipe(config: Config, public: Layout, description: Description) -> str:
         config.data.seed,
         config.data.augment,
     ]
-    # Those of format 3, since stored runs are held to this digest. The layout covers the rest.
+    # Stored runs are held to this digest, so it takes a fixed list of fields. The layout covers the rest.
     described = {key: value for key, value in asdict(description).items() if key in _DESCRIBED}
     facts = [public.index.layout, described, names, code, settings]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

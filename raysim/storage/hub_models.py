@@ -7,9 +7,12 @@ from typing import Any, Literal
 
 from raysim.core.catalog import LANGUAGE_MODELS
 from raysim.core.errors import ConfigError, DataError
+from raysim.storage import uploads
 from raysim.storage.downloads import CONFIG_FILES, model_folder
 
 Family = Literal["causal", "text", "image"]
+# Weights in a form that cannot be loaded count too, so that they end in an error and not in a random start.
+_ANY_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.onnx", "*.gguf")
 
 
 def configuration_of(name: str) -> dict[str, Any]:
@@ -23,6 +26,14 @@ def configuration_in(folder: Path, key: str) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         raise DataError(f"{key}: {path} is not a model's configuration.") from None
+
+
+def has_weights(name: str) -> bool:
+    """Return whether a model comes with weights. An id is taken to, and so is a folder that is out of reach here."""
+    if not Path(name).is_absolute():
+        return True
+    folder = uploads.located(name)
+    return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _ANY_WEIGHTS)
 
 
 def is_timms(configuration: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from raysim.core.environment import CPU
 from raysim.core.randomness import generator
 from raysim.core.trees import map_tensors
 from raysim.data.clients.blocks import Examples
+from raysim.data.clients.skews import as_masks
 from raysim.data.description import Description
 from raysim.data.encoding.text import MARK, PAD
 from raysim.models.anatomy import call
@@ -24,6 +25,8 @@ PADDING = 4
 PREPARED_AT_ONCE = 256
 # A whole group's inputs are normalised in pieces that stay in the cache.
 _CACHED_VALUES = 1 << 17
+# Rounding these before the mean is subtracted would lose the differences between large numbers, such as times.
+_TOO_FINE_FOR_FLOAT32 = (torch.float64, torch.int64, torch.int32)
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,18 @@ class Preprocessor:
         self._dtype, dtype = dtype, torch.promote_types(dtype, torch.float32)  # half precision only once scaled
         self._parts = [Preprocessor(part, device, self._dtype) for part in data.parts or ()]
         self._takes_ids, self._is_image = data.takes_ids, data.is_image
-        self._framing, self._is_8_bit = None if data.is_resized else data.framing, data.scale == 255
+        self._framing, self._is_8_bit = (
+            None if data.is_resized else data.framing,
+            data.scale == 255 and not data.by_client,
+        )
+        self._mask = data.mask
         shape = (len(data.mean), *[1] * (len(data.input_shape) - 1 - data.channel_axis))
-        self._mean, self._std = (
-            (torch.tensor(values, dtype=torch.float64) * data.scale).to(device, dtype).view(shape)
+        self._exact_mean, self._exact_std = (
+            (torch.tensor(values, dtype=torch.float64) * data.scale).to(device).view(shape)
             for values in (data.mean, data.std)
         )
+        self._mean = self._exact_mean.to(dtype)
+        self._std = self._exact_std.to(dtype)
 
     @classmethod
     def of_new_rows(cls, data: Description, dtype: torch.dtype) -> "Preprocessor":
@@ -88,6 +97,8 @@ class Preprocessor:
             if raw.shape[2:] != self._shape[1:]:
                 raw = functional.interpolate(raw.to(self._mean), self._shape[1:], mode="bilinear", antialias=True)
             raw = raw.expand(-1, *self._shape)
+        if raw.dtype in _TOO_FINE_FOR_FLOAT32:
+            return ((raw - self._exact_mean) / self._exact_std).to(self._dtype)
         rows = _CACHED_VALUES // math.prod(raw.shape[1:])
         if not (raw.is_cpu and raw.is_contiguous() and self._mean.is_cpu and 0 < rows < len(raw)):
             return raw.to(self._mean, copy=True).sub_(self._mean).div_(self._std).to(self._dtype)
@@ -112,6 +123,13 @@ class Preprocessor:
         targets = self.send(labels)
         return targets.to(self._mean.dtype) if targets.is_floating_point() else targets
 
+    def augment(self, images: Tensor, targets: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+        """Crop and flip stored images, and their targets too where those are masks."""
+        if self._mask:
+            masks = crop_and_flip(as_masks(targets, self._mask, images.shape[2:]), moves)
+            targets = (masks if self._mask == "first" else masks.movedim(1, -1)).flatten(1)
+        return crop_and_flip(images, moves), targets
+
     def batches(
         self, examples: Examples, order: np.ndarray, size: int, moves: np.ndarray | None = None
     ) -> Iterator[Batch]:
@@ -124,9 +142,11 @@ class Preprocessor:
             indices = order[start : start + step]
             block = examples.take(indices)
             raw = self.send(block.inputs)
+            targets = self.targets(block.labels)
             if moves is not None:
-                raw = crop_and_flip(raw, self.send(moves[start : start + step]))
-            inputs, targets, places = self.normalize(raw), self.targets(block.labels), self.send(indices)
+                raw, targets = self.augment(raw, targets, self.send(moves[start : start + step]))
+            inputs = self.normalize(raw)
+            places = self.send(indices)
             if len(indices) <= size:
                 yield Batch(self.apart(inputs), targets, places)
                 continue

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
+from raysim.data.caching.windows import WINDOWS_FILE
 from raysim.data.encoding.features import Encoding
 from raysim.data.encoding.words import Vocabulary
+from raysim.data.scales import ClientScales
 
 NO_CLIENT = -1
 # Every page of a mapped file that is touched stays in the process's memory, so a larger file is read instead.
@@ -40,6 +42,12 @@ class Decoded:
     """Each input's `kind`; for arrays also its `shape`, its `pixel_max`, and as `top` its largest token id."""
     tags: list[str] | None = None
     """The labels of which an example may have any number."""
+    has_named_classes: bool = False
+    """Whether the source's metadata names the classes or the tags, and not its rows."""
+    target_shape: list[int] | None = None
+    """The shape of an example's regression targets, which are stored flat."""
+    further_windows: int = 0
+    """How many rows follow the splits, each with a later window of a long text."""
     is_resized: bool = False
     text: dict[str, Any] | None = None
     """Of labelled text, its `unit`, and the length of the `longest`."""
@@ -57,9 +65,15 @@ class Decoded:
     """Under `data.classes`, by the number that the cache gives a label."""
     group_of: np.ndarray | None = None
     """Under `partition.group_size`, by the number that the cache gives a client."""
+    client_scales: ClientScales | None = None
+    """Where each client is standardised by its own rows. A `Layout` applies them, after any skew."""
 
     def rows(self, split: str) -> np.ndarray:
         return np.arange(*self.splits[split])
+
+    @property
+    def source_rows(self) -> int:
+        return max(stop for _, stop in self.splits.values())
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -72,21 +86,33 @@ class Decoded:
     @property
     def content_key(self) -> str:
         """Equal where `take` gives equal values."""
-        if not (self.encoding or self.class_of):
+        if not (self.encoding or self.class_of or self.client_scales):
             return self.fingerprint
-        return hashlib.sha256(f"{self.fingerprint}{self.encoding}{self.class_of or ''}".encode()).hexdigest()
+        classes = f"{self.class_of}{self.tags or ''}" if self.class_of else ""
+        scales = self.client_scales.digest if self.client_scales else ""
+        return hashlib.sha256(f"{self.fingerprint}{self.encoding}{classes}{scales}".encode()).hexdigest()
 
     def encoded_by(self, encoding: Encoding | Vocabulary) -> "Decoded":
         return replace(self, encoding=encoding)
 
     @cached_property
     def inputs(self) -> np.ndarray:
-        shape = (max(stop for _, stop in self.splits.values()), *self.stored_shape)
+        shape = (self.source_rows + self.further_windows, *self.stored_shape)
         return np.asarray(np.memmap(self.folder / "inputs.bin", self.dtype, "r", shape=shape))
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return self._numbers("labels.npy", self.class_of)
+        if self.further_windows:
+            return np.concatenate([self._numbers("labels.npy", None), self.windows[:, 1]])
+        if not (self.tags and self.class_of):
+            return self._numbers("labels.npy", self.class_of)
+        membership = np.eye(len(self.tags), dtype=np.float32)[self.class_of]
+        return np.asarray(np.minimum(self._numbers("labels.npy", None) @ membership, 1))
+
+    @cached_property
+    def windows(self) -> np.ndarray:
+        """For each of the further windows, the row of its text and its number of predicted tokens."""
+        return self._numbers(WINDOWS_FILE, None)
 
     @cached_property
     def clients(self) -> np.ndarray | None:

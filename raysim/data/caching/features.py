@@ -21,7 +21,7 @@ class Featured(Decoded):
 
     @classmethod
     def of(cls, data: Decoded, file: Path, computed: np.ndarray) -> "Featured":
-        return cls(**fields_of(replace(data, dtype="float32")), file=file, computed=computed)
+        return cls(**fields_of(replace(data, dtype="float32", client_scales=None)), file=file, computed=computed)
 
     @property
     def input_shape(self) -> tuple[int, ...]:

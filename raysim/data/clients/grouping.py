@@ -19,10 +19,26 @@ def shuffled_by_group(groups: np.ndarray, rng: np.random.Generator) -> np.ndarra
 
 def random_rank_in_group(groups: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each example's place, from 0, in a random order of its own group."""
+    return rank_in_group(groups, shuffled_by_group(groups, rng))
+
+
+def rank_in_group(groups: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Return each example's place, from 0, in its own group. `order` lists the examples group by group."""
     sizes = np.bincount(groups)
     ranks = np.empty(len(groups), dtype=np.int64)
-    ranks[shuffled_by_group(groups, rng)] = np.arange(len(groups)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    ranks[order] = np.arange(len(groups)) - np.repeat(sizes.cumsum() - sizes, sizes)
     return ranks
+
+
+def hashed_uniform(seed: int, groups: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return a draw from [0, 1) for each example that depends only on the seed, its group and its place there."""
+    state = np.full(len(groups), seed, np.uint64)
+    for counter in (groups, places):  # a step of SplitMix64 for each
+        state += counter.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> 31
+    return np.asarray((state >> 11) / 2**53)
 
 
 def apportion(total: int, shares: np.ndarray) -> np.ndarray:

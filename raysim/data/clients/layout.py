@@ -112,6 +112,8 @@ class Layout:
     skew: InputSkew | None = None
     noisy_labels: np.ndarray | None = None
     """In the order of `rows`."""
+    mask: str | None = None
+    """As in `Description`. A skew then turns the targets too."""
 
     @classmethod
     def pooled(cls, data: Decoded, rows: np.ndarray) -> "Layout":
@@ -139,8 +141,9 @@ class Layout:
 
     @property
     def _row_bytes(self) -> int:
-        """Noise makes floats of pixels."""
-        return self.data.row_bytes * (4 // np.dtype(self.data.dtype).itemsize if self.skew and self.skew.noise else 1)
+        """Noise, and a client's own scale, make floats of pixels."""
+        is_changed = (self.skew and self.skew.noise) or self.data.client_scales
+        return self.data.row_bytes * (4 if is_changed and self.data.dtype == "uint8" else 1)
 
     @property
     def labels(self) -> np.ndarray:
@@ -158,6 +161,24 @@ class Layout:
         sizes[clients] = 0
         return replace(self, rows=self.rows[sizes[owners] > 0], offsets=np.concatenate([[0], sizes.cumsum()]))
 
+    def with_further_windows(self) -> "Layout":
+        """Return the layout with each text followed by its later windows, which so share its client and its split."""
+        if not self.data.further_windows:
+            return self
+        sources = self.data.windows[:, 0]
+        first = np.searchsorted(sources, self.rows)
+        counts = 1 + np.searchsorted(sources, self.rows, side="right") - first
+        starts = np.concatenate([[0], counts.cumsum()])
+        window = np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
+        further = self.data.source_rows + np.repeat(first, counts) + window - 1
+        return replace(
+            self,
+            rows=np.where(window == 0, np.repeat(self.rows, counts), further),
+            offsets=starts[self.offsets],
+            holders=None if self.holders is None else np.repeat(self.holders, counts),
+            owners=None if self.owners is None else np.repeat(self.owners, counts),
+        )
+
     def pooled_sample(self, rows: np.ndarray) -> "Layout":
         return replace(Layout.pooled(self.data, rows), holders=self.owners_of(rows))
 
@@ -171,7 +192,7 @@ class Layout:
         # Equal content gives an equal key, so that runs on the same data share its blocks.
         key = hashlib.sha256(self.data.content_key.encode() + self.rows.tobytes())
         if self.skew:
-            key.update(repr(self.skew).encode() + self.offsets.tobytes())
+            key.update(f"{self.skew!r}{self.mask or ''}".encode() + self.offsets.tobytes())
         if self.noisy_labels is not None:
             key.update(self.noisy_labels.tobytes())
         block_rows = max(1, BLOCK_BYTES // self._row_bytes)
@@ -186,7 +207,14 @@ class Layout:
         return self._take(np.concatenate([np.arange(span.start, span.stop) for span in spans]))
 
     def _take(self, places: np.ndarray) -> Block:
-        inputs = self.data.take(rows := self.rows[places])
+        rows = self.rows[places]
+        inputs = self.data.take(rows)
+        labels = self.data.labels[rows] if self.noisy_labels is None else self.noisy_labels[places]
         if self.skew:
-            inputs = self.skew.apply(inputs, rows, np.searchsorted(self.offsets, places, side="right") - 1)
-        return Block(inputs, self.data.labels[rows] if self.noisy_labels is None else self.noisy_labels[places])
+            owners = np.searchsorted(self.offsets, places, side="right") - 1
+            if self.mask:
+                labels = self.skew.turned_masks(labels, self.mask, inputs.shape[2:], owners)
+            inputs = self.skew.apply(inputs, rows, owners)
+        if self.data.client_scales:
+            inputs = self.data.client_scales.apply(inputs, rows)
+        return Block(inputs, labels)

@@ -9,20 +9,25 @@ from raysim.core.notices import some
 from raysim.data.caching.decoded import NO_CLIENT, Decoded
 
 
-def with_classes(data: Decoded, groups: dict[str, list[str]]) -> Decoded:
-    if not data.classes:
-        raise DataError("data.classes: applies where each example has one class.")
+def with_classes(data: Decoded, groups: dict[str, list[str]], may_be_absent: bool) -> Decoded:
+    """Apply `data.classes`. Under privacy a listed label `may_be_absent`, since the list must not follow the rows."""
+    labels = data.classes or data.tags
+    if not labels:
+        raise DataError("data.classes: applies where examples have classes, and not values to regress on.")
+    spellings = {label.casefold() for label in labels}
     class_of: dict[str, int] = {}
-    for place, labels in enumerate(groups.values()):
-        for label in (_among(given, data.classes, "data.classes: the data has no label") for given in labels):
+    for place, listed in enumerate(groups.values()):
+        for name in listed:
+            if may_be_absent and name.casefold() not in spellings:
+                continue
+            label = _among(name, labels, "data.classes: the data has no label")
             if class_of.setdefault(label, place) != place:
                 raise DataError(f"data.classes: the label {label!r} is in two classes.")
-    counts = np.bincount(data.labels, minlength=len(data.classes))
-    if left := [
-        repr(label) for label, count in zip(data.classes, counts, strict=True) if count and label not in class_of
-    ]:
+    counts = data.labels.sum(axis=0) if data.tags else np.bincount(data.labels, minlength=len(labels))
+    if left := [repr(label) for label, count in zip(labels, counts, strict=True) if count and label not in class_of]:
         raise DataError(f"data.classes: every label needs a class, and these have none: {some(left)}.")
-    return replace(data, classes=list(groups), class_of=[class_of.get(label, 0) for label in data.classes])
+    data = replace(data, class_of=[class_of.get(label, 0) for label in labels])
+    return replace(data, tags=list(groups)) if data.tags else replace(data, classes=list(groups))
 
 
 def with_groups(data: Decoded, training: np.ndarray, size: int) -> Decoded:

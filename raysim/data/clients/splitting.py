@@ -9,7 +9,7 @@ from raysim.config.schema import Config
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
 from raysim.core.randomness import generator
-from raysim.data.caching.decoded import Decoded
+from raysim.data.caching.decoded import NO_CLIENT, Decoded
 from raysim.data.clients import subsets
 from raysim.data.clients.regrouping import codes_of
 
@@ -25,13 +25,24 @@ def with_validation(config: Config, data: Decoded) -> Config:
     return config.filled("data", validation=WATCHED_SHARE)
 
 
-def split(data: Decoded, config: Config) -> tuple[np.ndarray, np.ndarray | None, dict[str, np.ndarray]]:
-    """The training rows, the public ones, and the evaluated rows of each held-out split."""
+def protects_clients(config: Config) -> bool:
+    """Return whether ε is to hold for a whole client's data, with all that follows from it."""
+    return config.privacy.is_strict and config.privacy.unit == "client"
+
+
+def split(
+    data: Decoded, config: Config, assigned: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray | None, dict[str, np.ndarray]]:
+    """The training rows, the public ones, and the evaluated rows of each held-out split.
+
+    `assigned` is each row's client, where a file gives the partition.
+    """
     settings = config.data
+    hold_out = subsets.hold_out_separately if protects_clients(config) else subsets.hold_out
     cap = settings.max_sentences if settings.tokenizer else None
     held_out = {name: subsets.first_of_each(data.rows(name), data.clients, cap) for name in sorted(data.splits)}
-    if dropped := len(data.labels) - sum(map(len, held_out.values())):
-        notify(f"{dropped:,} of {len(data.labels):,} texts are left out, by data.max_sentences: {cap}.")
+    if dropped := data.source_rows - sum(map(len, held_out.values())):
+        notify(f"{dropped:,} of {data.source_rows:,} texts are left out, by data.max_sentences: {cap}.")
     if settings.test_clients:
         held_out = _with_test_clients(data, held_out, settings.test_clients)
     if settings.max_clients:
@@ -40,20 +51,33 @@ def split(data: Decoded, config: Config) -> tuple[np.ndarray, np.ndarray | None,
     if settings.stratify and "test" in held_out and not (settings.validation or settings.public):
         notify("data.stratify has no effect, since no share of the examples is held out.")
     if "test" not in held_out:
-        training, held_out["test"] = subsets.hold_out(training, data.clients, "test", settings, classes)
+        training, held_out["test"] = hold_out(training, data.clients, "test", settings, classes)
         log.warning("%s has no test split, so %s is held out for testing.", settings.source, _held(data, settings))
     public = None
-    if settings.public:  # first, so that a search's trials and its final runs have the same
-        training, public = subsets.hold_out(training, data.clients, "public", settings, classes)
+    owners = data.clients if assigned is None else assigned
+    # These come first, so that a search's trials and its final runs have the same.
+    if settings.public and protects_clients(config) and owners is not None:
+        training, public = _with_public_clients(training, owners, settings)
+    elif settings.public:
+        training, public = hold_out(training, data.clients, "public", settings, classes)
     if settings.validation:
         if "validation" in held_out:
             notify("The source's own validation split is left out, since data.validation holds one out.")
-        training, held_out["validation"] = subsets.hold_out(training, data.clients, "validation", settings, classes)
+        training, held_out["validation"] = hold_out(training, data.clients, "validation", settings, classes)
     evaluated = {
         name: subsets.sample(rows, config.evaluation.limit, generator(settings.seed, "evaluate", name))
         for name, rows in held_out.items()
     }
     return subsets.limit_training(training, data.clients, settings), public, evaluated
+
+
+def _with_public_clients(rows: np.ndarray, owners: np.ndarray, settings: DataConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Public rows get no clipping or noise, so a client that has any is not protected, and must not train."""
+    owned = rows[owners[rows] != NO_CLIENT]
+    if len(np.unique(owners[owned])) < 2:
+        raise DataError("data.public: under privacy it takes whole clients, and there is only one.")
+    public = subsets.hold_out(owned, owners, "public", settings.model_copy(update={"holdout": "clients"}))[1]
+    return np.setdiff1d(rows, public, assume_unique=True), public
 
 
 def _held(data: Decoded, settings: DataConfig) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
-from raysim.core.randomness import generator
+from raysim.core.randomness import derive_seed, generator
 from raysim.data.caching.decoded import NO_CLIENT
 from raysim.data.clients import grouping
 
@@ -39,11 +39,33 @@ def hold_out(
     return rows[~is_held], rows[is_held]
 
 
+def hold_out_separately(
+    rows: np.ndarray, clients: np.ndarray | None, key: str, data: DataConfig, classes: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Split as `hold_out` does, but so that no client's rows affect which of another's are held out."""
+    if clients is None or data.holdout == "clients":
+        return hold_out(rows, clients, key, data, classes)
+    share = getattr(data, key)
+    seed = derive_seed(data.seed, "holdout", key)
+    owners = clients[rows]
+    places = grouping.rank_in_group(owners, np.argsort(owners, kind="stable"))
+    shuffled = grouping.hashed_uniform(seed, owners, places + 1)
+    strata = np.zeros(len(rows)) if classes is None else classes[rows]
+    ranks = grouping.rank_in_group(owners, np.lexsort((shuffled, strata, owners)))
+    # Every 1/share-th example is held out. A random start keeps the overall share, however small the clients are.
+    passed = ranks * share + grouping.hashed_uniform(seed, owners, np.zeros_like(owners))
+    is_held = np.floor(passed + share) > np.floor(passed)
+    keeps_none = np.bincount(owners, ~is_held) == 0
+    is_held &= ~(keeps_none[owners] & (ranks == 0))
+    if not is_held.any():
+        raise DataError(f"data.{key}: there is too little data to hold any out and keep some.")
+    return rows[~is_held], rows[is_held]
+
+
 def _evenly_spaced(owners: np.ndarray, classes: np.ndarray, counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """`counts` of each owner's examples, at equal steps along them in the order of their classes."""
     sizes, order = np.bincount(owners), grouping.shuffled_by_group(owners * (classes.max() + 1) + classes, rng)
-    ranks = np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    ranks = grouping.rank_in_group(owners, order)
     passed = ranks * counts[owners] + rng.integers(np.maximum(sizes, 1))[owners]
     return np.asarray((passed + counts[owners]) // sizes[owners] > passed // sizes[owners])
 

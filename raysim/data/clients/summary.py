@@ -22,7 +22,7 @@ class PartitionSummary:
     counts: list[list[int]]
     """Examples by class for the first clients; one column for a regression."""
     client_names: list[str] | None = None
-    """Of those, unless they count from 0. Up to format 3 they were not recorded."""
+    """Of those, unless they count from 0."""
 
 
 def classes_by_client(layout: Layout) -> np.ndarray:

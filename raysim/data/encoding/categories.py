@@ -31,11 +31,16 @@ def as_categories(cells: pa.Array, place: Place) -> pa.Array:
     return cells.cast(pa.int64(), safe=False)
 
 
+def plain_spelling(value: str) -> str:
+    """Return a category without what people vary in typing it: letter case, spaces and a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".\0")
+
+
 def warn_of_lookalikes(values: Sequence[str], column: str) -> None:
     """`Male` and `male.` stay two categories, since only the user knows whether they are one."""
     first: dict[str, str] = {}
     for value in values:
-        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".\0")
+        plain = plain_spelling(value)
         if (other := first.setdefault(plain, value)) != value and len(plain) > 1:  # a and A may both be classes
             notify(f"The column {column!r} has both {other!r} and {value!r}, which count as different values.")
             return

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raysim.core.catalog import CHAT_TOKENS
 from raysim.core.notices import notify, some
 from raysim.data.encoding.columns import is_messages
 from raysim.data.encoding.text import MARK, Column, Tokenizer, texts_of
@@ -27,6 +28,7 @@ Chat = list[dict[str, Any]]
 
 
 class ChatTokenizer(Tokenizer):
+    default_window = CHAT_TOKENS
     _beheaded = 0
     _other_roles: frozenset[str] = frozenset()
 
@@ -42,10 +44,10 @@ class ChatTokenizer(Tokenizer):
         for row, (chat, first) in enumerate(_chats(columns)):
             self._other_roles |= {str(message["role"]) for message in chat} - _ROLES
             try:
-                rows.append(self._within_limit(self._marked(chat, first)))
+                rows.append(self._marked(chat, first))
             except Exception as error:  # a template raises what it likes
                 raise place.error(row, first_line(error).rstrip(".")) from None
-        return self._padded(rows)
+        return self._first_windows(rows)
 
     def finish(self) -> None:
         super().finish()
@@ -54,7 +56,7 @@ class ChatTokenizer(Tokenizer):
             notify(f"Messages with these roles count as prompts, since only `assistant` answers: {roles}.")
         if self._beheaded:
             notify(
-                f"{self._beheaded:,} of those lose the start of their prompt, since no answer would be left otherwise."
+                f"{self._beheaded:,} prompts are longer than {self.limit:,} tokens, so the model reads only their end."
             )
 
     def _marked(self, chat: Chat, first: int) -> np.ndarray:
@@ -88,12 +90,18 @@ class ChatTokenizer(Tokenizer):
             )
         )
 
-    def _within_limit(self, ids: np.ndarray) -> np.ndarray:
-        self._cut += len(ids) > self.limit
-        if (first := 1 + int(np.argmax(ids[1:] < MARK))) >= self.limit:
-            self._beheaded += 1
-            ids = ids[min(first - self.limit // 2, len(ids) - self.limit) :]
-        return ids[: self.limit]
+    def _windows(self, ids: np.ndarray) -> Iterator[np.ndarray]:
+        """Every token of an answer is predicted once, with at least half a window of what came before it."""
+        answers = 1 + np.flatnonzero(ids[1:] < MARK)
+        self._beheaded += answers[0] >= self.limit
+        while len(answers):
+            first = int(answers[0])
+            start = 0 if first < self.limit else min(first - self.limit // 2, len(ids) - self.limit)
+            window = ids[start : start + self.limit].copy()
+            if start:
+                window[: first - start] |= MARK
+            yield window
+            answers = answers[answers >= start + self.limit]
 
 
 def _shared(*texts: str) -> int:

@@ -1,22 +1,34 @@
-"""Which inputs a table's columns become."""
+"""Which inputs a table's columns become: a number each, or one input for each category."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from raysim.core.errors import DataError
+from raysim.config.data_schema import DataConfig
+from raysim.core.errors import ConfigError, DataError, suggest
 from raysim.core.notices import notify, some
-from raysim.data.encoding.categories import warn_of_lookalikes
+from raysim.data.encoding.categories import plain_spelling, warn_of_lookalikes
 from raysim.data.encoding.raw_table import MAX_CATEGORIES
+from raysim.storage.tables import folded
+
+MISSING = ""
+"""The category of a cell that has no value."""
+_NUMBER = -1
+_NO_CELLS_CODE = MAX_CATEGORIES + 1
 
 _FREE_TEXT = (
     "holds free text, or values that hardly repeat, so it is not a feature. To classify the text, make it the only "
     "data.input. To have it one-hot encoded, add it to data.categorical."
 )
+_IDENTIFIER = "only numbers or names the rows, so it is not a feature."
+_EMPTY = "is empty in the training data, so it is not a feature."
+
+Column = Mapping[str, Any]
+"""The cache's summary of one column."""
 
 
 @dataclass(frozen=True)
@@ -25,16 +37,31 @@ class Feature:
 
     column: str
     category: str | None
+    """None for a number. The empty text stands for a missing category."""
     fill: float
-    """What a gap becomes: the training mean, or 1 for the commonest category."""
+    """The input's value where the cell is missing. For a number, that is the mean."""
 
 
 @dataclass(frozen=True)
 class Encoding:
     features: list[Feature]
     positions: list[int]
+    """Each feature's column in the cache."""
     codes: list[int]
-    """-1 for a number."""
+    """The code that the cache gives each feature's category, or -1 for a number."""
+
+    @classmethod
+    def of(cls, features: list[Feature], columns: Sequence[Column]) -> "Encoding":
+        """Find these features among the cache's columns."""
+        places = {column["name"]: place for place, column in enumerate(columns)}
+        positions = []
+        codes = []
+        for feature in features:
+            if feature.column not in places:
+                raise DataError(f"data.source: it has no column {feature.column!r}, which this run began with.")
+            positions.append(places[feature.column])
+            codes.append(_code_of(feature, columns[places[feature.column]]))
+        return cls(features, positions, codes)
 
     @property
     def width(self) -> int:
@@ -43,44 +70,136 @@ class Encoding:
     def apply(self, raw: np.ndarray) -> np.ndarray:
         positions, codes, fills = self._arrays
         values = raw[:, positions]
-        return np.where(np.isnan(values), fills, np.where(codes < 0, values, values == codes)).astype(np.float32)
+        encoded = np.where(codes == _NUMBER, values, values == codes)
+        return np.where(np.isnan(values), fills, encoded).astype(raw.dtype)
+
+    def keeping_missing_numbers(self) -> "Encoding":
+        """Return an encoding that leaves a missing number as NaN, for each client to fill with its own mean."""
+        features = [each if each.category is not None else replace(each, fill=np.nan) for each in self.features]
+        return replace(self, features=features)
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(map(np.array, (self.positions, self.codes, [feature.fill for feature in self.features])))
 
 
-def fit_encoding(columns: Sequence[dict[str, Any]], training: Iterable[np.ndarray], keep_all: bool) -> Encoding:
-    """A category that the training rows lack gets no feature, so it is encoded as zeros."""
-    sums, counts = np.zeros(len(columns)), np.zeros(len(columns))
-    tallies = {place: np.zeros(len(c["categories"]), int) for place, c in enumerate(columns) if c["categories"]}
-    for chunk in training:
-        sums, counts = sums + np.nansum(chunk, axis=0, dtype=np.float64), counts + (~np.isnan(chunk)).sum(axis=0)
-        for place, tally in tallies.items():
-            tally += np.bincount(chunk[:, place][~np.isnan(chunk[:, place])].astype(int), minlength=len(tally))
-    entries, left_out = [], defaultdict(list)
+def _code_of(feature: Feature, column: Column) -> int:
+    if feature.category is None:
+        return _NUMBER
+    categories = column["categories"] or []
+    return int(categories.index(feature.category)) if feature.category in categories else _NO_CELLS_CODE
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """What some rows hold, by column."""
+
+    rows: int
+    filled: np.ndarray
+    sums: np.ndarray
+    categories: dict[int, np.ndarray]
+    """How often each category comes."""
+
+    @classmethod
+    def of(cls, columns: Sequence[Column], chunks: Iterable[np.ndarray]) -> "_Tally":
+        rows = 0
+        filled = np.zeros(len(columns))
+        sums = np.zeros(len(columns))
+        categories = {
+            place: np.zeros(len(column["categories"]), int)
+            for place, column in enumerate(columns)
+            if column["categories"]
+        }
+        for chunk in chunks:
+            is_filled = ~np.isnan(chunk)
+            rows += len(chunk)
+            filled += is_filled.sum(axis=0)
+            sums += np.nansum(chunk, axis=0, dtype=np.float64)
+            for place, counts in categories.items():
+                counts += np.bincount(chunk[is_filled[:, place], place].astype(int), minlength=len(counts))
+        return cls(rows, filled, sums, categories)
+
+
+def fit_features(
+    columns: Sequence[Column], chunks: Iterable[np.ndarray], settings: DataConfig, drops_empty: bool = True
+) -> list[Feature]:
+    """Return the features that these rows and `data.categories` give. Any other category is encoded as zeros."""
+    tally = _Tally.of(columns, chunks)
+    declared = declared_categories(columns, settings)
+    features = []
+    left_out = defaultdict(list)
     for place, column in enumerate(columns):
-        name, categories = column["name"], column["categories"]
-        if column["is_free_text"] and (keep_all or not column["numbers_rows"] or " " in "".join(categories)):
-            left_out[_FREE_TEXT].append(repr(name))
-        elif column["numbers_rows"] and not keep_all:
-            left_out["only numbers or names the rows, so it is not a feature."].append(repr(name))
-        elif categories == []:
-            raise DataError(
-                f"The column {name!r} has more than {MAX_CATEGORIES:,} categories. Leave it out with data.exclude, "
-                "or train a language model on it with model.name=distilgpt2."
-            )
-        elif not counts[place]:
-            left_out["is empty in the training data, so it is not a feature."].append(repr(name))
-        elif categories is None:
-            entries.append((Feature(name, None, float(sums[place] / counts[place])), place, -1))
+        name = column["name"]
+        if column["categories"] == []:
+            _refuse_many_categories(column, settings)
+        if name in declared:
+            _check_declared(column, declared[name])
+            features += _one_hot(name, [*declared[name], MISSING])
+        elif reason := reason_to_leave_out(column, settings):
+            left_out[reason].append(repr(name))
+        elif drops_empty and not tally.filled[place]:
+            left_out[_EMPTY].append(repr(name))
+        elif column["categories"] is None:
+            features.append(Feature(name, None, float(tally.sums[place] / max(tally.filled[place], 1))))
         else:
-            warn_of_lookalikes(categories, name)
-            seen = sorted(np.flatnonzero(tallies[place]).tolist(), key=categories.__getitem__)
-            commonest = max(seen, key=tallies[place].__getitem__)
-            entries += [(Feature(name, categories[code], float(code == commonest)), place, code) for code in seen]
+            warn_of_lookalikes(column["categories"], name)
+            features += _one_hot(name, _categories_seen(column, tally, place))
     for reason, names in left_out.items():
         notify(f"{'Each of the columns' if len(names) > 1 else 'The column'} {some(names)} {reason}")
-    if not entries:
+    if not features:
         raise DataError("data.input: no column is left to be a feature. Name the ones to use, or set data.kind: text.")
-    return Encoding(*map(list, zip(*entries, strict=True)))
+    return features
+
+
+def reason_to_leave_out(column: Column, settings: DataConfig) -> str | None:
+    """Return why a column that holds free text or identifiers is no feature, as the end of a sentence."""
+    is_named = bool(settings.input)
+    if column["is_free_text"] and (is_named or not column["numbers_rows"] or " " in "".join(column["categories"])):
+        return _FREE_TEXT
+    if column["numbers_rows"] and not is_named:
+        return _IDENTIFIER
+    return None
+
+
+def declared_categories(columns: Sequence[Column], settings: DataConfig) -> dict[str, list[str]]:
+    """Return `data.categories`, by the names that the table gives its columns."""
+    names = {folded(column["name"]): column["name"] for column in columns}
+    declared = {}
+    for name, categories in settings.categories.items():
+        if folded(name) not in names:
+            hint = suggest(name, list(names.values())[:1000])
+            raise ConfigError(f"data.categories: {name!r} is not among the table's features. {hint}")
+        declared[names[folded(name)]] = categories
+    return declared
+
+
+def _refuse_many_categories(column: Column, settings: DataConfig) -> None:
+    if not reason_to_leave_out(column, settings):
+        raise DataError(
+            f"The column {column['name']!r} has more than {MAX_CATEGORIES:,} categories. Leave it out with "
+            "data.exclude, or train a language model on it with model.name=distilgpt2."
+        )
+
+
+def _check_declared(column: Column, declared: list[str]) -> None:
+    """Refuse a list that misspells the column's values, since those rows would all be encoded as zeros."""
+    name = column["name"]
+    spellings = {plain_spelling(category): category for category in declared}
+    unlisted = [value for value in column["categories"] or [] if value not in declared and value != MISSING]
+    for value in unlisted:
+        if listed := spellings.get(plain_spelling(value)):
+            raise DataError(f"data.categories: {name!r} holds {value!r}, and the list has {listed!r}. List it too.")
+    if unlisted and len(unlisted) == len(column["categories"]):
+        raise DataError(f"data.categories: {name!r} holds none of these, but {some(list(map(repr, unlisted)))}.")
+    if unlisted:
+        notify(f"data.categories: other values of {name!r} are encoded as zeros ({len(unlisted):,} of them).")
+
+
+def _categories_seen(column: Column, tally: _Tally, place: int) -> list[str]:
+    seen = sorted(column["categories"][code] for code in np.flatnonzero(tally.categories[place]))
+    has_missing = tally.filled[place] < tally.rows
+    return [*seen, MISSING] if has_missing else seen
+
+
+def _one_hot(column: str, categories: list[str]) -> list[Feature]:
+    return [Feature(column, category, float(category == MISSING)) for category in dict.fromkeys(categories)]

@@ -1,6 +1,7 @@
 """A column of labels as class numbers, as a row of 0 and 1 for each example, or as values to regress on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,14 @@ class Labels:
     """Where an example has one."""
     tags: list[str] | None = None
     """Where it has any number."""
+    has_named_classes: bool = False
+    """Whether the source's metadata or its header names them, and not its rows."""
+    target_shape: list[int] | None = None
+    """The shape that an example's regression targets had before they were made flat."""
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a `Decoded` keeps of the labels besides their values."""
+        return {name: value for name, value in vars(self).items() if name != "values"}
 
 
 class LabelDecoder:
@@ -30,6 +39,7 @@ class LabelDecoder:
         """`task` is classification, multilabel or regression. `names` are those that the file gives its classes."""
         self._column, self._task, self._names = ", ".join(columns), task, list(columns) if len(columns) > 1 else names
         self._targets: list[np.ndarray] = []
+        self._target_shape: list[int] | None = None
         self._cells: list[pa.Array] = []
         self._lengths: list[np.ndarray] = []
 
@@ -38,7 +48,9 @@ class LabelDecoder:
         if self._task == "regression":
             if not (is_number(cells.type) or is_array(cells.type)):
                 raise place.error(0, "regression needs numbers as labels")
-            targets = as_arrays(cells, place).reshape(len(cells), -1).astype(np.float32)
+            arrays = as_arrays(cells, place)
+            self._target_shape = list(arrays.shape[1:])
+            targets = arrays.reshape(len(cells), -1).astype(np.float32)
             if self._targets and targets.shape[1] != (first := self._targets[0].shape[1]):
                 raise place.error(0, f"it has {targets.shape[1]} values, but the first has {first}")
             self._targets.append(targets)
@@ -58,7 +70,11 @@ class LabelDecoder:
 
     def finish(self) -> Labels:
         if self._targets:
-            return Labels(np.concatenate(self._targets))
+            return Labels(np.concatenate(self._targets), target_shape=self._target_shape)
+        labels = self._of_classes()
+        return replace(labels, has_named_classes=(labels.classes or labels.tags) == self._names)
+
+    def _of_classes(self) -> Labels:
         if not self._cells:
             raise DataError(f"data.label: every list in the column {self._column!r} is empty.")
         lengths, is_multilabel = np.concatenate(self._lengths), self._task == "multilabel"

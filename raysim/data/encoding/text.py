@@ -1,7 +1,7 @@
 """Texts as rows of token ids, through a Hugging Face tokenizer."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raysim.core.catalog import TEXT_WINDOW
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
 from raysim.data.encoding.columns import is_text
@@ -27,11 +28,20 @@ Column = tuple[pa.Array, Place]
 class Tokenizer:
     """For sentences. transformers is imported only when there is text to tokenise, and not for data in the cache."""
 
-    def __init__(self, name: str, max_tokens: int, positions: int | None = None) -> None:
-        """Texts are also cut at the model's `positions`."""
-        self.limit, self._name = min(max_tokens, positions or max_tokens), name
-        self._cause = "data.max_tokens" if self.limit == max_tokens else "the model's positions"
-        self._count = self._cut = 0
+    default_window = TEXT_WINDOW
+
+    def __init__(
+        self, name: str, max_tokens: int | None, positions: int | None = None, window: int | None = None
+    ) -> None:
+        """Texts are cut at `max_tokens`, or else split into windows. No row is longer than the model's `positions`."""
+        wanted = max_tokens or window or self.default_window
+        self.limit = min(wanted, positions or wanted)
+        self._name = name
+        self._cuts = max_tokens is not None
+        self._cause = "data.max_tokens" if self.limit == wanted else "the model's positions"
+        self._count = 0
+        self._cut = 0
+        self._further_windows: list[tuple[int, Any]] = []
         self._folder: Path = model_folder(name, "data.tokenizer", TOKENIZER_FILES)
 
     def digest(self) -> str:
@@ -59,11 +69,35 @@ class Tokenizer:
         return self.rows([(cells, place)])
 
     def rows(self, columns: Sequence[Column]) -> np.ndarray:
-        """A begin token, the text and an end token, cut to the limit and padded."""
+        """Return each text's first window, of a begin token, the text and an end token."""
         begin, end = self._ends()
-        encoded = self.loaded(texts_of(*columns[0]), add_special_tokens=False, truncation=True, max_length=self.limit)
-        self._cut += sum(len(ids) + 2 > self.limit for ids in encoded["input_ids"])
-        return self._padded([[begin, *ids, end][: self.limit] for ids in encoded["input_ids"]])
+        cut = {"truncation": True, "max_length": self.limit} if self._cuts else {}
+        encoded = self.loaded(texts_of(*columns[0]), add_special_tokens=False, verbose=False, **cut)
+        return self._first_windows([[begin, *ids, end] for ids in encoded["input_ids"]])
+
+    def take_further_windows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the later windows of the texts since the last call: the number of each one's text, and its ids."""
+        sources = np.array([source for source, _ in self._further_windows], np.int64)
+        windows = self._padded([ids for _, ids in self._further_windows])
+        self._further_windows = []
+        return sources, windows
+
+    def _first_windows(self, texts: Sequence[Any]) -> np.ndarray:
+        firsts = []
+        for ids in texts:
+            windows = self._windows(ids)
+            firsts.append(next(windows))
+            if self._cuts:
+                self._cut += len(ids) > self.limit
+            else:
+                self._further_windows += [(self._count, window) for window in windows]
+            self._count += 1
+        return self._padded(firsts)
+
+    def _windows(self, ids: Any) -> Iterator[Any]:
+        """Each begins with the last token of the one before, so that every token is predicted exactly once."""
+        for start in range(0, len(ids) - 1, self.limit - 1):
+            yield ids[start : start + self.limit]
 
     def finish(self) -> None:
         if self._cut:
@@ -78,7 +112,6 @@ class Tokenizer:
         rows = np.full((len(texts), self.limit), PAD, np.int32)
         for row, ids in zip(rows, texts, strict=True):
             row[: len(ids)] = ids
-        self._count += len(rows)
         return rows
 
 
@@ -100,6 +133,7 @@ class LabelledTokenizer(Tokenizer):
         if self.limit < self.loaded.num_special_tokens_to_add(len(texts) > 1) + len(texts):
             raise DataError(f"data.max_tokens: {self.limit} leaves no room beside the tokenizer's own tokens.")
         longer = self.loaded(*texts, truncation=True, max_length=self.limit + 1)["input_ids"]
+        self._count += len(longer)
         self._cut += sum(len(ids) > self.limit for ids in longer)
         encoded = self.loaded(*texts, truncation=True, max_length=self.limit)
         kinds = encoded.get("token_type_ids") or [0] * len(longer)

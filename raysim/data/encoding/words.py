@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from raysim.config.data_schema import DataConfig
+from raysim.core.catalog import LABELLED_TEXT_TOKENS
+from raysim.core.errors import ConfigError
 from raysim.core.notices import notify
 from raysim.data.encoding.columns import is_text
 from raysim.data.encoding.decode import StartAgainError, Storage
@@ -70,21 +73,47 @@ class Vocabulary:
     width: int
     _ids: np.ndarray = field(repr=False)
 
+    @classmethod
+    def of(cls, words: list[str], cached_words: list[str], width: int) -> "Vocabulary":
+        """Give these words their ids. `cached_words` are all the data's, which the cache numbers from 1."""
+        id_of = {word: number for number, word in enumerate(words, FIRST_WORD)}
+        ids = [PADDING, *(id_of.get(word, UNKNOWN) for word in cached_words)]
+        return cls(words, width, np.array(ids, np.int32))
+
     def apply(self, raw: np.ndarray) -> np.ndarray:
-        return np.asarray(self._ids[raw[:, -self.width :]])
+        ids = np.asarray(self._ids[raw[:, -self.width :]])
+        return np.pad(ids, [(0, 0), (self.width - ids.shape[1], 0)], constant_values=PADDING)
 
 
-def fit_vocabulary(words: list[str], width: int, training: Iterable[np.ndarray], size: int | None) -> Vocabulary:
-    counts = np.zeros(len(words) + 1, np.int64)
-    for chunk in training:
+def text_limit(settings: DataConfig) -> int:
+    """Return the most words, characters or tokens that are read of a labelled text."""
+    return settings.max_tokens or LABELLED_TEXT_TOKENS
+
+
+def commonest_words(cached_words: list[str], chunks: Iterable[np.ndarray], size: int | None) -> list[str]:
+    """Return the words that these rows use most."""
+    counts = np.zeros(len(cached_words) + 1, np.int64)
+    for chunk in chunks:
         counts += np.bincount(chunk.ravel(), minlength=len(counts))
-    seen = sorted((np.flatnonzero(counts[1:]) + 1).tolist(), key=lambda at: (-counts[at], words[at - 1]))
-    kept, rest = seen[: size or DEFAULT_VOCABULARY], seen[size or DEFAULT_VOCABULARY :]
-    if rest:
+    counts = counts[1:]  # without the padding
+    seen = sorted(np.flatnonzero(counts).tolist(), key=lambda place: (-counts[place], cached_words[place]))
+    size = size or DEFAULT_VOCABULARY
+    if rest := seen[size:]:
         notify(
-            f"The {len(rest):,} rarest words, {counts[rest].sum() / counts[1:].sum():.1%} of the training text, share "
+            f"The {len(rest):,} rarest words, {counts[rest].sum() / counts.sum():.1%} of the training text, share "
             "the id of an unknown word. See data.vocabulary."
         )
-    ids = np.full(len(counts), UNKNOWN, np.int32)
-    ids[0], ids[kept] = PADDING, FIRST_WORD + np.arange(len(kept))
-    return Vocabulary([words[at - 1] for at in kept], width, ids)
+    return [cached_words[place] for place in seen[:size]]
+
+
+def listed_words(listed: list[str], unit: str, cached_words: list[str]) -> list[str]:
+    """Return `data.words` as texts are split: in lower case, unless the unit is characters."""
+    words = []
+    for entry in listed:
+        pieces = split(entry, unit)
+        if len(pieces) != 1:
+            raise ConfigError(f"data.words: texts are split into {unit}, and {entry!r} is not one of those.")
+        words.append(pieces[0])
+    if set(words).isdisjoint(cached_words):
+        raise ConfigError("data.words: none of these occurs in the texts.")
+    return list(dict.fromkeys(words))

@@ -1,0 +1,94 @@
+"""The encoding of a run's data: fitted on the training rows, taken from public rows and the config, or replayed."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from raysim.config.data_schema import DataConfig
+from raysim.config.schema import Config
+from raysim.data import protection
+from raysim.data.caching.decoded import Decoded
+from raysim.data.describing import by_feature, describe, is_fitted, standardised
+from raysim.data.description import Description
+from raysim.data.encoding.features import Encoding, Feature, fit_features
+from raysim.data.encoding.words import Vocabulary, commonest_words, listed_words, text_limit
+from raysim.data.masks import mask_of
+
+# Pixels that count from 0 to 1 then count from -1 to 1.
+_FIXED_IMAGE_MEAN = 0.5
+_FIXED_IMAGE_STD = 0.5
+_REPLAYED = ("input_shape", "scale", "mean", "std", "channel_axis", "vocabulary", "parts", "by_client", "mask")
+
+
+def fit(data: Decoded, config: Config, training: np.ndarray, public: np.ndarray | None) -> tuple[Decoded, Description]:
+    """Return the data with its encoding, and its description."""
+    if config.privacy.is_strict:
+        data, description = _fit_on_public_rows(data, config, public)
+    else:
+        data, description = _fit_on_training_rows(data, config.data, training)
+    return data, replace(description, mask=mask_of(data, config))
+
+
+def replay(data: Decoded, settings: DataConfig, stored: Description) -> tuple[Decoded, Description]:
+    """Return the data with the encoding that a stored run fitted, and its description."""
+    if data.table and stored.features:
+        data = data.encoded_by(Encoding.of(stored.features, data.table))
+    if data.text and stored.words is not None:
+        data = data.encoded_by(Vocabulary.of(stored.words, data.words(), stored.input_shape[0]))
+    # The stored scales stand in for the config's.
+    description = describe(data, settings.model_copy(update={"mean": None, "std": None, "vocabulary": None}))
+    return data, replace(description, **{name: getattr(stored, name) for name in _REPLAYED})
+
+
+def _fit_on_training_rows(data: Decoded, settings: DataConfig, rows: np.ndarray) -> tuple[Decoded, Description]:
+    if data.table:
+        data = data.encoded_by(Encoding.of(fit_features(data.table, data.chunks(rows), settings), data.table))
+    if data.text:
+        data = _with_vocabulary(data, settings, rows, data.text["longest"])
+    description = describe(data, settings)
+    return data, standardised(description, data, rows) if is_fitted(settings) else description
+
+
+def _fit_on_public_rows(data: Decoded, config: Config, public: np.ndarray | None) -> tuple[Decoded, Description]:
+    """Nothing here may follow the protected rows, since an export shows it all without noise."""
+    settings = config.data
+    rows = np.empty(0, np.int64) if public is None else public
+    protection.check_encoding_is_public(data, settings, has_public_rows=public is not None)
+    if data.table:
+        features = fit_features(data.table, data.chunks(rows), settings, drops_empty=False)
+        protection.check_public_rows_cover(features, data, rows)
+        data = data.encoded_by(Encoding.of(_filled_by_given_means(features, settings), data.table))
+    if data.text:
+        data = _with_vocabulary(data, settings, rows, text_limit(settings))
+    description = describe(data, settings)
+    if not is_fitted(settings):
+        return data, description
+    if public is not None:
+        description = standardised(description, data, public)
+    return data, description.with_inputs([_on_fixed_scale(part) for part in description.inputs])
+
+
+def _with_vocabulary(data: Decoded, settings: DataConfig, rows: np.ndarray, width: int) -> Decoded:
+    assert data.text is not None
+    if settings.words:
+        words = listed_words(settings.words, data.text["unit"], data.words())
+    else:
+        words = commonest_words(data.words(), data.chunks(rows), settings.vocabulary)
+    return data.encoded_by(Vocabulary.of(words, data.words(), width))
+
+
+def _filled_by_given_means(features: list[Feature], settings: DataConfig) -> list[Feature]:
+    means = by_feature(settings.mean or [], features, 0.0)
+    if len(means) != len(features):
+        return features
+    return [
+        feature if feature.category is not None else replace(feature, fill=mean)
+        for feature, mean in zip(features, means, strict=True)
+    ]
+
+
+def _on_fixed_scale(part: Description) -> Description:
+    if not part.is_image:
+        return part
+    channels = len(part.mean)
+    return replace(part, mean=[_FIXED_IMAGE_MEAN] * channels, std=[_FIXED_IMAGE_STD] * channels)

@@ -1,0 +1,109 @@
+"""What a private run refuses of its data, because ε would not cover it. `privacy.assume_public` lifts all of this."""
+
+import re
+
+import numpy as np
+
+from raysim.config.data_schema import DataConfig
+from raysim.config.schema import Config
+from raysim.core.errors import ConfigError
+from raysim.core.notices import some
+from raysim.data.caching.decoded import Decoded
+from raysim.data.describing import is_fitted
+from raysim.data.encoding.features import Feature, declared_categories, reason_to_leave_out
+
+_OR_ASSUME = "Or declare the encoding public, as most papers do, with privacy.assume_public: true."
+_WHOLE_OR_TRUTH = re.compile(r"-?\d+|true|false", re.IGNORECASE)
+
+
+def check_splits_are_separate(config: Config, data: Decoded) -> None:
+    """Refuse settings under which one protected unit's data decides which other examples train."""
+    by_client = config.privacy.unit == "client"
+    if by_client and config.data.limit and data.has_clients and config.partition.kind == "natural":
+        raise ConfigError(
+            "data.limit: under privacy, one client's size would decide which others fit within it. "
+            "Use data.max_clients."
+        )
+    if not by_client and config.data.stratify:
+        raise ConfigError(
+            "data.stratify: under privacy.unit=example, one example's label would decide which others train. Remove it."
+        )
+    if not by_client and data.further_windows:
+        raise ConfigError(
+            "privacy.unit: a long text would become several examples, and ε is for one. "
+            "Cut the texts with data.max_tokens, or raise data.window."
+        )
+
+
+def check_encoding_is_public(data: Decoded, settings: DataConfig, has_public_rows: bool) -> None:
+    """Refuse an encoding that only the protected rows could give. One message lists all that is needed."""
+    if data.table:
+        _check_no_column_is_dropped(data, settings)
+    needs = _needs_of_config(data, settings)
+    if not has_public_rows and (fitted := _needs_of_public_rows(data, settings)):
+        needs.append(f"{'; '.join(fitted)}; or else public rows to take that from (data.public)")
+    if needs:
+        raise ConfigError(
+            "privacy: nothing may be fitted on protected rows, since an export shows it without noise. "
+            f"This data needs {'; and '.join(needs)}. {_OR_ASSUME}"
+        )
+
+
+def check_public_rows_cover(features: list[Feature], data: Decoded, public: np.ndarray) -> None:
+    """Refuse public rows that have no value in some column, which could then be neither encoded nor standardised."""
+    if not len(public) or not data.table:
+        return
+    is_filled = np.any([(~np.isnan(chunk)).any(axis=0) for chunk in data.chunks(public)], axis=0)
+    listed = {feature.column for feature in features if feature.category}
+    empty = [
+        repr(column["name"])
+        for column, has_values in zip(data.table, is_filled, strict=True)
+        if not has_values and column["name"] not in listed
+    ]
+    if empty:
+        raise ConfigError(
+            f"data.public: its rows have no value in {some(empty)}, so nothing can be fitted for that under privacy. "
+            f"Raise the share, or use data.exclude. {_OR_ASSUME}"
+        )
+
+
+def _check_no_column_is_dropped(data: Decoded, settings: DataConfig) -> None:
+    columns = data.table or []
+    declared = declared_categories(columns, settings)
+    dropped = [
+        repr(column["name"])
+        for column in columns
+        if column["name"] not in declared and reason_to_leave_out(column, settings)
+    ]
+    if dropped:
+        raise ConfigError(
+            f"data.exclude: under privacy, the protected rows may not decide which columns are features, and "
+            f"{some(dropped)} would be left out as identifiers or free text. List each in data.exclude, or the "
+            f"features in data.input. {_OR_ASSUME}"
+        )
+
+
+def _needs_of_config(data: Decoded, settings: DataConfig) -> list[str]:
+    needs = []
+    names = data.classes or data.tags or []
+    if not (settings.classes or data.has_named_classes or all(map(_WHOLE_OR_TRUTH.fullmatch, names))):
+        needs.append("the names of its classes (data.classes)")
+    if not settings.vocabulary and any(part["kind"] == "tokens" for part in data.parts):
+        needs.append("the number of its token ids (data.kind: tokens, with data.vocabulary)")
+    return needs
+
+
+def _needs_of_public_rows(data: Decoded, settings: DataConfig) -> list[str]:
+    needs = []
+    if data.text and not settings.words:
+        needs.append("its vocabulary (data.words)")
+    has_numbers = any(part["kind"] in ("vector", "series") for part in data.parts)
+    if data.table:
+        declared = declared_categories(data.table, settings)
+        undeclared = [column for column in data.table if column["name"] not in declared]
+        has_numbers = any(column["categories"] is None for column in undeclared)
+        if names := [repr(column["name"]) for column in undeclared if column["categories"] is not None]:
+            needs.append(f"the categories of {some(names)} (data.categories)")
+    if has_numbers and is_fitted(settings):
+        needs.append("a scale for its numbers (data.mean and data.std, or data.normalize: false)")
+    return needs
