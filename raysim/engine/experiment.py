@@ -117,6 +117,7 @@ def prepare_data(config: Config, replay: Replay | None = None) -> FederatedData:
         personal=algorithm.is_personal(),
         choose=None if config.model.name in MODELS else partial(first_that_runs, config.model.name),
         replay=replay,
+        alone=method.traits.standardises_alone and not _start_sets_scale(config),
     )
     if not (data.personal and config.adversary.kind):
         return data
@@ -192,6 +193,15 @@ def _assembled(data: FederatedData) -> Experiment:
         fan_in = WIDE_FAN_IN if cohort >= WIDE_FAN_IN**2 else FAN_IN
         config = config.filled("resources", fan_in=fan_in if is_large and cohort >= LARGE_COHORT else 0)
     return experiment.with_config(config)
+
+
+def _start_sets_scale(config: Config) -> bool:
+    """Return whether the starting weights come with the scale of their inputs, which every client then takes."""
+    if config.model.init == PUBLIC_START:
+        return True
+    with isolated(config.resources):
+        start = find_start(config)
+    return bool(start and start.inputs)
 
 
 def _is_personal(algorithm: Algorithm) -> bool:

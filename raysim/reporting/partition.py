@@ -43,7 +43,7 @@ def _write(config: Config, folder: Path, overwrite: bool) -> PartitionSummary:
     rows = zip(layout.client_names(), layout.sizes.tolist(), classes_by_client(layout).tolist(), strict=True)
     write_csv(table, ["client", "examples", "classes"], rows)
     first, names = layout.data.splits["train"][0], layout.client_names()
-    examples = np.sort(layout.rows)
+    examples = np.sort(layout.rows[layout.rows < layout.data.source_rows])  # without the later windows of long texts
     owners = [names[owner] for owner in layout.owners_of(examples)]
     write_csv(assignment, ["example", "client"], zip((examples - first).tolist(), owners, strict=True))
     write_csv(held_out, ["example", "split"], sorted(_held_out(data)))

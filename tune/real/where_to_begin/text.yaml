@@ -2,7 +2,7 @@
 # Set data.source to sentences with a client_id column.
 base:
   rounds: 12
-  data: {source: stackexchange, client: client_id, holdout: clients, max_sentences: 32}
+  data: {source: stackexchange, client: client_id, holdout: clients, max_tokens: 64, max_sentences: 32}
   model: {name: distilgpt2}
   client: {lr: 1e-3, batch_size: 16}
   server: {optimizer: adam, cohort: 10}
