@@ -39,7 +39,9 @@ def attack(
     stored = run if isinstance(run, Run) else open_result(run)
     if not isinstance(stored, Run):
         raise ConfigError(f"{stored.location} is a {stored.directory.KIND}. Give the directory of one run.")
-    config, checked = _configured(stored, parse_overrides(overrides) | settings)
+    given = parse_overrides(overrides) | settings
+    config, checked = _configured(stored, given)
+    code = {key: value for key, value in given.items() if key in CODE_KEYS}
     directory = AttackDirectory(out or next(path for path in _default_places(stored) if overwrite or not path.exists()))
     directory.check_available(overwrite)
     from raysim.engine.launch.sessions import backend_for
@@ -47,7 +49,7 @@ def attack(
     from raysim.reporting.attack_report import write_attack
 
     with showing_notices(progress):
-        plan = AttackPlan.checked(Run(stored.path, config=config), config, checked)
+        plan = AttackPlan.checked(Run(stored.path, code, config), config, checked)
         with (
             backend_for(config.resources, address) as backend,
             CountProgress("iteration", plan.iterations, progress) as display,

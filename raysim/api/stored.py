@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 from raysim.api.running import Callback, resume_run
 from raysim.api.tuning import resume_search, resume_study
@@ -13,19 +12,20 @@ from raysim.runs.attacks import Attack
 from raysim.runs.directory import AttackDirectory, RunDirectory, SearchDirectory, open_directory
 from raysim.runs.experiments import Search, Study, open_result
 from raysim.runs.recorded import PathLike
-from raysim.runs.run import Run
+from raysim.runs.run import RoundChoice, Run
 from raysim.storage.buckets import Remote, local_path
 
 Result = Run | Search | Study
 
 
 def load(path: PathLike, overrides: Overrides = None) -> Result | Attack:
-    """Open a run, a search, a study or an attack. `overrides` can say where a model or a method is now."""
+    """Open a run, a search, a study or an attack. `overrides` can give a model or a method again, moved or edited."""
     return open_result(path, overrides)
 
 
 def load_run(path: PathLike | Run, overrides: Overrides = None) -> Run:
-    if not isinstance(run := path if isinstance(path, Run) else load(path, overrides), Run):
+    run = path.with_overrides(overrides) if isinstance(path, Run) else load(path, overrides)
+    if not isinstance(run, Run):
         raise ConfigError(f"{path} holds no run. A study's runs are in its cells/NNN-CELL/seed-N.")
     return run
 
@@ -36,7 +36,7 @@ def export(
     *,
     out: PathLike,
     merge: bool = False,
-    round: int | Literal["best"] | None = None,
+    round: RoundChoice = None,
     client: str | int | None = None,
     overwrite: bool = False,
 ) -> Path:

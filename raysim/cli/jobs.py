@@ -10,6 +10,7 @@ import typer
 import raysim
 from raysim.cli.arguments import OverridesArgument, OverwriteOption
 from raysim.cli.outcomes import finish, start
+from raysim.core.addresses import mask_secrets
 from raysim.core.errors import RaysimError
 
 if TYPE_CHECKING:
@@ -121,4 +122,4 @@ def _follow(job: "Job") -> None:
 
 
 def _command_for(job: "Job", verb: str) -> str:
-    return shlex.join(["raysim", "jobs", verb, job.id, "--address", job.address])
+    return shlex.join(["raysim", "jobs", verb, job.id, "--address", mask_secrets(job.address)])

@@ -11,7 +11,8 @@ from raysim.core.files import with_addresses, write_csv
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The directory of a run.")]
 ClientOption = Annotated[str | None, typer.Option(metavar="NAME", help="Use this client's personal model.")]
 RoundOption = Annotated[
-    str | None, typer.Option(metavar="N", help="`best`, or a kept checkpoint. By default the last.")
+    str | None,
+    typer.Option(metavar="N", help="`best`, `last` or a kept checkpoint. By default the best, or else the last."),
 ]
 
 
@@ -20,7 +21,7 @@ def export(
     out: Annotated[str, typer.Option(metavar="DIR", help="A new folder.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Where model.init and data.tokenizer are now."),
+        typer.Argument(metavar="[KEY=VALUE]...", help="Code or files to give again, such as model.name=net.py:make."),
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, with the adapters added in.")] = False,
     client: ClientOption = None,
@@ -35,8 +36,8 @@ def export(
 
 
 def _chosen(round: str | None) -> Any:
-    if not (round in (None, "best") or str(round).isdecimal()):
-        raise ConfigError(f"--round: should be best or a round's number (got {round!r}).")
+    if not (round in (None, "best", "last") or str(round).isdecimal()):
+        raise ConfigError(f"--round: should be best, last or a round's number (got {round!r}).")
     return int(round) if round and round.isdecimal() else round
 
 
@@ -44,7 +45,8 @@ def predict(
     folder: RunArgument,
     data: Annotated[str, typer.Argument(metavar="DATA", help="Any source that training takes. It needs no labels.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="How to read it, such as data.encoding=cp1250.")
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.encoding=cp1250, or model.name again."),
     ] = None,
     out: Annotated[str, typer.Option(metavar="FILE", help="A CSV file.")] = "predictions.csv",
     client: ClientOption = None,

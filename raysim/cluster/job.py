@@ -11,6 +11,7 @@ from typing import Any
 
 from raysim.cluster.jobs_api import JobsApi
 from raysim.cluster.request import DIRECTORIES, results_link
+from raysim.core.addresses import mask_secrets
 from raysim.core.errors import ConfigError, RaysimError
 from raysim.runs import ownership
 from raysim.runs.directory import RunDirectory, SearchDirectory
@@ -32,7 +33,7 @@ class Job:
         self._api = api
 
     def __repr__(self) -> str:
-        return f"Job({self.id!r}, address={self.address!r})"
+        return f"Job({self.id!r}, address={mask_secrets(self.address)!r})"
 
     def details(self) -> dict[str, Any]:
         """Ray's own record of the job."""

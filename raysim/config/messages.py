@@ -33,6 +33,8 @@ def validated(model: type[Model], values: Mapping[str, Any], prefix: str = "") -
 
 
 def unknown_key(key: str, known: Iterable[str]) -> ConfigError:
+    if key == "data.reading":
+        return ConfigError(f"{key}: this key has been removed, since a run stores how it read its files. Delete it.")
     choices = list(known)
     section, _, name = key.lower().rpartition(".")
     siblings = {k.rpartition(".")[2]: k for k in choices if k.rpartition(".")[0] == section}

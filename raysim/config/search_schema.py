@@ -10,7 +10,13 @@ MOST_SEEDS = 1000
 
 
 def _count_to_list(value: Any) -> Any:
-    return list(range(value)) if type(value) is int and value < MOST_SEEDS else value
+    if isinstance(value, str) and value.strip().isdecimal():
+        value = int(value)
+    if isinstance(value, list | tuple | range | set) or value is None:
+        return value
+    if type(value) is not int or not 1 <= value <= MOST_SEEDS:
+        raise ValueError(f"should be a number of seeds from 1 to {MOST_SEEDS:,}, or a list of seeds such as [7, 8]")
+    return list(range(value))
 
 
 def _distinct(seeds: list[int]) -> list[int]:

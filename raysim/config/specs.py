@@ -14,6 +14,7 @@ from raysim.config.messages import unknown_key, validated
 from raysim.config.schema import SECTIONS
 from raysim.config.search_schema import Objective, SearchSettings, SearchSpec, StudySpec
 from raysim.config.space import parse_space
+from raysim.core.addresses import mask_secrets_in
 from raysim.core.errors import ConfigError
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any] | SearchSpec | StudySpec
@@ -44,7 +45,7 @@ def load_spec(kind: type[Spec], source: SpecLike, overrides: Overrides = None) -
 
 
 def dump_spec(spec: SearchSpec | StudySpec) -> str:
-    return yaml_io.dump(spec.model_dump())
+    return yaml_io.dump(mask_secrets_in(spec.model_dump()))
 
 
 def _read(source: SpecLike, folder: Path, depth: int = 0) -> dict[str, Any]:

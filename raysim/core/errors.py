@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from raysim.core.addresses import mask_secrets
 from raysim.core.files import with_addresses
 
 
@@ -12,7 +13,7 @@ class RaysimError(Exception):
     """The base of raysim's errors."""
 
     def __str__(self) -> str:
-        return with_addresses(super().__str__())
+        return mask_secrets(with_addresses(super().__str__()))
 
 
 class ConfigError(RaysimError):

@@ -27,6 +27,8 @@ class Tally:
     """By metric."""
     kept: tuple[np.ndarray, np.ndarray] | None
     """The outputs and the targets."""
+    within_clients: Values | None = None
+    """Where the task couples a batch: `values` again, with each client's examples as a batch of their own."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,14 @@ class Scores:
     groups: Groups
     merged: Metrics
     _values: list[Values] = field(default_factory=list)
+    _within_clients: list[Values] = field(default_factory=list)
     _merged: list[dict[str, tuple[float, np.ndarray]]] = field(default_factory=list)
     _kept: tuple[np.ndarray, np.ndarray] | None = None
 
     def add(self, tallies: Sequence[Tally]) -> None:
         """One model's, in the order of the examples."""
         self._values.append(values := _joined([tally.values for tally in tallies]))
+        self._within_clients.append(_joined([tally.within_clients or tally.values for tally in tallies]))
         if kept := [tally.kept for tally in tallies if tally.kept]:
             self._kept = np.concatenate([own[0] for own in kept]), np.concatenate([own[1] for own in kept])
         # A task's own mean of that name comes first.
@@ -101,8 +105,9 @@ class Scores:
         return Results(self.groups.clients, self.by_client(), self.groups.of_examples, by_example, kept)
 
     def _means(self, groups: np.ndarray, in_all: bool) -> Values:
-        groups = np.tile(groups, len(self._values))
-        sums = {name: np.bincount(groups, column) for name, column in _joined(self._values).items()}
+        values = self._values if in_all else self._within_clients
+        groups = np.tile(groups, len(values))
+        sums = {name: np.bincount(groups, column) for name, column in _joined(values).items()}
         counts = sums.pop(TOKENS) if TOKENS in sums else np.bincount(groups)
         with np.errstate(invalid="ignore"):
             return {name: total.sum() / counts.sum() if in_all else total / counts for name, total in sums.items()}

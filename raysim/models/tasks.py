@@ -19,6 +19,8 @@ class Task(ABC):
 
     regression: ClassVar[bool] = False
     """False: targets are class numbers, shaped [batch]. True: they are floats, shaped [batch, outputs]."""
+    couples_batch: bool = False
+    """An example's loss or metric depends on the others in its batch, as Cox's does. raysim also detects this."""
 
     @abstractmethod
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:

@@ -93,11 +93,11 @@ class ClientStore:
                 path.unlink()
 
     def copy_states_from(self, other: "ClientStore") -> None:
-        """Add the files of the method's current client states in another store, unless they are here already."""
+        """Add another store's current files of the method's states and replies, unless they are here already."""
         self._folder.mkdir(parents=True, exist_ok=True)
         for key in other._latest:
             source = other._path(key)
-            if key[0] == "state" and not (self._folder / source.name).exists():
+            if key[0] != "stage" and not (self._folder / source.name).exists():
                 write_atomically(self._folder / source.name, source.read_bytes())
 
     def keep_as_of(self, rounds: set[int]) -> None:

@@ -70,6 +70,12 @@ class Journal:
         with self._writing():
             self._directory.count_event(name)
 
+    def set_flag(self, name: str) -> None:
+        """Note in `run.json` a fact that shows only as the run goes on."""
+        if not self._directory.record().get(name):
+            with self._writing():
+                self._directory.update_record(**{name: True})
+
     def record(self, row: Row, snapshot: Tensor | None, best: Weights | None = None) -> None:
         with self._writing():
             if best:

@@ -1,5 +1,6 @@
 """A stored run, opened for reading."""
 
+import copy
 import json
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,12 +12,14 @@ from raysim.config.layers import Overrides, as_layer, nested, parse_overrides
 from raysim.config.loading import load_config
 from raysim.config.messages import validated
 from raysim.config.results_schema import StoppingConfig
-from raysim.config.schema import Config, ModelConfig
+from raysim.config.schema import CODE_KEYS, Config, ModelConfig
 from raysim.core.errors import ConfigError, DataError
+from raysim.runs.code_checks import check_code_unchanged, given_keys
 from raysim.runs.directory import RunDirectory
 from raysim.runs.outcomes.stopping import Watch, Watched
 from raysim.runs.recorded import PathLike
 from raysim.runs.stored import Stored
+from raysim.storage.live_code import digest_live_code
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,6 +29,9 @@ if TYPE_CHECKING:
     from raysim.data.description import Description
 
 _HOW_TO_READ = tuple(f"data.{key}" for key in ("delimiter", "decimal", "encoding", "header", "missing"))
+_MOVABLE = (*CODE_KEYS, "model.init", "data.tokenizer", "data.source", "partition.path")
+
+RoundChoice = int | Literal["best", "last"] | None
 
 
 class Run(Stored[RunDirectory]):
@@ -36,7 +42,21 @@ class Run(Stored[RunDirectory]):
 
     def __init__(self, path: PathLike, overrides: Overrides = None, config: Config | None = None) -> None:
         super().__init__(RunDirectory(path))
-        self._overrides, self._config = overrides, config
+        self._overrides = overrides
+        self._config = config
+        objects = config.python_objects() if config else {}
+        self._object_digests = {key: digest_live_code(value) for key, value in objects.items()}
+
+    def with_overrides(self, overrides: Overrides) -> "Run":
+        """The same run, with more of the overrides that `raysim.load` takes."""
+        if not overrides:
+            return self
+        run = copy.copy(self)
+        vars(run).pop("config", None)
+        here = Path.cwd()
+        run._overrides = as_layer(parse_overrides(self._overrides), here) | as_layer(parse_overrides(overrides), here)
+        run._config = self._config and load_config(self._config, overrides)
+        return run
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -47,6 +67,19 @@ class Run(Stored[RunDirectory]):
     def config(self) -> Config:
         """The run's config. This loads the code that it names."""
         return self._config or load_config(as_layer(self.settings, self.path), self._overrides)
+
+    def checked_config(self, key: str) -> Config:
+        """The run's config, provided that the code which `key` names is as it was in training, or was given again."""
+        given = given_keys(self._overrides)
+        code = self.config.code()
+        check_code_unchanged(self.record, code, given, used=[key])
+        is_watched = key in self._object_digests and key not in given
+        if is_watched and digest_live_code(code[key]) != self._object_digests[key]:
+            raise ConfigError(
+                f"{key}: a function, class or constant that it uses has been redefined since this run trained. "
+                f"To use it as it is now, give it again: raysim.load(run.path, {{{key!r}: ...}})."
+            )
+        return self.config
 
     @property
     def model_settings(self) -> ModelConfig:
@@ -81,7 +114,7 @@ class Run(Stored[RunDirectory]):
     @property
     def best(self) -> dict[str, Any]:
         """The metrics of the round that was best by `stopping.metric`."""
-        if not (watched := self.record.get("watched")):
+        if not (watched := self.record["watched"]):
             raise ConfigError(f"{self.location} has kept no best round. That needs stopping.metric.")
         rows = self.directory.metrics.read()
         watch = Watch(StoppingConfig(), self.settings["evaluation"]["every"], Watched(**watched))
@@ -89,7 +122,9 @@ class Run(Stored[RunDirectory]):
             watch.see(row)
         if watch.best_round is None:
             raise DataError(f"{self.location} has no value of {watched['key']} yet.")
-        return rows[watch.best_round]
+        # The best round is chosen among all rounds, so it has spent what they all have.
+        spent = {key: rows[-1][key] for key in ("epsilon", "epsilon_any_two") if key in rows[-1]}
+        return rows[watch.best_round] | spent
 
     @property
     def test_rows(self) -> "np.ndarray":
@@ -119,12 +154,12 @@ class Run(Stored[RunDirectory]):
     @property
     def notices(self) -> list[str]:
         """Where the run fell back, renamed or left something out."""
-        return list(self.record.get("notices", []))
+        return list(self.record["notices"])
 
     @property
     def adversaries(self) -> list[str | int]:
         """The hostile clients, by name."""
-        return list(self.record.get("adversaries", []))
+        return list(self.record["adversaries"])
 
     @property
     def partition(self) -> dict[str, Any]:
@@ -138,10 +173,11 @@ class Run(Stored[RunDirectory]):
 
         return Description.stored(self.record["data"])
 
-    def preprocess(self, raw: Any) -> Any:
+    def preprocess(self, raw: Any, *, client: str | int | None = None) -> Any:
         """Turn a batch of images, arrays, texts or a table's rows into the model's input, as training did.
 
-        For several inputs, it takes a list of batches and gives a tuple.
+        For several inputs, it takes a list of batches and gives a tuple. `client` is needed under `local`, where
+        each client is standardised by its own rows.
         """
         import torch
 
@@ -150,57 +186,66 @@ class Run(Stored[RunDirectory]):
 
         if self.data.is_text:
             raise ConfigError(f"This model reads token ids. Its tokenizer is {self.settings['data']['tokenizer']}.")
-        stored = as_stored(raw, self.data, self.data_settings)
-        dtype = getattr(torch, self.record.get("input_type", "float32"))
-        preprocessor = Preprocessor.of_new_rows(self.data, dtype)
+        description = self.data.of_client(None if client is None else str(client))
+        stored = as_stored(raw, description, self.data_settings)
+        dtype = getattr(torch, self.record["input_type"])
+        preprocessor = Preprocessor.of_new_rows(description, dtype)
         return preprocessor.apart(preprocessor.normalize(stored))
 
-    def model(self, round: int | Literal["best"] | None = None, *, client: str | int | None = None) -> "nn.Module":
+    def model(self, round: RoundChoice = None, *, client: str | int | None = None) -> "nn.Module":
         """The final model on the CPU, in eval mode; or that of a kept checkpoint, or the `"best"`; or a client's own.
 
         A run that has not finished gives its newest checkpoint.
         """
-        from raysim.runs.outcomes.models import model_of
+        from raysim.runs.outcomes.choosing import load_named_model
 
-        return model_of(self, round, client)
+        return load_named_model(self, round, client)
 
     def export(
         self,
         out: PathLike,
         *,
         merge: bool = False,
-        round: int | Literal["best"] | None = None,
+        round: RoundChoice = None,
         client: str | int | None = None,
         overwrite: bool = False,
     ) -> Path:
-        """Write a model as other libraries load it: a LoRA run's adapter, unless `merge`, or else all of it."""
-        from raysim.runs.outcomes.exporting import exported
+        """Write a model as other libraries load it: a LoRA run's adapter, unless `merge`, or else all of it.
 
-        return exported(self, out, merge, round, client, overwrite)
+        The model is chosen as in `predict`.
+        """
+        from raysim.runs.outcomes.exporting import export_model
+
+        return export_model(self, out, merge, round, client, overwrite)
 
     def predict(
         self,
         data: Any,
         overrides: Overrides = None,
         *,
-        round: int | Literal["best"] | None = None,
+        round: RoundChoice = None,
         client: str | int | None = None,
         keep: Sequence[str] = (),
     ) -> "pd.DataFrame":
         """A row for each of `data`'s, with `prediction` and each class's probability. `keep` names columns to copy.
 
-        `data` is anything that `data.source` or `preprocess` takes. `overrides` say how to read it, as `data.encoding`.
+        The model is the one that the run was judged by: the best round's under `stopping`, and else the last.
+        `client` names a personal model, and is needed where the method leaves the global one incomplete.
+
+        `data` is anything that `data.source` or `preprocess` takes. `overrides` say how to read it, as `data.encoding`
+        does, or give the run's code or files again, as `model.name` does.
         """
-        from raysim.runs.outcomes.predicting import predicted
+        from raysim.runs.outcomes.choosing import load_judged_model
+        from raysim.runs.outcomes.predicting import predict_rows
 
         if self.data.is_text:
-            raise ConfigError("predict: a language model has no classes to predict. Generate with run.model().")
+            raise ConfigError("predict: a language model has no classes to predict. To generate text, export it.")
         changes = as_layer(parse_overrides(overrides), Path.cwd())
-        for key in (key for key in changes if key not in _HOW_TO_READ):
-            raise ConfigError(f"{key}: a prediction takes only {', '.join(_HOW_TO_READ)}.")
-        settings = validated(
-            DataConfig, self._section("data", "tokenizer") | nested(changes).get("data", {}), prefix="data."
-        )
-        return predicted(
-            self, self.model(round, client=client), data, settings, [keep] if isinstance(keep, str) else keep
-        )
+        for key in changes:
+            if key not in (*_HOW_TO_READ, *_MOVABLE):
+                raise ConfigError(f"{key}: a prediction takes only {', '.join((*_HOW_TO_READ, *_MOVABLE))}.")
+        run = self.with_overrides({key: value for key, value in changes.items() if key in _MOVABLE})
+        reading = nested({key: value for key, value in changes.items() if key in _HOW_TO_READ}).get("data", {})
+        settings = validated(DataConfig, run._section("data", "tokenizer") | reading, prefix="data.")
+        model = load_judged_model(run, round, client, "predict")
+        return predict_rows(run, model, data, settings, [keep] if isinstance(keep, str) else keep)

@@ -22,10 +22,10 @@ def is_users_path(path: Path) -> bool:
 def find_imported_files(file: Path) -> list[Path]:
     """Return the file, and the user's files that it imports directly or through others, also inside functions."""
     search_path = [Path(entry).absolute() for entry in sys.path]
-    roots = [*filter(is_users_path, search_path), file.parent]
+    roots = list(dict.fromkeys([*filter(is_users_path, search_path), file.parent]))
     files = [file]
     for importer in files:  # the list grows as it is walked
-        for imported in _find_direct_imports(importer, roots):
+        for imported in dict.fromkeys(_find_direct_imports(importer, roots)):
             if imported not in files and is_users_path(imported):
                 files.append(imported)
     return files
@@ -49,6 +49,8 @@ def _find_direct_imports(importer: Path, roots: list[Path]) -> Iterator[Path]:
 def _find_module_files(name: str, roots: list[Path]) -> Iterator[Path]:
     """Yield the files that importing `a.b.c` runs: those of `a`, `a.b` and `a.b.c`."""
     steps = name.split(".")
+    if steps[0] == "raysim":  # of which there may be another checkout on the path
+        return
     for root in roots:
         for depth in range(1, len(steps) + 1):
             place = root.joinpath(*steps[:depth])

@@ -69,8 +69,10 @@ def _find_references(value: Any) -> Iterator[tuple[str, Any]]:
 
 def _find_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """Yield the global and enclosed variables that a function reads, and its defaults."""
-    names = {name for code in _walk_code(function.__code__) for name in code.co_names}
-    variables = {name: value for name, value in function.__globals__.items() if name in names}
+    steps = [step for code in _walk_code(function.__code__) for step in dis.get_instructions(code)]
+    global_names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    variables = {name: value for name, value in function.__globals__.items() if name in global_names}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable has no value yet
             variables[name] = cell.cell_contents
@@ -78,7 +80,7 @@ def _find_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
         if not isinstance(value, ModuleType):
             yield name, value
         elif _is_users_module(value):
-            yield from ((attribute, member) for attribute, member in vars(value).items() if attribute in names)
+            yield from ((attribute, member) for attribute, member in vars(value).items() if attribute in attributes)
     for place, default in enumerate(function.__defaults__ or ()):
         yield f"{function.__qualname__} default {place}", default
 

@@ -1,6 +1,6 @@
 """A model's loss and metrics on a run of examples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,27 +9,73 @@ import torch
 from torch import Tensor
 
 from raysim.core.errors import ConfigError
+from raysim.core.trees import leaves, map_tensors
 from raysim.data.clients.blocks import Examples
 from raysim.metrics.base import Metric, Metrics, Ranked, Values, sums_by_group
 from raysim.metrics.scores import TOKENS, Tally
 from raysim.models.next_token import NO_TARGET
-from raysim.models.tasks import logits_of
+from raysim.models.tasks import Task, logits_of
 from raysim.training.batches import Batch
 from raysim.training.equipment import Evaluating
 
 Observer = Callable[[Any, Tensor, Batch], None]
+ForwardPass = tuple[Any, Tensor, Batch]
+"""A batch's outputs, the targets that the task takes with them, and the batch."""
+
+
+def select_examples(outputs: Any, rows: Tensor, count: int) -> Any:
+    """Return some rows of a model's outputs for `count` examples. Tensors without a row for each stay whole."""
+    return map_tensors(lambda values: values[rows] if values.shape[:1] == (count,) else values, outputs)
+
+
+def _run_forward(equipment: Evaluating, examples: Examples, size: int) -> Iterator[ForwardPass]:
+    for batch in equipment.preprocessor.batches(examples, np.arange(len(examples)), size):
+        yield *equipment.evaluated(batch), batch
+
+
+def _join_passes(passes: Iterable[ForwardPass]) -> ForwardPass:
+    """Return the pass that all the batches would have made as one, without holding their inputs."""
+    pieces = []
+    for outputs, targets, batch in passes:
+        # An execution path may write the next batch's outputs over these.
+        pieces.append((map_tensors(Tensor.clone, outputs), targets, batch.indices))
+    tensors: list[list[Tensor]] = [[leaf for leaf in leaves(piece) if isinstance(leaf, Tensor)] for piece in pieces]
+    columns = zip(*tensors, strict=True)
+    sizes = [(len(indices),) for _, _, indices in pieces]
+
+    def join(first: Tensor) -> Tensor:
+        column = next(columns)
+        return torch.cat(column) if [values.shape[:1] for values in column] == sizes else first
+
+    outputs, targets, indices = map_tensors(join, pieces[0])
+    return outputs, targets, Batch(None, targets, indices)
+
+
+def _measure_within_clients(task: Task, whole: ForwardPass, clients: np.ndarray) -> Values:
+    """Measure each client's examples as one batch, and return the values in the examples' order."""
+    outputs, targets, batch = whole
+    order = np.argsort(clients, kind="stable")
+    by_client = torch.from_numpy(order).to(targets.device).split(np.bincount(clients).tolist())
+    passes = (
+        (select_examples(outputs, rows, len(batch)), targets[rows], Batch(None, targets[rows], rows))
+        for rows in by_client
+    )
+    return {name: values[order.argsort()] for name, values in _measure(task, passes).items()}
 
 
 @torch.no_grad()
-def evaluate(equipment: Evaluating, examples: Examples, size: int, observe: Observer | None = None) -> Values:
-    """Each metric of each example, in float64, under the weights that the model holds, `size` at a time.
+def evaluate(equipment: Evaluating, examples: Examples, size: int) -> Values:
+    """Return the task's values for each example, under the weights that the model holds, `size` at a time."""
+    return _measure(equipment.task, _run_forward(equipment, examples, size))
+
+
+def _measure(task: Task, passes: Iterable[ForwardPass], observe: Observer | None = None) -> Values:
+    """Return each metric of each example, in float64.
 
     For text, each is a sum over the sentence's tokens, and `TOKENS` counts those.
     """
-    task = equipment.task
     values: dict[str, list[Tensor]] = {}
-    for batch in equipment.preprocessor.batches(examples, np.arange(len(examples)), size):
-        outputs, targets = equipment.evaluated(batch)
+    for outputs, targets, batch in passes:
         measured = {"loss": task.loss(outputs, targets), **task.metrics(outputs, targets)}
         if observe:
             observe(outputs, targets, batch)
@@ -50,6 +96,7 @@ def evaluate(equipment: Evaluating, examples: Examples, size: int, observe: Obse
     return {name: torch.cat(pieces).cpu().numpy() for name, pieces in values.items()}
 
 
+@torch.no_grad()
 def tallied(
     equipment: Evaluating,
     examples: Examples,
@@ -58,7 +105,10 @@ def tallied(
     groups: np.ndarray,
     keeps: bool,
 ) -> Tally:
-    """`groups` has each example's. With `keeps`, the outputs come too if they are one tensor."""
+    """`groups` has each example's. With `keeps`, the outputs come too if they are one tensor.
+
+    A task that couples a batch gets all the examples at once, so that `size` does not change its values.
+    """
     present, places = np.unique(groups, return_inverse=True)
     sums: dict[str, Values] = {name: {} for name, metric in metrics.items() if isinstance(metric, Metric)}
     ranks, kept = any(isinstance(metric, Ranked) for metric in metrics.values()), list[tuple[Tensor, Tensor]]()
@@ -77,9 +127,17 @@ def tallied(
                     wide = torch.promote_types(logits.dtype, torch.float32)
                     kept.append((logits.reshape(len(targets), -1).to("cpu", wide, copy=True), targets.cpu()))
 
-    values = evaluate(equipment, examples, size, observe if metrics or keeps else None)
+    task = equipment.task
+    passes: Iterable[ForwardPass] = _run_forward(equipment, examples, size)
+    within_clients = None
+    if task.couples_batch:
+        whole = _join_passes(passes)
+        passes = [whole]
+        within_clients = _measure_within_clients(task, whole, places) if len(present) > 1 else None
+    values = _measure(task, passes, observe if metrics or keeps else None)
     outputs, targets = (torch.cat(column).numpy() for column in zip(*kept, strict=True)) if kept else (None, None)
-    return Tally(values, present, sums, None if outputs is None or targets is None else (outputs, targets))
+    stored = None if outputs is None or targets is None else (outputs, targets)
+    return Tally(values, present, sums, stored, within_clients)
 
 
 def first_failing(equipment: Evaluating, examples: Examples) -> int | None:

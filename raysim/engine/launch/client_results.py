@@ -22,7 +22,7 @@ Table = dict[Any, dict[str, Any]]
 def write_client_results(directory: RunDirectory, data: FederatedData, results: dict[str, Results]) -> None:
     if "test" not in results:  # a trial, which has only its validation data
         return
-    has_global = directory.record().get("global_model", True)
+    has_global = directory.record()["global_model"]
     own, test = data.personal.get("test"), data.evaluation["test"]
     sources = {"test": test if has_global else own, "own_test": own, "personal_test": own}
     layouts = {prefix: layout for prefix, layout in sources.items() if layout and prefix in results}

@@ -18,6 +18,7 @@ from raysim.engine.experiment import Experiment
 from raysim.models.building import tensors_of
 from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.directory import EVENTS, RunDirectory
+from raysim.storage import usercode
 from raysim.training.flat_model import FlatModel
 
 
@@ -26,7 +27,12 @@ def library_versions() -> dict[str, str | None]:
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
-    return {source.path: source.digest for source in experiment.sources}
+    return usercode.file_digests(experiment.config.code())
+
+
+def record_code(directory: RunDirectory, experiment: Experiment) -> None:
+    """Note the code that a resume trains on with, since the user may have given it again after an edit."""
+    directory.update_record(code=code_digests(experiment))
 
 
 def _adversaries(experiment: Experiment, data: FederatedData) -> list[str | int]:
@@ -56,6 +62,8 @@ def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedD
         "watched": experiment.watched and experiment.watched._asdict(),
         "modes": {name: metric.mode for name, metric in experiment.metrics.items()},
         "global_model": experiment.algorithm.traits.global_model,
+        "incomplete_global_model": experiment.parts.sends is not None and experiment.is_personal,
+        "couples_batch": experiment.setup.task.couples_batch,
         "adversaries": _adversaries(experiment, data),
         "notices": list(experiment.told),
         "events": dict.fromkeys(EVENTS, 0),

@@ -21,6 +21,7 @@ from raysim.engine.server.rounds import Rounds
 from raysim.engine.work.pool import Pool
 from raysim.engine.work.totals import Column
 from raysim.metrics.scores import Results
+from raysim.runs.best_state import chooses_evaluated_models
 from raysim.runs.checkpoints import Checkpoint
 from raysim.runs.journal import Journal
 from raysim.runs.metrics import Row, finite
@@ -50,6 +51,7 @@ class Coordinator:
         self._watch = Watch(self._config.stopping, self._config.evaluation.every, experiment.watched)
         self._sends_updates = experiment.client_model is None and self._algorithm.traits.global_model
         self._may_keep_versions = bool(experiment.parts.features.keys() & {"selection", "asynchrony"})
+        self._keeps_best_state = experiment.is_personal or chooses_evaluated_models(self._algorithm)
         self._rounds = Rounds(experiment, indexes.clients, pool, journal)
         initial = experiment.model.weights
         seed_globals(derive_seed(self._config.seed, "globals", 0, "server"), CPU)
@@ -120,6 +122,8 @@ class Coordinator:
         watch.see(row)
         keeps_snapshot = config.diagnostics.distance and self._diagnoses(number)
         best = self._now.weights if watch.improvements[-1:] == [number] else None
+        if best and self._keeps_best_state:
+            self._journal.keep_best_state(self._now, self._template)
         self._journal.record(row, self._now.weights.parameters if keeps_snapshot else None, best)
         is_last = is_last or bool(watch.reason)
         if is_checkpoint := is_last or self._is_due(config.checkpoint.every, number):

@@ -7,12 +7,15 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 
 from raysim.algorithms.base import Candidate
 from raysim.core.environment import CPU, seed_globals
 from raysim.core.errors import ConfigError, DivergedError, blaming, suggest
 from raysim.core.metric_names import BUILT_IN
 from raysim.core.randomness import derive_seed
+from raysim.core.trees import leaves
+from raysim.core.weights import Weights
 from raysim.data.clients.layout import Index
 from raysim.engine.experiment import Experiment
 from raysim.engine.server.cohorts import cut_into_groups
@@ -24,6 +27,7 @@ from raysim.engine.work.pool import Pool
 from raysim.engine.work.totals import add_sums
 from raysim.metrics.scores import TOKENS, Groups, Results, Scores, Tally
 from raysim.runs.checkpoints import Checkpoint
+from raysim.runs.client_store import Kind
 from raysim.runs.journal import Journal
 from raysim.runs.metrics import Row
 from raysim.updates.stages.base import Stage
@@ -86,7 +90,8 @@ class Evaluator:
             )
 
     def _check(self, number: int, prefix: str, row: Row, notices: set[str]) -> None:
-        if not math.isfinite(row[f"{prefix}_loss"]):
+        # Under privacy, one client's rows must not decide whether there is a model. The loss is recorded as null.
+        if not (math.isfinite(row[f"{prefix}_loss"]) or self._config.privacy.is_on):
             if prefix.startswith("personal") and self._config.evaluation.finetune:
                 raise DivergedError(f"Tuning diverged in round {number}. Try a lower evaluation.finetune.lr.")
             raise diverged(number, f"{prefix}_loss")
@@ -99,7 +104,10 @@ class Evaluator:
                 notices.add(f"{prefix}_{name} is null, since {cause} in that data.")
 
     def _of_global_models(self, now: Checkpoint, keeps: bool) -> dict[str, Scores]:
-        step, partition = BATCHES_A_JOB * self._config.evaluation.batch_size, self._config.partition
+        step = BATCHES_A_JOB * self._config.evaluation.batch_size
+        if self._algorithm.setup.task.couples_batch:  # one job for each split
+            step = max(index.examples for index in self._splits.values())
+        partition = self._config.partition
         # Only then do the evaluated splits not give the global model's result on each client's own data.
         test = self._indexes.evaluation.get("test")
         is_cut_anew = test and test.clients > 1 and test.owners is None and partition.kind != "natural"
@@ -122,6 +130,9 @@ class Evaluator:
             candidates = self._algorithm.evaluated_models(now.weights, now.state)
         scores: dict[str, Scores] = {}
         for candidate in candidates:
+            is_first_global = not candidate.prefix and not scores.keys() & splits.keys()
+            if is_first_global and not _are_equal(candidate.weights, now.weights):
+                self._journal.set_flag("scores_other_weights")
             tallies = [outcome.result for outcome in self._pool.map(jobs, len(jobs), candidate)]
             for split in splits:
                 name = f"{candidate.prefix}_{split}" if candidate.prefix else split
@@ -141,7 +152,8 @@ class Evaluator:
         else:
             size = int(np.clip(_PERSONAL_BYTES // (self._state_bytes or 1), *_PERSONAL_CLIENTS))
             groups = [clients[start : start + size] for start in range(0, len(clients), size)]
-        members = (self._members(group, self._journal.values_of(group, ("state",))) for group in groups)
+        kinds: tuple[Kind, ...] = ("state", "reply") if visits else ("state",)
+        members = (self._members(group, self._journal.values_of(group, kinds)) for group in groups)
         jobs = (EvaluatePersonal(now.round, *own, keeps, visits) for own in members)
         by_client: dict[int, dict[str, Tally]] = {}
         for outcome in self._pool.map(jobs, len(groups), Version(now.weights if self._shares_model else None, message)):
@@ -166,6 +178,10 @@ class Evaluator:
             Member(client, self._indexes.clients.client_span(client), stored.get(client, {})) for client in clients
         ]
         return members, list(map(shares, clients))
+
+
+def _are_equal(first: Weights, second: Weights) -> bool:
+    return first is second or all(map(torch.equal, leaves(first), leaves(second)))
 
 
 def example_losses(

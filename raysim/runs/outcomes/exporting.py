@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 
@@ -20,37 +20,39 @@ from raysim.data.new_rows import tokenizer_of
 from raysim.models import lora
 from raysim.models.anatomy import is_hub_module, layer_of
 from raysim.models.building import tensors_of
+from raysim.runs.guarantee import guarantee_of
+from raysim.runs.outcomes.choosing import JudgedModel, load_judged_model
+from raysim.runs.outcomes.provenance import EXPORT_RECORD, METADATA_KEY
 from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import Remote, is_url, local_path
 from raysim.storage.hub_models import extra, is_timms
 
 if TYPE_CHECKING:
-    from raysim.runs.run import Run
-
-RECORD = "raysim_export.json"
+    from raysim.runs.run import RoundChoice, Run
 
 
-def exported(
+def export_model(
     run: "Run",
     out: PathLike,
     merge: bool,
-    round: int | Literal["best"] | None,
+    round: "RoundChoice",
     client: str | int | None,
     overwrite: bool,
 ) -> Path:
     folder, settings = local_path(out), run.model_settings
     stale = _replaceable(folder, out, overwrite)
     base = _published_base(run) if settings.lora and not merge else None
-    module: Any = run.model(round, client=client)
-    if run.record.get("model_configuration") and not is_hub_module(module):
+    model = load_judged_model(run, round, client, "export")
+    module: Any = model.module
+    if run.record["model_configuration"] and not is_hub_module(module):
         raise ConfigError(
             "export: this method's personal model is a module of its own, which transformers cannot load."
         )
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch)
-        if run.record.get("model_configuration"):
-            _describe(run, module, draft)
+        if run.record["model_configuration"]:
+            _describe(run, run.data.of_client(model.client), module, draft)
         if base:
             _write_adapter(run, module, base, draft)
         else:
@@ -60,15 +62,33 @@ def exported(
                 draft,
             )
         names = sorted(path.name for path in draft.iterdir())
-        record = {"files": names, "task": run.settings["task"], "inputs": asdict(run.data)}
-        (draft / RECORD).write_text(json.dumps(record, indent=1))
+        record = {"files": names, **_describe_use(run, model), **_describe_provenance(run)}
+        (draft / EXPORT_RECORD).write_text(json.dumps(record, indent=1))
         for name in stale:
             (folder / name).unlink(missing_ok=True)
-        for name in (*names, RECORD):
+        for name in (*names, EXPORT_RECORD):
             shutil.move(draft / name, folder / name)
     if remote := Remote.of(folder):
-        remote.upload([*names, RECORD])
+        remote.upload([*names, EXPORT_RECORD])
     return folder
+
+
+def _describe_use(run: "Run", model: JudgedModel) -> dict[str, Any]:
+    """Return which model this is, and how to make its inputs. It has no other client's statistics."""
+    settings = run.settings
+    return {
+        "round": model.round,
+        "client": model.client,
+        "model": {key: value for key, value in settings["model"].items() if key in ("name", "norm")},
+        "task": settings["task"],
+        "data": {key: value for key, value in settings["data"].items() if key in ("label", "missing", "max_tokens")},
+        "inputs": asdict(run.data.of_client(model.client)),
+    }
+
+
+def _describe_provenance(run: "Run") -> dict[str, Any]:
+    guarantee = guarantee_of(run)
+    return {"privacy": guarantee.to_dict()} if guarantee else {}
 
 
 def _replaceable(folder: Path, shown: PathLike, overwrite: bool) -> list[str]:
@@ -77,11 +97,11 @@ def _replaceable(folder: Path, shown: PathLike, overwrite: bool) -> list[str]:
         raise ConfigError(f"--out: {shown} is not empty. In a bucket, an export needs a new folder.")
     if remote or not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return []
-    if not (folder / RECORD).exists():
+    if not (folder / EXPORT_RECORD).exists():
         raise ConfigError(f"--out: {shown} exists, and holds no export. Choose a new folder.")
     if not overwrite:
         raise ConfigError(f"{shown} holds an export. Choose another --out, or replace it with --overwrite.")
-    listed = json.loads((folder / RECORD).read_bytes())["files"]
+    listed = json.loads((folder / EXPORT_RECORD).read_bytes())["files"]
     return [path.name for path in folder.iterdir() if path.name in listed]
 
 
@@ -95,7 +115,7 @@ def _published_base(run: "Run") -> str:
         and not is_url(name)
         and (not is_local or Path(name, "config.json").exists())
     )
-    if not (run.record.get("model_configuration") and is_loadable):
+    if not (run.record["model_configuration"] and is_loadable):
         raise ConfigError(
             "export: an adapter needs a base that from_pretrained can load, and this run's is no Hugging Face model "
             "with its published weights. Write the whole model, with --merge."
@@ -104,14 +124,16 @@ def _published_base(run: "Run") -> str:
 
 
 def _write_whole(run: "Run", module: Any, folder: Path) -> None:
-    configuration = run.record.get("model_configuration")
+    configuration = run.record["model_configuration"]
     if configuration and not is_timms(configuration):
         module.save_pretrained(folder)
         return
     if configuration:  # under timm's own names, which both libraries read
         module.config.save_pretrained(folder)
         module = module.timm_model
-    safetensors.torch.save_file(tensors_of(module), folder / "model.safetensors", {"format": "pt"})
+    # Only one key, since several are written in a random order. transformers asks for the format.
+    metadata = {"format": "pt"} if configuration else {METADATA_KEY: json.dumps(_describe_provenance(run))}
+    safetensors.torch.save_file(tensors_of(module), folder / "model.safetensors", metadata)
 
 
 def _write_adapter(run: "Run", module: Any, base: str, folder: Path) -> None:
@@ -141,9 +163,9 @@ def _outermost(layers: set[str]) -> list[str]:
     return sorted({"classifier" if name.startswith("classifier.") else name for name in layers})
 
 
-def _describe(run: "Run", module: Any, folder: Path) -> None:
+def _describe(run: "Run", data: Description, module: Any, folder: Path) -> None:
     """The task goes into the model's configuration, and its tokenizer or processor beside it."""
-    data, settings = run.data, run.data_settings
+    settings = run.data_settings
     if not data.is_text:
         kinds = {"classification": "single_label_classification", "multilabel": "multi_label_classification"}
         module.config.problem_type = (kinds | {"regression": "regression"}).get(run.settings["task"])

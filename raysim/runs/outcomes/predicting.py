@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import ConfigError, DataError, blaming
-from raysim.core.notices import collecting
-from raysim.data.new_rows import as_stored
+from raysim.core.notices import collecting, notify, some
+from raysim.data.new_rows import stored_pieces
 from raysim.data.new_sources import copied_columns, opened, stored_batches
 from raysim.metrics.ranked import probabilities
 from raysim.models.anatomy import call
 from raysim.models.tasks import find_task, logits_of
+from raysim.runs.outcomes.choosing import JudgedModel
 from raysim.training.batches import Preprocessor
 
 if TYPE_CHECKING:
@@ -25,16 +26,18 @@ if TYPE_CHECKING:
 _BATCH, _LARGE_MODELS_BATCH = 256, 32
 
 
-def predicted(run: "Run", module: nn.Module, given: Any, settings: DataConfig, keep: Sequence[str]) -> pd.DataFrame:
+def predict_rows(run: "Run", model: JudgedModel, given: Any, settings: DataConfig, keep: Sequence[str]) -> pd.DataFrame:
+    module = model.module
+    data = run.data.of_client(model.client)
     with collecting():  # so that each notice is given once
-        source = opened(given, run.data, settings)
+        source = opened(given, data, settings)
         if keep and not source:
             raise ConfigError("keep: a bare batch has no columns to copy.")
         columns = copied_columns(source, list(keep)) if source else {}
-        stored = stored_batches(source, run.data, settings) if source else iter([as_stored(given, run.data, settings)])
-        preprocessor = Preprocessor.of_new_rows(run.data, getattr(torch, run.record.get("input_type", "float32")))
+        stored = stored_batches(source, data, settings) if source else stored_pieces(given, data, settings)
+        preprocessor = Preprocessor.of_new_rows(data, getattr(torch, run.record["input_type"]))
         with torch.no_grad(), blaming("while predicting"):
-            size = _LARGE_MODELS_BATCH if run.record.get("model_configuration") else _BATCH
+            size = _LARGE_MODELS_BATCH if run.record["model_configuration"] else _BATCH
             batches = _rebatched(map(preprocessor.normalize, stored), size)
             outputs = [logits_of(call(module, preprocessor.apart(batch))).reshape(len(batch), -1) for batch in batches]
     if not outputs:
@@ -67,12 +70,22 @@ def _answers(run: "Run", outputs: np.ndarray) -> dict[str, Any]:
         raise ConfigError(
             f"the model gives {outputs.shape[1]} outputs for {len(classes)} classes, so they are no logits."
         )
-    are_tags = task == "multilabel" or (task != "classification" and find_task(run.config.task).regression)
-    chances = {
-        f"probability_{name}": column for name, column in zip(classes, probabilities(outputs, are_tags).T, strict=False)
-    }
+    are_tags = task == "multilabel" or (
+        task != "classification" and find_task(run.checked_config("task").task).regression
+    )
+    chances = probabilities(outputs, are_tags)
     if are_tags:
-        return {"prediction": ["; ".join(np.array(classes)[row > 0]) for row in outputs], **chances}
-    are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in classes)
-    best = outputs[:, : len(classes)].argmax(axis=1)
-    return {"prediction": np.array(classes).astype(int if are_numbers else object)[best], **chances}
+        predictions = pd.Series(["; ".join(np.array(classes)[row > 0]) for row in outputs])
+    else:
+        are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", name) for name in classes)
+        best = outputs[:, : len(classes)].argmax(axis=1)
+        predictions = pd.Series(np.array(classes).astype(int if are_numbers else object)[best])
+    # Among classes, a logit of minus infinity only rules its class out.
+    is_undefined = ~np.isfinite(outputs if are_tags else chances).all(axis=1)
+    if is_undefined.any():
+        rows = np.flatnonzero(is_undefined).tolist()
+        notify(f"The model's outputs are not finite, so these rows, counted from 0, get no class: {some(rows)}.")
+        predictions = predictions.convert_dtypes().mask(is_undefined)
+        chances[is_undefined] = np.nan
+    columns = {f"probability_{name}": column for name, column in zip(classes, chances.T, strict=False)}
+    return {"prediction": predictions.array, **columns}

@@ -37,7 +37,7 @@ def encode(models: dict[str, Predictions]) -> bytes:
 
 
 def stored_predictions(directory: RunDirectory) -> dict[str, Predictions]:
-    """There are none before a run has finished, for a language model, and up to format 3."""
+    """There are none before a run has finished, or for a language model."""
     if directory.status() != "finished" or not directory.intact(directory.predictions_file).exists():
         return {}
     found: dict[str, dict[str, np.ndarray]] = {}

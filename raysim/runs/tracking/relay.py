@@ -8,10 +8,11 @@ from typing import Any
 
 from raysim.config.layers import flat_keys
 from raysim.config.schema import Config
+from raysim.core.addresses import is_masked, mask_secrets
 from raysim.core.errors import ConfigError, brief
 from raysim.runs.directory import RunDirectory, StudyDirectory
 from raysim.runs.metrics import Row
-from raysim.runs.tracking.trackers import MLflow, Subject, Tracker, Wandb
+from raysim.runs.tracking.trackers import MLflow, Subject, Tracker, Wandb, restore_mlflow_secret
 
 log = logging.getLogger("raysim")
 
@@ -22,6 +23,15 @@ def check_installed(config: Config) -> None:
     for name in _KINDS:
         if getattr(config.logging, name) and not find_spec(name):
             raise ConfigError(f"logging.{name}: {name} is not installed. It comes with raysim's extra `{name}`.")
+
+
+def check_secrets_given(config: Config) -> None:
+    """Refuse a stored config whose addresses need a password or token that was not stored, and is not given."""
+    if config.logging.mlflow and config.logging.mlflow.uri and find_spec("mlflow"):
+        restore_mlflow_secret(config.logging.mlflow.uri)
+    for key, value in flat_keys(config.model_dump(exclude_unset=True)).items():
+        if is_masked(value):
+            raise ConfigError(f"{key}: the password or token of {value} is not stored. Give the whole address again.")
 
 
 @contextmanager
@@ -50,6 +60,8 @@ class _Relay:
     def open(self, name: str, kind: Callable[..., Tracker], settings: Any, subject: Subject) -> None:
         try:
             self._trackers[name] = kind(settings, subject, self._directory.record().get("tracked", {}).get(name, {}))
+        except ConfigError:
+            raise
         except Exception as error:  # each library has many kinds
             raise ConfigError(f"logging.{name}: cannot start a tracked run: {brief(str(error))}") from None
         self._remember(name)
@@ -81,9 +93,8 @@ class _Relay:
         try:
             yield
         except Exception as error:
-            notice = (
-                f"logging.{name} failed after round {self._trackers.pop(name).memory['round']}: {brief(str(error))}"
-            )
+            reached = self._trackers.pop(name).memory["round"]
+            notice = mask_secrets(f"logging.{name} failed after round {reached}: {brief(str(error))}")
             log.warning("%s", notice)
             self._directory.keep_notice(notice)
 

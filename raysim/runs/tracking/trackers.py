@@ -10,6 +10,8 @@ from typing import Any, Protocol
 from filelock import FileLock
 
 from raysim.config.results_schema import MLflowSettings, WandbSettings
+from raysim.core.addresses import MASK, is_masked, mask_secrets
+from raysim.core.errors import ConfigError
 from raysim.core.files import cache_folder
 
 DEFAULT_PROJECT = "raysim"
@@ -47,10 +49,11 @@ class MLflow:
         # A study's runs would race to create a local store's tables, and the experiment.
         with FileLock(cache_folder() / "mlflow.lock"):
             uri = settings.uri or memory.get("uri") or mlflow.get_tracking_uri()
-            self._client: Any = mlflow.MlflowClient(uri)
-            self._id = memory["id"] if memory.get("uri") == uri else self._create(settings, subject)
+            self._client: Any = mlflow.MlflowClient(restore_mlflow_secret(uri))
+            is_same_server = mask_secrets(memory.get("uri", "")) == mask_secrets(uri)
+            self._id = memory["id"] if is_same_server else self._create(settings, subject)
         known = self._client.get_run(self._id).data
-        self.memory = {"uri": uri, "id": self._id, "round": int(known.metrics.get("round", -1))}
+        self.memory = {"uri": mask_secrets(uri), "id": self._id, "round": int(known.metrics.get("round", -1))}
         self._client.update_run(self._id, "RUNNING")
         # MLflow refuses to change a parameter, as a resume may.
         texts = {key: str(value)[:_LONGEST_PARAMETER] for key, value in subject.settings.items()}
@@ -100,6 +103,24 @@ class Wandb:
 
     def close(self, status: str) -> None:
         self._run.finish(exit_code=int(status != "finished"))
+
+
+def restore_mlflow_secret(uri: str) -> str:
+    """Return a stored address as it can be used. Its password or token has to come from the environment."""
+    import mlflow
+
+    if not is_masked(uri):
+        return uri
+    if mask_secrets(mlflow.get_tracking_uri()) == uri:
+        return str(mlflow.get_tracking_uri())
+    has_login = os.environ.get("MLFLOW_TRACKING_PASSWORD") or os.environ.get("MLFLOW_TRACKING_TOKEN")
+    without_login = re.sub(r"^(https?://)[^/]*@", r"\1", uri)
+    if has_login and MASK not in without_login:
+        return without_login
+    raise ConfigError(
+        f"logging.mlflow.uri: the password or token of {uri} is not stored. Give the whole address again, under "
+        "this key or in MLFLOW_TRACKING_URI."
+    )
 
 
 def _plain(name: str) -> str:
