@@ -92,7 +92,7 @@ def test_no_chat_is_left_out_and_a_long_prompt_gives_way_to_its_answer(tmp_path)
     data = prepared(tmp_path, [{"prompt": "a b c d e f g h", "completion": "i j"}] * 420, max_tokens=8)
     assert first_row(data) == "g h </s> <s> assistant I J </S>"
     assert data.clients.sizes.tolist() == [210, 210]
-    assert [notice[:26] for notice in data.notices] == ["840 of 840 texts are cut a", "840 of those lose the star"]
+    assert [notice[:26] for notice in data.notices] == ["840 of 840 texts are cut a", "840 prompts are longer tha"]
 
 
 def test_without_a_template_the_roles_are_written_out(tmp_path):
