@@ -9,7 +9,7 @@ import numpy as np
 
 from raysim.config.loading import check_cohort
 from raysim.config.schema import Config
-from raysim.core.errors import ConfigError
+from raysim.core.errors import ConfigError, DataError
 from raysim.core.notices import collecting, notify, some
 from raysim.core.randomness import generator
 from raysim.data import fitting
@@ -22,7 +22,7 @@ from raysim.data.clients.splitting import protects_clients, split, with_validati
 from raysim.data.cutting import Cutter, pooled_by_site, with_population, without_clients_of
 from raysim.data.describing import is_fitted
 from raysim.data.description import Description, Trace
-from raysim.data.encoding.categories import warn_of_lookalikes
+from raysim.data.encoding.categories import first_lookalikes
 from raysim.data.encoding.columns import Columns
 from raysim.data.own_scales import standardised_by_client, with_scales_by_client
 from raysim.data.protection import check_splits_are_separate
@@ -146,7 +146,8 @@ def _read(
     _check_data_suits(config, data)
     if config.privacy.is_strict:
         check_splits_are_separate(config, data)
-    warn_of_lookalikes(data.classes or [], columns.label or "")
+    if not (config.data.classes or replay):
+        _refuse_lookalike_classes(data)
     if data.vocabulary and not config.data.max_tokens:
         config = config.filled("data", window=data.stored_shape[0])
     return with_validation(config, data), data, columns
@@ -233,6 +234,14 @@ def _check_labels_suit_partition(config: Config, regression: bool) -> None:
         what = "multi-label data" if is_multilabel else "a regression" if regression else "text"
         raise ConfigError(
             f"partition.kind: {config.partition.kind} cuts by class, and {what} has none. Use iid or natural."
+        )
+
+
+def _refuse_lookalike_classes(data: Decoded) -> None:
+    if pair := first_lookalikes(data.classes or data.tags or []):
+        raise DataError(
+            f"data.classes: the labels {pair[0]!r} and {pair[1]!r} may be one class or two. List the classes there: "
+            f"a name with several labels, as in {{NAME: {list(pair)}, ...}}, joins them."
         )
 
 

@@ -15,6 +15,7 @@ from urllib.parse import parse_qs
 
 from filelock import FileLock
 
+from raysim.core.addresses import mask_secrets
 from raysim.core.errors import ConfigError, DataError, StorageError
 from raysim.core.files import BUCKET_PREFIXES, PARTIAL_SUFFIX, bucket_copies, write_atomically
 
@@ -97,7 +98,7 @@ class Remote:
         scheme, _, key = address.rstrip("/").partition("://")
         if url.startswith(BUCKET_PREFIXES["public_gs"]):
             scheme, key = "public_gs", key.partition("@")[2]
-        if "@" in key.partition("/")[0]:
+        if "@" in key.partition("/")[0] or mask_secrets(url) != url:
             raise ConfigError(
                 f"A {url[:5]} address must not hold keys, since it is stored and shown. Put them in the environment."
             )

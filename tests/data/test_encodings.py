@@ -48,7 +48,7 @@ def test_a_missing_category_is_a_category_of_its_own():
 
 def test_listed_categories_are_the_features_in_their_order():
     frame = sites().assign(ward=np.resize(["icu", "day", "rare", None], 120))
-    data = prepared(config_for(frame, data__categories={"Ward": ["icu", "day", "night"]}))
+    data = prepared(config_for(frame, data__categories={"Ward": ["ICU", "day", "night"]}))
     wards = frame.ward.iloc[data.clients.rows]
     expected = np.stack([wards == "icu", wards == "day", wards == "night", wards.isna()], axis=1)
     np.testing.assert_array_equal(batch_of(data, data.clients).inputs[:, 2:], expected)
@@ -57,7 +57,6 @@ def test_listed_categories_are_the_features_in_their_order():
 @pytest.mark.parametrize(
     ("categories", "message"),
     [
-        ({"ward": ["ICU", "day"]}, "holds 'icu', and the list has 'ICU'"),
         ({"ward": ["x"]}, "none of these"),
         ({"wart": ["icu"]}, "'wart' is not among"),
     ],
@@ -66,6 +65,27 @@ def test_misspelled_categories_are_refused(categories, message):
     frame = sites().assign(ward=np.resize(["icu", "day"], 120))
     with pytest.raises(raysim.RaysimError, match=message):
         prepared(config_for(frame, data__categories=categories))
+
+
+def test_a_held_out_category_in_another_spelling_is_the_known_one():
+    training = sites().assign(sex=np.resize(["Male", "Female"], 120))
+    test = sites(4).assign(sex=["MALE", "female.", "Male", "other"])
+    data = prepared(config_for({"train": training, "test": test}, partition__kind="iid", partition__test_clients=1))
+    assert batch_of(data, data.evaluation["test"]).inputs[:, 2:].tolist() == [[0, 1], [1, 0], [0, 1], [0, 0]]
+
+
+def test_classes_that_differ_only_in_spelling_are_refused_until_they_are_listed():
+    frame = sites().assign(label=np.resize([">50K", ">50K.", "<=50K", "<=50K"], 120))
+    with pytest.raises(raysim.DataError, match=r"data\.classes: the labels '>50K' and '>50K\.'"):
+        prepared(config_for(frame))
+    data = prepared(config_for(frame, data__classes={"low": "<=50K", "high": [">50K", ">50K."]}))
+    assert data.clients.data.labels[:4].tolist() == [1, 1, 0, 0]
+
+
+def test_listed_classes_order_and_join_tags():
+    frame = sites().assign(label=[["x", "y"], ["z"], ["y", "z"]] * 40)
+    data = prepared(config_for(frame, data__input=["a", "b"], data__classes={"last": "z", "first": ["x", "y"]}))
+    assert data.clients.data.labels[:3].tolist() == [[0, 1], [1, 0], [1, 1]]
 
 
 def test_large_numbers_are_standardised_in_float64():

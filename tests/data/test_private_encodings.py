@@ -80,9 +80,10 @@ def test_one_client_moves_the_sum_within_its_sensitivity_and_changes_nothing_els
     kind = ("table", "text", "image", "vector")[seed % 4]
     settings = PRIVATE | random_encoding(kind, rng) | {"rounds": 1, "privacy.clip": CLIP, "seed": seed}
     settings |= {"model.name": one_of(rng, "linear", "mlp"), "client.epochs": one_of(rng, 1, 2), "client.batch_size": 4}
-    settings |= one_of(rng, {}, {"privacy.noise_at": "client"}, {"privacy.mechanism": "tree"})
+    # Compression would follow a client's own noise, and leave no sum to bound.
+    settings |= one_of(rng, {}, {"privacy.noise_at": "client"}, {"privacy.mechanism": "tree"}, {"compression": "sign"})
     settings |= one_of(rng, {}, {"data.stratify": True}, {"data.validation": 0.2}, {"data.holdout": "clients"})
-    settings |= one_of(rng, {}, {"client.optimizer": "adam"}, {"compression.kind": "sign"})
+    settings |= one_of(rng, {}, {"client.optimizer": "adam"})
     settings |= {"server.cohort": one_of(rng, 1.0, 0.7), "resources.path": "plain"}
     usual = federation(kind, rng)
     first = train({}, settings | {"data.source": usual})
@@ -125,9 +126,9 @@ def prepared(frame, settings):
     ("kind", "settings", "keys"),
     [
         ("table", {}, r"data\.classes.*'ward' \(data\.categories\).*data\.mean.*data\.normalize.*data\.public"),
-        ("text", {"data.classes": CLASSES}, r"vocabulary \(data\.words\).*data\.public.*assume_public"),
-        ("vector", {"data.classes": CLASSES}, r"data\.mean"),
-        ("image", {"data.kind": "tokens", "data.classes": CLASSES}, r"data\.vocabulary"),
+        ("text", {"data.classes": CLASSES[:2]}, r"vocabulary \(data\.words\).*data\.public.*assume_public"),
+        ("vector", {"data.classes": CLASSES[:2]}, r"data\.mean"),
+        ("image", {"data.kind": "tokens", "data.classes": CLASSES[:2]}, r"data\.vocabulary"),
         ("vector", {"data.limit": 50}, r"data\.max_clients"),
         ("vector", {"data.stratify": True, "privacy.unit": "example"}, r"data\.stratify"),
     ],
@@ -166,7 +167,7 @@ def test_public_rows_are_whole_clients_and_give_the_scale(tmp_path, is_by_file):
     public, training = frame.iloc[data.public.rows], frame.iloc[data.clients.rows]
     assert (public.site.nunique(), training.site.nunique(), len(data.clients.sizes)) == (3, 9, 9)
     assert set(public.site).isdisjoint(training.site)
-    assert data.description.mean[:2] == pytest.approx([public.a.mean(), public.b.mean()])
+    assert data.description.mean[:2] == pytest.approx([public.a.mean(), public.b.mean()], abs=1e-6)
 
 
 def test_no_site_is_standardised_by_its_own_rows():

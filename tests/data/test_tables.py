@@ -66,9 +66,9 @@ def test_features_come_from_the_training_split_alone(tmp_path, train, caplog):
         ("kind", "a"),
         ("kind", "b"),
     ]
-    expected = torch.tensor([[998 / np.std([0, 2, 4]), 0, 0], [0, 1, 0]], dtype=torch.float32)
+    expected = torch.tensor([[998 / np.std([0, 2, 4]), 0, 0], [0, 0, 0]], dtype=torch.float32)
     torch.testing.assert_close(run.preprocess(pd.read_csv(tmp_path / "test.csv")), expected)
-    assert prepare_data(run.config).evaluation["test"].block(0).inputs.tolist() == [[1000, 0, 0], [2, 1, 0]]
+    assert prepare_data(run.config).evaluation["test"].block(0).inputs.tolist() == [[1000, 0, 0], [2, 0, 0]]
 
 
 def test_a_frame_trains_to_the_bits_of_its_csv(train, tmp_path):
@@ -108,9 +108,9 @@ def test_the_choices_that_messages_name_settle_a_file(tmp_path):
     for mark, value in ((",", 1.25), (".", 1250)):
         assert prepared(tmp_path / "a.csv", content, decimal=mark).description.features[0].fill == value
     odd = text_of(rows=changed(8, 2, "heavy"))
-    assert prepared(tmp_path / "a.csv", odd, missing=["heavy"]).description.input_shape == (5,)
+    assert prepared(tmp_path / "a.csv", odd, missing=["heavy"]).description.input_shape == (6,)
     assert prepared(tmp_path / "a.csv", odd, categorical=["weight"]).description.input_shape[0] > 20
-    assert prepared(tmp_path / "a.csv", odd, exclude=["WEIGHT"]).description.input_shape == (4,)
+    assert prepared(tmp_path / "a.csv", odd, exclude=["WEIGHT"]).description.input_shape == (5,)
 
 
 def test_the_heart_table_trains_with_its_four_hospitals_as_clients(train):
@@ -125,4 +125,4 @@ def test_the_heart_table_trains_with_its_four_hospitals_as_clients(train):
 
 def test_categories_that_differ_only_in_spelling_get_a_warning(tmp_path, caplog):
     prepared(tmp_path / "a.csv", text_of(rows=changed(8, 3, "Red.")))
-    assert "has both 'red' and 'Red.'" in caplog.text
+    assert "has both 'Red.' and 'red'" in caplog.text

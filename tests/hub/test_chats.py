@@ -101,10 +101,10 @@ def test_without_a_template_the_roles_are_written_out(tmp_path):
     assert "no chat template" in data.notices[0]
 
 
-def test_a_role_that_may_be_a_misspelt_answer_is_named(tmp_path):
+def test_a_role_that_may_be_a_misspelt_answer_is_refused(tmp_path):
     chat = [said("user", "a"), said("Assistant", "b"), said("user", "d"), said("assistant", "e")]
-    (notice,) = prepared(tmp_path, [{"messages": chat}] * 2).notices
-    assert notice.endswith("only `assistant` answers: 'Assistant'.")
+    with pytest.raises(raysim.DataError, match="'Assistant' would count as a prompt"):
+        prepared(tmp_path, [{"messages": chat}] * 2)
 
 
 def test_a_template_that_writes_the_last_answer_differently(tmp_path):
@@ -116,9 +116,9 @@ def test_a_template_that_writes_the_last_answer_differently(tmp_path):
     assert found == "<s> user a </s> <s> assistant B C </s> <s> user d </s> <s> assistant J E </S>"
 
 
-def test_a_column_named_text_keeps_its_released_meaning(tmp_path):
+def test_a_column_named_text_is_read_as_plain_text(tmp_path):
     data = prepared(tmp_path, [{"instruction": "a", "output": "b", "text": "a b"}] * 2)
-    assert (first_row(data), data.config.data.max_tokens) == ("<S> A B </S>", 64)
+    assert (first_row(data), data.config.data.window) == ("<S> A B </S>", 24)
     assert "data.input: [instruction, output]" in data.notices[0]
 
 

@@ -1,14 +1,14 @@
 """Numbering the classes and the clients of a data set."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysim.core.errors import DataError
-from raysim.core.notices import notify
 from raysim.data.encoding.columns import is_number, is_scalar
 from raysim.storage.tables import Place
 
@@ -33,17 +33,30 @@ def as_categories(cells: pa.Array, place: Place) -> pa.Array:
 
 def plain_spelling(value: str) -> str:
     """Return a category without what people vary in typing it: letter case, spaces and a full stop."""
-    return " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".\0")
+    plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".\0")
+    return plain if len(plain) > 1 else value  # a and A may both be classes
 
 
-def warn_of_lookalikes(values: Sequence[str], column: str) -> None:
-    """`Male` and `male.` stay two categories, since only the user knows whether they are one."""
+def known_spellings(values: Iterable[str], known: Sequence[str]) -> list[str]:
+    """Return the values, with each unknown one that looks like exactly one known category spelled as that is."""
+    alike = defaultdict(list)
+    for category in known:
+        alike[plain_spelling(category)].append(category)
+    spellings = []
+    for value in values:
+        candidates = alike[plain_spelling(value)]
+        spellings.append(candidates[0] if len(candidates) == 1 else value)
+    return spellings
+
+
+def first_lookalikes(values: Sequence[str]) -> tuple[str, str] | None:
+    """Return two values such as `Male` and `male.`, of which only the user knows whether they are one."""
     first: dict[str, str] = {}
     for value in values:
-        plain = plain_spelling(value)
-        if (other := first.setdefault(plain, value)) != value and len(plain) > 1:  # a and A may both be classes
-            notify(f"The column {column!r} has both {other!r} and {value!r}, which count as different values.")
-            return
+        other = first.setdefault(plain_spelling(value), value)
+        if other != value:
+            return other, value
+    return None
 
 
 def number(chunks: list[pa.Array], column: str) -> tuple[np.ndarray, pa.Array]:

@@ -23,6 +23,7 @@ PLAIN_TEMPLATE = (
 # Some templates print today's date, which would change the data from day to day.
 _TODAY = date(2025, 1, 1)
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
+_ANSWERING_ROLES = {"assistant", "ai", "bot", "chatbot", "gpt", "model"}
 
 Chat = list[dict[str, Any]]
 
@@ -43,6 +44,8 @@ class ChatTokenizer(Tokenizer):
         place, rows = columns[0][1], []
         for row, (chat, first) in enumerate(_chats(columns)):
             self._other_roles |= {str(message["role"]) for message in chat} - _ROLES
+            if answering := [role for role in self._other_roles if role.strip().casefold() in _ANSWERING_ROLES]:
+                raise place.error(row, f"the role {answering[0]!r} would count as a prompt. Rename it to `assistant`")
             try:
                 rows.append(self._marked(chat, first))
             except Exception as error:  # a template raises what it likes

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +11,13 @@ import numpy as np
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import ConfigError, DataError, suggest
 from raysim.core.notices import notify, some
-from raysim.data.encoding.categories import plain_spelling, warn_of_lookalikes
+from raysim.data.encoding.categories import first_lookalikes, known_spellings
 from raysim.data.encoding.raw_table import MAX_CATEGORIES
 from raysim.storage.tables import folded
 
 MISSING = ""
 """The category of a cell that has no value."""
 _NUMBER = -1
-_NO_CELLS_CODE = MAX_CATEGORIES + 1
 
 _FREE_TEXT = (
     "holds free text, or values that hardly repeat, so it is not a feature. To classify the text, make it the only "
@@ -49,19 +48,32 @@ class Encoding:
     """Each feature's column in the cache."""
     codes: list[int]
     """The code that the cache gives each feature's category, or -1 for a number."""
+    respelled: dict[int, np.ndarray] = field(repr=False)
+    """By column in the cache, the code to read for each code, where some are other spellings of a known category."""
 
     @classmethod
     def of(cls, features: list[Feature], columns: Sequence[Column]) -> "Encoding":
         """Find these features among the cache's columns."""
         places = {column["name"]: place for place, column in enumerate(columns)}
-        positions = []
-        codes = []
+        known = defaultdict(list)
         for feature in features:
             if feature.column not in places:
                 raise DataError(f"data.source: it has no column {feature.column!r}, which this run began with.")
-            positions.append(places[feature.column])
-            codes.append(_code_of(feature, columns[places[feature.column]]))
-        return cls(features, positions, codes)
+            if feature.category is not None:
+                known[places[feature.column]].append(feature.category)
+        positions = [places[feature.column] for feature in features]
+        # A known category that no cell spells so gets a code too.
+        code_of = {place: _numbered([*(columns[place]["categories"] or []), *own]) for place, own in known.items()}
+        codes = [
+            _NUMBER if feature.category is None else code_of[place][feature.category]
+            for feature, place in zip(features, positions, strict=True)
+        ]
+        respelled = {}
+        for place, own in known.items():
+            read_as = [code_of[place][value] for value in known_spellings(code_of[place], own)]
+            if read_as != list(code_of[place].values()):
+                respelled[place] = np.array(read_as)
+        return cls(features, positions, codes, respelled)
 
     @property
     def width(self) -> int:
@@ -70,6 +82,9 @@ class Encoding:
     def apply(self, raw: np.ndarray) -> np.ndarray:
         positions, codes, fills = self._arrays
         values = raw[:, positions]
+        for place, read_as in self.respelled.items():
+            is_filled = ~np.isnan(raw[:, place])
+            values[np.ix_(is_filled, positions == place)] = read_as[raw[is_filled, place].astype(int), None]
         encoded = np.where(codes == _NUMBER, values, values == codes)
         return np.where(np.isnan(values), fills, encoded).astype(raw.dtype)
 
@@ -83,11 +98,8 @@ class Encoding:
         return tuple(map(np.array, (self.positions, self.codes, [feature.fill for feature in self.features])))
 
 
-def _code_of(feature: Feature, column: Column) -> int:
-    if feature.category is None:
-        return _NUMBER
-    categories = column["categories"] or []
-    return int(categories.index(feature.category)) if feature.category in categories else _NO_CELLS_CODE
+def _numbered(categories: list[str]) -> dict[str, int]:
+    return {category: code for code, category in enumerate(dict.fromkeys(categories))}
 
 
 @dataclass(frozen=True)
@@ -136,14 +148,18 @@ def fit_features(
             _check_declared(column, declared[name])
             features += _one_hot(name, [*declared[name], MISSING])
         elif reason := reason_to_leave_out(column, settings):
+            if settings.input:
+                raise DataError(f"data.input: the column {name!r} {reason}")
             left_out[reason].append(repr(name))
         elif drops_empty and not tally.filled[place]:
             left_out[_EMPTY].append(repr(name))
         elif column["categories"] is None:
             features.append(Feature(name, None, float(tally.sums[place] / max(tally.filled[place], 1))))
         else:
-            warn_of_lookalikes(column["categories"], name)
-            features += _one_hot(name, _categories_seen(column, tally, place))
+            seen = _categories_seen(column, tally, place)
+            if pair := first_lookalikes(seen):
+                notify(f"The column {name!r} has both {pair[0]!r} and {pair[1]!r}, which count as different values.")
+            features += _one_hot(name, seen)
     for reason, names in left_out.items():
         notify(f"{'Each of the columns' if len(names) > 1 else 'The column'} {some(names)} {reason}")
     if not features:
@@ -182,13 +198,10 @@ def _refuse_many_categories(column: Column, settings: DataConfig) -> None:
 
 
 def _check_declared(column: Column, declared: list[str]) -> None:
-    """Refuse a list that misspells the column's values, since those rows would all be encoded as zeros."""
+    """Refuse a list under which every row would be encoded as zeros."""
     name = column["name"]
-    spellings = {plain_spelling(category): category for category in declared}
-    unlisted = [value for value in column["categories"] or [] if value not in declared and value != MISSING]
-    for value in unlisted:
-        if listed := spellings.get(plain_spelling(value)):
-            raise DataError(f"data.categories: {name!r} holds {value!r}, and the list has {listed!r}. List it too.")
+    values = known_spellings(column["categories"] or [], declared)
+    unlisted = [value for value in values if value not in declared and value != MISSING]
     if unlisted and len(unlisted) == len(column["categories"]):
         raise DataError(f"data.categories: {name!r} holds none of these, but {some(list(map(repr, unlisted)))}.")
     if unlisted:
