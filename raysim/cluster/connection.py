@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 from raysim.cluster import forking
+from raysim.core.addresses import mask_secrets
 from raysim.core.errors import ConfigError
 from raysim.core.signals import keeping_sigterm
 
@@ -36,7 +37,7 @@ def connected(address: str | None, min_cpus: int = 0, imports: Sequence[str] = (
     address = _chosen(address)
     if _is_connected():
         if address not in ("local", "auto", os.environ.get("RAY_ADDRESS")):
-            log.warning("Ray is already connected, so the address %s is not used.", address)
+            log.warning("Ray is already connected, so the address %s is not used.", mask_secrets(address))
         yield
         return
     if address not in ("local", "auto"):

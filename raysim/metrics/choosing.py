@@ -51,5 +51,5 @@ def metrics_of(config: Config, task: Task, data: Description, most_examples: int
     is_binary = kind == "classification" and data.num_classes == 2 and not config.data.classes
     positive = data.classes[1] if is_binary and data.classes else "1"
     if {"f1", "average_precision"} & {*names} and positive.lower() not in _USUAL_POSITIVES:
-        notify(f"f1 and average_precision take {positive!r} for the positive class. See data.classes.")
+        notify(f"f1 and average_precision take {positive!r} for the positive class: the second in data.classes.")
     return metrics | own

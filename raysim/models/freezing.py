@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from raysim.core.errors import ConfigError
-from raysim.core.notices import notify
+from raysim.core.trees import leaves
 from raysim.data.description import Description
 from raysim.models.anatomy import adapter_hook, call, is_hub_module, layers_with_parameters, own_tensors
 from raysim.models.habits import habits_of
@@ -58,6 +59,19 @@ def head_of(module: nn.Module, data: Description) -> str:
     return last_layers(module, data, 1)[0]
 
 
+class _LayerRecorder(TorchDispatchMode):
+    """Appends a layer to `ran` whenever an operation reads one of its parameters. TorchScript takes no hooks."""
+
+    def __init__(self, layers: list[nn.Module], ran: list[nn.Module]) -> None:
+        super().__init__()
+        self._owners = {id(parameter): layer for layer in layers for parameter in layer.parameters(recurse=False)}
+        self._ran = ran
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._ran += [self._owners[id(operand)] for operand in leaves(args) if id(operand) in self._owners]
+        return operation(*args, **kwargs or {})
+
+
 def last_layers(module: nn.Module, data: Description, count: int) -> list[str]:
     """Of those with parameters, from the last to run backwards."""
     names = {layer: name for name, layer in module.named_modules()}
@@ -65,8 +79,8 @@ def last_layers(module: nn.Module, data: Description, count: int) -> list[str]:
         return [names[embedding]]
     ran, layers = list[nn.Module](), layers_with_parameters(module)
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in layers):
-        notify(f"TorchScript hides the order of its layers, so the last declared, {names[layers[-1]]!r}, is the head.")
-        ran = layers
+        with _LayerRecorder(layers, ran):
+            try_out(module, data)
     else:
         with ExitStack() as hooks:
             for layer in layers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from raysim.config.schema import Config
-from raysim.core.errors import DataError
+from raysim.core.errors import ConfigError, DataError
 from raysim.core.notices import notify
 from raysim.data.description import Description
+from raysim.data.encoding.features import Feature
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -31,7 +33,10 @@ class Start:
 
     def suited(self, data: Description, config: Config) -> Description:
         """The data as these weights want it."""
-        if not self.inputs or data.takes_ids:
+        if not self.inputs:
+            return data
+        self._check_same_meaning(self.inputs, data)
+        if data.takes_ids:
             return data
         if data.parts:
             theirs = self.inputs.get("parts") or [None] * len(data.parts)
@@ -57,6 +62,31 @@ class Start:
             notify(f"{self.origin} was trained on inputs with {len(mean)} scales, so these are standardised afresh.")
             return data
         return replace(data, mean=mean, std=std)
+
+    def _check_same_meaning(self, inputs: Mapping[str, Any], data: Description) -> None:
+        """Refuse words or columns in other places than the start's. Its weights would fit, and mean nothing."""
+        if inputs.get("words") and data.words and inputs["words"] != data.words:
+            raise ConfigError(
+                f"model.init: {self.origin} numbered its words otherwise than this run does. Set data.words to its "
+                "list, which is `run.data.words`, or `inputs.words` in an export's raysim_export.json."
+            )
+        if inputs.get("tokenizer") and data.tokenizer and inputs["tokenizer"]["digest"] != data.tokenizer["digest"]:
+            raise ConfigError(f"model.init: {self.origin} was trained with another tokenizer. Set data.tokenizer.")
+        if not (inputs.get("features") and data.features):
+            return
+        theirs = [_name_feature(Feature(**feature)) for feature in inputs["features"]]
+        ours = map(_name_feature, data.features)
+        for place, (their_input, our_input) in enumerate(zip_longest(theirs, ours, fillvalue="nothing"), start=1):
+            if their_input.casefold() != our_input.casefold():
+                raise ConfigError(
+                    f"model.init: input {place} was {their_input} in {self.origin}, and is {our_input} here. "
+                    "Give its columns in its order as data.input, and its categories as data.categories."
+                )
+
+
+def _name_feature(feature: Feature) -> str:
+    column = f"the column {feature.column!r}"
+    return column if feature.category is None else f"the category {feature.category!r} of {column}"
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
