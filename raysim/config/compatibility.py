@@ -72,6 +72,8 @@ _REFUSED = {
     ("sampled", "over"): "{}: under {}, whether a client counts depends on the others, and ε assumes that it does not.",
     ("tree", "over"): "{}: under {}, a pass is shorter than the one that ε is counted for.",
     ("server noise", "asynchrony"): "{}: under {}, quick clients come more often than ε is counted for.",
+    ("strict server noise", "clock"): "{}: under {}, one client's training time changes the rounds of all others, "
+    "which ε does not cover. Leave it out, or set privacy.assume_public=true.",
     ("privacy", "buffer"): "{}: the bound allows a client one update a round, and {} may hold several. Set it to 1.",
     **{
         ("example privacy", cut): "{}: under {}, late clients spend steps that are not counted."
@@ -103,6 +105,8 @@ def features_of(values: Mapping[str, Any], method: Method, parts: Mapping[str, C
         "privacy": by_client and "privacy",
         "example privacy": by_example and "privacy.unit",
         "server noise": at_server and "privacy",
+        "strict server noise": at_server and not values.get("privacy.assume_public") and "privacy",
+        "clock": values.get("stopping.sim_seconds") and "stopping.sim_seconds",
         "client noise": by_client and at_client and "privacy.noise_at",
         "sampled": at_server and not is_tree and "privacy",
         "tree": by_client and is_tree and "privacy.mechanism",

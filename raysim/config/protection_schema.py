@@ -11,7 +11,7 @@ class PrivacyConfig(Settings):
     noise_multiplier: NonNegative | None = None
     """Turns differential privacy on: the noise's standard deviation over `clip`. 0 only clips."""
     epsilon: Positive | None = None
-    """Or turns it on by the ε to have spent after the last round."""
+    """Or turns it on by a target ε, which is never overspent. Without `noise_multiplier`, the noise is fitted to it."""
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     """The δ at which ε is stated."""
     unit: Literal["client", "example"] = "client"
@@ -42,10 +42,17 @@ class PrivacyConfig(Settings):
         """Whether ε must also cover the encoding and the starting weights, so that neither may come from the data."""
         return self.is_on and not self.assume_public
 
+    @property
+    def calibrated_multiplier(self) -> float:
+        """The noise multiplier of a run that is under way. A missing one must never pass for no noise."""
+        assert self.noise_multiplier is not None, "the noise has not been fitted to privacy.epsilon"
+        return self.noise_multiplier
+
 
 class SecureSettings(Settings):
     bits: Annotated[int, Field(ge=2, le=64)] = 32
     range: Positive = 8.0
+    """Values beyond a range that is set are clamped. One beyond the default stops the run."""
     threshold: Annotated[float, Field(ge=0, le=1)] = 2 / 3
 
 

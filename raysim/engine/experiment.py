@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from raysim.algorithms.base import Algorithm, Setup
@@ -17,6 +16,7 @@ from raysim.core.catalog import MODELS, PUBLIC_START
 from raysim.core.environment import CPU, isolated
 from raysim.core.errors import ConfigError, blaming
 from raysim.core.notices import collecting, notify
+from raysim.core.secrecy import Secret
 from raysim.core.trees import held_on
 from raysim.data.clients.layout import Block, Index
 from raysim.data.federated import FederatedData, prepare
@@ -35,7 +35,6 @@ from raysim.runs.outcomes.stopping import Watched
 from raysim.runs.starts import find_start
 from raysim.storage import usercode
 from raysim.training.named_parts import NamedParts
-from raysim.updates.stages.accounting import with_noise_multiplier
 
 # Below this many parameters or clients a round, tasks that add group sums cost more than the adding that they save.
 LARGE_MODEL, LARGE_COHORT = 4_000_000, 16
@@ -131,22 +130,24 @@ def prepare_data(config: Config, replay: Replay | None = None) -> FederatedData:
     return replace(data, personal=honest, notices=(*data.notices, *notices))
 
 
-def assemble(data: FederatedData) -> Experiment:
+def assemble(data: FederatedData, secret: Secret | None = None) -> Experiment:
+    """Build and check a run's model, method and parts. `secret` is that of a stored private run."""
     with collecting() as notices:
-        experiment = _assembled(data)
+        experiment = _assembled(data, secret or Secret.for_seed(data.config.privacy.seed))
     return replace(experiment, told=tuple(dict.fromkeys((*data.notices, *notices))))
 
 
-def _assembled(data: FederatedData) -> Experiment:
+def _assembled(data: FederatedData, secret: Secret) -> Experiment:
     index = data.clients.index
-    config = with_noise_multiplier(data.config, index.clients, np.unique(data.clients.sizes).tolist())
+    config = data.config
     method, task = find_method(config.algorithm.name), find_task(config.task)
     if method.traits.needs_classes and (task.regression or data.description.is_text):
         raise ConfigError(
             f"algorithm.name: {method.name} needs a class for each example, so it takes no regression, no lists of "
             "labels and no language model."
         )
-    config, public = _with_watched_metric(config), data.public.index if data.public else None
+    config = _without_early_stopping(_with_watched_metric(config))
+    public = data.public.index if data.public else None
     metrics = metrics_of(config, task, data.description, max(len(own.rows) for own in data.evaluation.values()))
     with isolated(config.resources):  # a loader may draw from the global generators
         start = public_start(data) if config.model.init == PUBLIC_START else find_start(config)
@@ -174,7 +175,7 @@ def _assembled(data: FederatedData) -> Experiment:
             model_bytes=trained.weights.nbytes,
         )
         algorithm.check_model(module)
-        parts = build_parts(method, algorithm, module, client_model is not None, data.trace)
+        parts = build_parts(method, algorithm, module, client_model is not None, data.trace, secret)
         if parts.sends and algorithm.is_personal():
             notify(f"Under {method.name}, part of the global model never trains. Judge it by its personal_… metrics.")
         sent = parts.sent(trained.weights)
@@ -214,6 +215,18 @@ def _with_watched_metric(config: Config) -> Config:
     metric = config.stopping.metric or metric_names.default_objective(config.task)
     metrics = metric_names.with_objective(config.evaluation.metrics, metric, config.task)
     return config.filled("stopping", metric=metric).filled("evaluation", metrics=metrics)
+
+
+def _without_early_stopping(config: Config) -> Config:
+    """Under privacy, protected validation data must not choose the last round, whose model an export holds."""
+    keys = [key for key in ("patience", "target") if getattr(config.stopping, key) is not None]
+    if not (keys and config.privacy.is_strict):
+        return config
+    notify(
+        f"Dropped {', '.join(f'stopping.{key}' for key in keys)}: a private run trains all its rounds, since ε would "
+        "not cover a last round that the validation data chose."
+    )
+    return config.filled("stopping", patience=None, target=None)
 
 
 def _watched(config: Config, metrics: Metrics, is_personal: bool) -> Watched | None:

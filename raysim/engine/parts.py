@@ -1,7 +1,8 @@
 """A run's schedule, stages and aggregator, built from its config."""
 
+import copy
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +15,12 @@ from raysim.config.compatibility import Features
 from raysim.config.layers import flat_keys
 from raysim.config.methods import Method
 from raysim.config.parts import SLOTS, find_part
+from raysim.config.protection_schema import PrivacyConfig
 from raysim.config.schema import PART_KEYS, Config
 from raysim.core.deltas import Delta, Dense
 from raysim.core.errors import ConfigError
 from raysim.core.parts import Part
+from raysim.core.secrecy import Secret
 from raysim.core.weights import Weights
 from raysim.data.description import Description, Federation, Trace
 from raysim.models.anatomy import is_batch_norm
@@ -27,9 +30,9 @@ from raysim.systems.asynchrony import Asynchronous
 from raysim.systems.devices import Devices
 from raysim.systems.schedule import Schedule
 from raysim.systems.timed import Synchronous
+from raysim.systems.uniform import PoissonSampling
 from raysim.training.buffers import as_real
 from raysim.updates.aggregators.base import Aggregator
-from raysim.updates.stages.accounting import epsilons
 from raysim.updates.stages.base import Stage
 from raysim.updates.stages.example_privacy import ExamplePrivacy
 from raysim.updates.stages.privacy import Privacy
@@ -46,6 +49,8 @@ class Parts:
     sends: Part | None
     """None where the whole model travels."""
     features: Features
+    secret: Secret
+    """What the privacy stage and the sampling of cohorts draw from. No other part gets it."""
     variances: Tensor | None = None
     """Which of the sent statistics cannot be negative."""
 
@@ -58,6 +63,12 @@ class Parts:
         """Those whose notes give nothing away: privacy itself, and any that come after a client's own noise."""
         order = list(self.stages)
         return set(order[order.index("privacy") :] if "client noise" in self.features else ["privacy", "secure"])
+
+    def with_privacy(self, settings: PrivacyConfig) -> "Parts":
+        """Return a copy whose privacy stage has these settings."""
+        stage = copy.copy(self.stages["privacy"])
+        stage.settings = settings
+        return replace(self, stages=self.stages | {"privacy": stage})
 
     def sent(self, weights: Weights) -> Weights:
         return self.sends.take(weights) if self.sends else weights
@@ -121,17 +132,19 @@ def hostile_clients(config: Config, federation: Federation) -> Collection[int]:
 
 
 def build_parts(
-    method: Method, algorithm: Algorithm, module: nn.Module, has_client_model: bool, trace: Trace | None = None
+    method: Method, algorithm: Algorithm, module: nn.Module, has_client_model: bool, trace: Trace | None, secret: Secret
 ) -> Parts:
     setup, config, sends = algorithm.setup, algorithm.setup.config, _sends(algorithm, has_client_model)
     features = _features(method, algorithm, module, sends) | ({"no delta": method.name} if has_client_model else {})
+    if trace and trace.periods:
+        features["clock"] = "a devices.trace with active periods"
     compatibility.check(features)
     trained = ((name, p) for name, p in module.named_parameters() if p.requires_grad)
     shapes = [tuple(as_real(p.detach()).shape) for name, p in trained if not sends or name in sends.names]
     federation = federation_of(config, setup.clients, setup.data, setup.task, shapes)
     stages = {section: _built(config, section, federation) for section in ("adversary", "compression")}
     if config.privacy.is_on:
-        stages["privacy"] = _privacy(config, federation, features)
+        stages["privacy"] = _privacy(config, federation, features, secret)
     if config.secure:
         is_even = config.server.weighting == "uniform" or "server.weighting" in (
             *method.traits.ignores,
@@ -144,6 +157,8 @@ def build_parts(
         order.remove("privacy")
         order.insert(0 if stages["adversary"] and "notes" in stages["adversary"].features else 1, "privacy")
     schedule, aggregator = (_built(config, section, federation) for section in ("selection", "aggregation"))
+    if federation.is_private and "selection" not in features:
+        schedule = PoissonSampling(federation, secret)
     devices = Devices(config.devices, trace, config.seed)
     if config.asynchrony.kind:
         schedule = Asynchronous(
@@ -152,9 +167,8 @@ def build_parts(
     elif config.is_timed:
         schedule = Synchronous(schedule, devices, config)
     variances = None if aggregator.adds else _variances(algorithm, sends)
-    return Parts(
-        schedule, without_none({name: stages.get(name) for name in order}), aggregator, sends, features, variances
-    )
+    stages = without_none({name: stages.get(name) for name in order})
+    return Parts(schedule, stages, aggregator, sends, features, secret, variances)
 
 
 def _features(method: Method, algorithm: Algorithm, module: nn.Module, sends: Part | None) -> Features:
@@ -173,16 +187,13 @@ def _features(method: Method, algorithm: Algorithm, module: nn.Module, sends: Pa
     return features | {feature: name for feature, name in found.items() if name}
 
 
-def _privacy(config: Config, federation: Federation, features: Features) -> Stage:
+def _privacy(config: Config, federation: Federation, features: Features, secret: Secret) -> Stage:
     if config.privacy.unit == "example":
-        return ExamplePrivacy(config.privacy, federation)
-    spent = {"epsilon": epsilons(config, federation.clients)}
-    if config.privacy.noise_at == "client":
-        spent["epsilon_any_two"] = epsilons(config, federation.clients, sensitivity=2)
+        return ExamplePrivacy(config.privacy, federation, secret, config.client)
     is_sum = not features.keys() & {"no sum", "over", "asynchrony"} and (
         "selection" not in features or "tree" in features
     )
-    return Privacy(config.privacy, federation, spent, is_sum)
+    return Privacy(config.privacy, federation, secret, is_sum)
 
 
 def _variances(algorithm: Algorithm, sends: Part | None) -> Tensor:

@@ -20,13 +20,14 @@ from raysim.data.clients.layout import Block
 from raysim.data.federated import FederatedData
 from raysim.data.replay import Replay
 from raysim.engine.experiment import Experiment, assemble, prepare_data
-from raysim.engine.launch import resuming
+from raysim.engine.launch import budget, resuming
 from raysim.engine.transport.backend import Backend
 from raysim.engine.work.pool import Pool
 from raysim.inversion.attack_jobs import Search, SendUpdate
 from raysim.inversion.inversion import Guess, Observation, first_guess
 from raysim.inversion.scoring import Recovered, as_pixels, matching
 from raysim.runs.run import Run
+from raysim.runs.secret_file import stored_secret
 from raysim.training.batches import Preprocessor
 from raysim.training.flat_model import FlatModel
 
@@ -63,10 +64,13 @@ class AttackPlan:
     @classmethod
     def checked(cls, run: Run, config: Config, settings: AttackSettings) -> "AttackPlan":
         """`config` is the run's, with any changes to where its files are and where the work goes."""
+        config = budget.with_stored_noise(config, run.directory)
         data = prepare_data(config.filled("evaluation", limit=None), Replay.of(run.record))
         _refuse_unsuitable_data(data)
+        # The attack's noise is not the run's, so a copy of the run that was shared without its secret will do.
+        secret = stored_secret(run.directory, config.privacy) if run.directory.secret_file.exists() else None
         with silenced():  # its notices are about the run's start, and these weights are the stored ones
-            experiment = assemble(data)
+            experiment = assemble(data, secret)
         if experiment.client_model or not experiment.algorithm.traits.global_model:
             raise ConfigError(
                 "This run cannot be attacked: as in FedGKT and `local`, its clients send no weight update of one "

@@ -14,6 +14,7 @@ from raysim.core.deltas import Dense, Sparse
 from raysim.core.environment import seed_globals
 from raysim.core.errors import blaming
 from raysim.core.randomness import derive_seed
+from raysim.core.secrecy import NoiseGenerator
 from raysim.core.trees import to_device
 from raysim.core.weights import Weights
 from raysim.data.clients.blocks import Examples
@@ -54,7 +55,7 @@ class SendUpdate:
         is_changed = worker.parts.stages.keys() & {"privacy", "compression"}
         rate = settings.local_lr or (config.client.lr if is_changed else PAPER_LOCAL_LR)
         seed = derive_seed(settings.seed, "victim", self.victim)
-        draws = torch.Generator(worker.device).manual_seed(seed)
+        draws = worker.parts.secret.noise_generator(worker.device, settings.seed, "victim", self.victim)
 
         def loss(module: nn.Module, batch: Batch) -> Tensor:
             return equipment.task.mean_loss(module.eval()(batch.inputs), batch.targets)
@@ -80,7 +81,7 @@ class SendUpdate:
                 update = shared.parameters - model.flat
             else:
                 update = mean_gradient(model, [batch_of(slice(None))], loss, seed)[0]
-            update, is_seen = _as_sent(update, worker, shared, draws)
+            update, is_seen = _as_sent(update, worker, shared, draws, seed)
             if count > 1:
                 labels = torch.tensor(self.examples.labels)
             else:
@@ -89,7 +90,9 @@ class SendUpdate:
         return Outcome(Observation(update, labels, (count, *data.input_shape), low, high, rate, is_seen))
 
 
-def _as_sent(update: Tensor, worker: Worker, weights: Weights, draws: torch.Generator) -> tuple[Tensor, Tensor | None]:
+def _as_sent(
+    update: Tensor, worker: Worker, weights: Weights, draws: NoiseGenerator, seed: int
+) -> tuple[Tensor, Tensor | None]:
     """As an honest client's first, before any masks; and which values it has, where some are left out."""
     parts, privacy, whole = worker.parts, worker.config.privacy, torch.zeros_like(update)
     update = parts.sends.pick(update) if parts.sends else update
@@ -98,7 +101,7 @@ def _as_sent(update: Tensor, worker: Worker, weights: Weights, draws: torch.Gene
         if name == "privacy" and privacy.unit == "client":
             update = mechanism.as_sent(update, privacy, draws)
         elif name == "compression":
-            at = Context(1, 0, parts.sent(weights), (draws.initial_seed(), name))
+            at = Context(1, 0, parts.sent(weights), (seed, name))
             delta = stage.on_client(Update(Dense(update), None, 1, (0,)), stage.init_client(update), at)[0].delta
             update = delta.dense()
             is_seen = (

@@ -48,6 +48,7 @@ class RunDirectory(RecordedDirectory):
         "personal_clients.csv",
         "test_predictions.safetensors",
         "tensorboard",
+        mirror.SECRET_FILE,
     )
 
     def __init__(self, path: PathLike) -> None:
@@ -56,6 +57,7 @@ class RunDirectory(RecordedDirectory):
         self.model_file = self.path / "model.safetensors"
         self.partition_file = self.path / "partition.json"
         self.predictions_file = self.path / "test_predictions.safetensors"
+        self.secret_file = self.path / mirror.SECRET_FILE
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.frozen_file = self.checkpoints / "frozen.safetensors"

@@ -13,6 +13,9 @@ from raysim.core.errors import RaysimError
 from raysim.runs import ownership
 from raysim.storage.buckets import Remote, Stamp
 
+SECRET_FILE = "privacy.secret"
+OWNER_ONLY = 0o600
+
 _MANIFEST = re.compile(r"checkpoints/round-\d+\.json")
 
 
@@ -88,6 +91,9 @@ def pull(remote: Remote, bulk: bool) -> None:
     stale = {name: stamp for name, stamp in records.items() if Stamp.of(remote.copy / name) == stamp}
     remote.update_copy(listing, lambda name: bulk or not _is_bulk(name))
     remote.download(stale)
+    for name in listing:
+        if Path(name).name == SECRET_FILE:  # a bucket keeps no file modes
+            (remote.copy / name).chmod(OWNER_ONLY)
 
 
 def is_worked_on(copy: Path) -> bool:

@@ -1,7 +1,11 @@
 """Cohorts that are drawn by chance."""
 
+import numpy as np
+
 from raysim.config import base
 from raysim.core.randomness import generator
+from raysim.core.secrecy import Secret
+from raysim.data.description import Federation
 from raysim.systems.schedule import Outlook, Plan, Schedule, Visit
 
 
@@ -9,12 +13,24 @@ class Uniform(Schedule):
     """Each client with equal chance, without replacement."""
 
     def plan(self, outlook: Outlook, state: None) -> tuple[Plan, None]:
-        federation, free = self.federation, outlook.population
-        if free.only and not federation.is_private:
-            return Plan.of(free.draw(outlook.wanted, self.generator(outlook))), None
-        # Under privacy nobody takes an absent client's place, or one's chance would depend on the others'.
-        cohort = draw(federation.seed, outlook.turn, federation.clients, outlook.wanted, federation.is_private)
-        return Plan([Visit(client) for client in cohort if free.is_free(client)]), None
+        if outlook.population.only:
+            return Plan.of(outlook.population.draw(outlook.wanted, self.generator(outlook))), None
+        rng = generator(self.federation.seed, "cohort", outlook.turn)
+        return Plan.of(draw_fixed(rng, self.federation.clients, outlook.wanted)), None
+
+
+class PoissonSampling(Schedule):
+    """What `uniform` is under client-level privacy: each client joins on its own, and in secret."""
+
+    def __init__(self, federation: Federation, secret: Secret) -> None:
+        super().__init__(base.Settings(), federation)
+        self._secret = secret
+
+    def plan(self, outlook: Outlook, state: None) -> tuple[Plan, None]:
+        rng = self._secret.generator(self.federation.seed, "cohort", outlook.turn)
+        cohort = draw_poisson(rng, self.federation.clients, outlook.wanted)
+        # Nobody takes an absent client's place, or one's chance would depend on the others'.
+        return Plan.of(filter(outlook.population.is_free, cohort)), None
 
 
 class BySize(Schedule):
@@ -41,10 +57,11 @@ class PowerOfChoice(Schedule):
         return Plan([Visit(client) for client in sorted(kept)], polled=candidates), None
 
 
-def draw(seed: int, round_number: int, population: int, size: int, by_chance: bool) -> list[int]:
-    """Without replacement, in time that follows the cohort."""
-    rng = generator(seed, "cohort", round_number)
-    if by_chance:
-        # The accountant assumes that each client joins on its own. A binomial size gives that law without a loop.
-        size = int(rng.binomial(population, size / population))
+def draw_fixed(rng: np.random.Generator, population: int, size: int) -> list[int]:
+    """Draw so many clients without replacement, in time that follows the cohort."""
     return sorted(rng.choice(population, size, replace=False, shuffle=False).tolist())
+
+
+def draw_poisson(rng: np.random.Generator, population: int, expected_size: int) -> list[int]:
+    """Let each client join on its own, as the accountant assumes. A binomial size gives that law without a loop."""
+    return draw_fixed(rng, population, int(rng.binomial(population, expected_size / population)))

@@ -13,7 +13,7 @@ from raysim.core.notices import collecting, silenced
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment, assemble
 from raysim.engine.faults import ActorLostError
-from raysim.engine.launch import paths, results, resuming, reuse
+from raysim.engine.launch import budget, paths, results, resuming, reuse
 from raysim.engine.launch.client_results import write_client_results
 from raysim.engine.launch.disk import check_disk
 from raysim.engine.server.coordinator import Step
@@ -21,6 +21,7 @@ from raysim.engine.transport.backend import Backend
 from raysim.runs.directory import RunDirectory
 from raysim.runs.metrics import Row
 from raysim.runs.ownership import Generation
+from raysim.runs.secret_file import keep_secret, stored_secret
 from raysim.runs.tensorboard import copying_metrics
 from raysim.runs.tracking.relay import check_installed, tracking
 
@@ -42,7 +43,12 @@ class Driver:
     @classmethod
     def checked(cls, directory: RunDirectory, data: FederatedData, is_new: bool, overwrite: bool = False) -> "Driver":
         check_installed(data.config)
-        experiment = assemble(data)
+        if is_new:
+            experiment = assemble(data)
+        else:
+            data = replace(data, config=budget.with_stored_noise(data.config, directory))
+            experiment = assemble(data, stored_secret(directory, data.config.privacy))
+        experiment = budget.fit_to_budget(experiment, data)
         if is_new:
             directory.check_inputs_stay(data.config.inputs())
         else:
@@ -68,6 +74,7 @@ class Driver:
         if self.is_new:
             results.create_run(directory, self.experiment, self.data, self.overwrite)
         with directory.driven():
+            keep_secret(directory, self.config.privacy, self.experiment.parts.secret)
             if not self.is_new:
                 directory.write_config(self.config)
             self._tell(self.experiment.notices)

@@ -1,10 +1,12 @@
 """What may differ between a stored run and its continuation."""
 
 import logging
+from pathlib import Path
+from typing import Any
 
 from raysim.config import yaml_io
 from raysim.config.applicability import schema_defaults
-from raysim.config.layers import Overrides, as_layer
+from raysim.config.layers import Layer, Overrides, as_layer, parse_overrides
 from raysim.config.loading import load_config
 from raysim.config.schema import CODE_KEYS, Config
 from raysim.core.catalog import is_hub_model
@@ -47,7 +49,7 @@ CHANGEABLE = (
 def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
     before = as_layer(directory.settings(), directory.path)
     _refuse_edits(directory)
-    config = load_config(before, overrides)
+    config = load_config(before, _with_kept_noise(before, overrides))
     after = dict.fromkeys(key for key in before if key.startswith("privacy.")) | as_layer(
         config.to_dict(), directory.path
     )
@@ -57,7 +59,8 @@ def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
         if key in before and value != before[key] and not _may_change(key, before[key], value):
             raise ConfigError(
                 f"{key}: a resumed run keeps its value, {before[key]!r}. Start a new run to change it. "
-                f"A resume may change: {', '.join(CHANGEABLE)}."
+                f"A resume may change: {', '.join(CHANGEABLE)}. It may also raise a target "
+                "privacy.epsilon, and set secure.range where that had its default."
             )
     if config.stopping.watches and (not before["stopping.metric"] or config.evaluation.every != _every(directory)):
         key = "evaluation.every" if before["stopping.metric"] else "stopping"
@@ -66,6 +69,14 @@ def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
     if config.rounds < reached:
         raise ConfigError(f"rounds: {config.rounds} is below round {reached}, which this run has reached.")
     return config
+
+
+def _with_kept_noise(before: Layer, overrides: Overrides) -> Overrides:
+    """On its own, a new privacy.epsilon would take the place of the stored noise, which a resumed run keeps."""
+    changes = as_layer(parse_overrides(overrides), Path.cwd())
+    if "privacy.epsilon" not in changes or "privacy.noise_multiplier" not in before:
+        return overrides
+    return {"privacy.noise_multiplier": before["privacy.noise_multiplier"]} | changes
 
 
 def _every(directory: RunDirectory) -> int:
@@ -85,11 +96,16 @@ def _refuse_edits(directory: RunDirectory) -> None:
             )
 
 
-def _may_change(key: str, before: object, after: object) -> bool:
+def _may_change(key: str, before: Any, after: Any) -> bool:
     if key in CODE_KEYS:  # the user's code may have moved, or be given again from Python
         return all(usercode.names_code(str(v)) for v in (before, after)) or all(map(is_hub_model, (before, after)))
     if key in ("model.init", "data.tokenizer"):  # they may have moved, and are held to fingerprints
         return "random" not in (before, after)
+    if key == "privacy.epsilon":
+        return all(isinstance(value, int | float) for value in (before, after)) and after > before
+    if key == "secure":  # the default range has clamped nothing so far, or the run would have stopped
+        are_on = isinstance(before, dict) and isinstance(after, dict)
+        return are_on and before == {name: value for name, value in after.items() if name != "range"}
     if key == "resources.gpus_per_worker":
         return bool(before and after) and after != "auto"
     return key in CHANGEABLE

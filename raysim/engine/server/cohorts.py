@@ -1,14 +1,16 @@
 """The groups that a cohort trains in, which never depend on the workers."""
 
 from raysim.config.schema import Config, ResourcesConfig
+from raysim.core.randomness import generator
 from raysim.data.clients.layout import Index
-from raysim.systems.uniform import draw
+from raysim.systems.uniform import draw_fixed, draw_poisson
 
 
 def draw_cohort(config: Config, population: int, round_number: int) -> list[int]:
-    """That of the default schedule."""
-    size, is_sampled = min(population, config.cohort_size(population)), config.privacy.unit == "client"
-    return draw(config.seed, round_number, population, size, config.privacy.is_on and is_sampled)
+    """Draw a cohort as the default schedule does. Under privacy it is a typical one, since the real one is secret."""
+    size = min(population, config.cohort_size(population))
+    draw = draw_poisson if config.privacy.is_on and config.privacy.unit == "client" else draw_fixed
+    return draw(generator(config.seed, "cohort", round_number), population, size)
 
 
 def cut_into_groups(cohort: list[int], index: Index, resources: ResourcesConfig) -> list[list[int]]:

@@ -2,88 +2,56 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from raysim.config.schema import Config
+from raysim.config.protection_schema import PrivacyConfig
 from raysim.core.errors import ConfigError
 from raysim.core.notices import root_logger_kept
-from raysim.training.workload import Workload, batch_size, most_epochs
 
-
-def sampling_rate(config: Config, population: int) -> float:
-    """With noise at the client, the server sees who takes part. Under the tree, so does everyone."""
-    is_hidden = config.privacy.noise_at == "server" and config.privacy.mechanism == "gaussian"
-    return config.cohort_size(population) / population if is_hidden else 1.0
+Releases = Mapping[float, int]
+"""How many noisy sums a client or an example may be part of, by the chance that it is sampled for each."""
 
 
 def rounds_a_pass(population: int, cohort: int) -> int:
-    """In so many rounds of `round_robin`, no client comes twice."""
+    """Return the number of rounds of `round_robin` in which no client comes twice."""
     return population // cohort
 
 
-def releases(config: Config, population: int, rounds: int) -> int:
-    """How many noisy sums one client can be part of."""
-    if config.privacy.mechanism != "tree":
-        return rounds
-    passes, rest = divmod(rounds, length := rounds_a_pass(population, config.cohort_size(population)))
-    return passes * length.bit_length() + rest.bit_length()
+def client_releases(privacy: PrivacyConfig, population: int, cohort: int, rounds: int) -> Releases:
+    """Count what so many rounds release of one client, under client-level privacy."""
+    if privacy.mechanism == "tree":
+        length = rounds_a_pass(population, cohort)
+        passes, rest = divmod(rounds, length)
+        return {1.0: passes * length.bit_length() + rest.bit_length()}
+    if privacy.noise_at == "client":  # the server sees who takes part, so sampling earns no credit
+        return {1.0: rounds}
+    return {cohort / population: rounds}
 
 
-def with_noise_multiplier(config: Config, population: int, sizes: Iterable[int] = ()) -> Config:
-    """A target ε becomes the multiplier that reaches it in the last round, which a resume then keeps.
-
-    For examples, that is in the worst case: the client of any of these `sizes` that trains in every round.
-    """
-    privacy, rounds = config.privacy, max(config.rounds, 1)
-    if privacy.epsilon is None:
-        return config
-    cases = [(sampling_rate(config, population), releases(config, population, rounds))]
-    if privacy.unit == "example":
-        epochs = most_epochs(Workload.of(config))
-        batches = [(size, min(size, batch_size(config.client, size))) for size in sorted(set(sizes))]
-        cases = [
-            (batch / size, rounds * (config.client.steps or epochs * -(-size // batch))) for size, batch in batches
-        ]
-    multiplier = 0.0
-    for rate, steps in cases:
-        if epsilon_of(rate, multiplier, steps, privacy.delta) > privacy.epsilon:
-            multiplier = _multiplier_for(rate, steps, privacy.epsilon, privacy.delta)
-    return config.filled("privacy", noise_multiplier=multiplier, epsilon=None)
-
-
-def epsilons(config: Config, population: int, sensitivity: float = 1) -> list[float]:
-    """What has been spent after each round, from round 0. `sensitivity` is in clipping norms."""
-    rate, multiplier = sampling_rate(config, population), (config.privacy.noise_multiplier or 0) / sensitivity
-    counts = (releases(config, population, rounds) for rounds in range(1, config.rounds + 1))
-    return [0.0, *(epsilon_of(rate, multiplier, count, config.privacy.delta) for count in counts)]
-
-
-def epsilon_of(rate: float, multiplier: float, steps: int, delta: float) -> float:
+def epsilon_of(releases: Releases, multiplier: float, delta: float) -> float:
+    """Compose the releases, each at its own sampling rate, by adding their Rényi divergences."""
+    if not any(releases.values()):
+        return 0.0
     if not multiplier:
         return math.inf
-    orders, one_step = _renyi(rate, multiplier)
-    with _accountant() as opacus:
-        return float(opacus.analysis.rdp.get_privacy_spent(orders=orders, rdp=one_step * steps, delta=delta)[0])
-
-
-@lru_cache(4096)
-def _renyi(rate: float, multiplier: float) -> tuple[list[float], Any]:
+    divergences = sum(_divergences(rate, multiplier) * count for rate, count in releases.items())
     with _accountant() as opacus:
         orders = opacus.RDPAccountant.DEFAULT_ALPHAS
-        return orders, opacus.analysis.rdp.compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=orders)
+        return float(opacus.analysis.rdp.get_privacy_spent(orders=orders, rdp=divergences, delta=delta)[0])
 
 
-def _multiplier_for(rate: float, steps: int, epsilon: float, delta: float) -> float:
+def multiplier_for(releases: Releases, epsilon: float, delta: float) -> float:
+    """Find the noise multiplier at which the releases spend just under `epsilon`, if all had the highest rate."""
     try:
         with _accountant() as opacus:
-            found = opacus.utils.get_noise_multiplier(
+            multiplier = opacus.utils.get_noise_multiplier(
                 target_epsilon=epsilon,
                 target_delta=delta,
-                sample_rate=rate,
-                steps=steps,
+                sample_rate=max(releases),
+                steps=sum(releases.values()),
                 accountant="rdp",
                 epsilon_tolerance=epsilon / 1000,
             )
@@ -92,7 +60,20 @@ def _multiplier_for(rate: float, steps: int, epsilon: float, delta: float) -> fl
             f"privacy.epsilon: no amount of noise reaches {epsilon:g} at δ = {delta:g}, by this accountant. "
             "Raise either."
         ) from None
-    return float(found)
+    return float(multiplier)
+
+
+def rounded_up(epsilon: float) -> float:
+    """Round to two decimals, so that a target which a message suggests is enough."""
+    return math.ceil(100 * epsilon) / 100 if math.isfinite(epsilon) else epsilon
+
+
+@lru_cache(4096)
+def _divergences(rate: float, multiplier: float) -> Any:
+    """Return the Rényi divergence of one release, at each of the accountant's orders."""
+    with _accountant() as opacus:
+        orders = opacus.RDPAccountant.DEFAULT_ALPHAS
+        return opacus.analysis.rdp.compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=orders)
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 each example joins a step with the chance q = min(1, B/nᵢ);   g = (Σ clip(g_example, C) + N(0, σ²C²))/(q·nᵢ)
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,21 +13,47 @@ from torch import Tensor
 
 from raysim.config.compatibility import check
 from raysim.config.protection_schema import PrivacyConfig
-from raysim.core.randomness import derive_seed, generator
+from raysim.config.schema import ClientConfig
+from raysim.core.errors import ConfigError
+from raysim.core.secrecy import NoiseGenerator, Secret
+from raysim.data.clients.blocks import Examples
+from raysim.data.description import Federation
 from raysim.training.batches import Preprocessor, draw_moves
 from raysim.training.directions import Slope, Terrain
 from raysim.training.requests import Request
-from raysim.updates.stages.accounting import epsilon_of
+from raysim.training.workload import batch_size
+from raysim.updates.stages.accounting import epsilon_of, rounded_up
 from raysim.updates.stages.base import Stage
 from raysim.updates.stages.mechanism import clip_factor, noise
 from raysim.updates.update import Context, Update
 
+StoredSteps = int | list[tuple[float, int]]
+"""A client's steps so far: a count for each sampling rate. A bare count is of steps at its usual rate."""
 
-def noisy_sum(gradients: Iterable[Tensor], like: Tensor, privacy: PrivacyConfig, generator: torch.Generator) -> Tensor:
+
+def sampling_rate(batch: int, examples: int) -> float:
+    """Return the chance that an example joins a step."""
+    return min(1.0, batch / examples)
+
+
+def noisy_sum(gradients: Iterable[Tensor], like: Tensor, privacy: PrivacyConfig, generator: NoiseGenerator) -> Tensor:
+    """Add up the clipped gradients and the noise."""
     total = noise(like, privacy, generator)
     for gradient in gradients:
-        total.add_(gradient, alpha=clip_factor(gradient, privacy))
+        if factor := clip_factor(gradient, privacy):
+            total.add_(gradient, alpha=factor)
     return total
+
+
+@dataclass
+class _Ledger:
+    """The steps that a client has taken on its own examples, by their sampling rate."""
+
+    usual_rate: float
+    steps: Counter[float] = field(default_factory=Counter)
+
+    def add_stored(self, stored: StoredSteps) -> None:
+        self.steps += Counter({self.usual_rate: stored} if isinstance(stored, int) else dict(stored))
 
 
 class ExamplePrivacy(Stage):
@@ -34,37 +61,59 @@ class ExamplePrivacy(Stage):
 
     settings: PrivacyConfig
 
-    def init_client(self, like: Tensor) -> int:
+    def __init__(self, settings: PrivacyConfig, federation: Federation, secret: Secret, client: ClientConfig) -> None:
+        super().__init__(settings, federation)
+        self._secret = secret
+        self._client = client
+
+    def init_client(self, like: Tensor) -> StoredSteps:
         return 0
 
     def init_server(self, like: Tensor) -> float:
         return 0.0
 
+    def on_data(self, data: Examples, at: Context) -> Examples:
+        at.note = _Ledger(sampling_rate(batch_size(self._client, len(data)), len(data)))
+        return data
+
     def on_request(self, request: Request, at: Context) -> Request:
+        """Steps on public data need no noise and cost nothing. All others become DP-SGD's, and are charged."""
+        if request.is_public:
+            return request
         if request.slopes or not request.solver:
             check({"example privacy": "privacy.unit", "own gradients": "the method"})
-        at.note = _chance(request), request.steps + (at.note[1] if at.note else 0)
+        if at.note:  # a trial visit has no ledger
+            at.note.steps[sampling_rate(request.batch_size, len(request.data))] += request.steps
         return replace(request, slopes=self._slopes)
 
-    def on_client(self, update: Update, steps: int, at: Context) -> tuple[Update, int]:
-        if at.note:
-            at.note = at.note[0], (steps := steps + at.note[1])
-        return update, steps
+    def on_client(self, update: Update, stored: StoredSteps, at: Context) -> tuple[Update, StoredSteps]:
+        at.note.add_stored(stored)
+        return replace(update, statistics=at.weights.statistics), sorted(at.note.steps.items())
 
     def on_server(self, aggregate: Update, largest: float, at: Context) -> tuple[Update, float]:
         """The server keeps its own buffers, so nothing of the clients' gets past the noise."""
-        multiplier, delta = self.settings.noise_multiplier or 0, self.settings.delta
-        at.metrics["epsilon"] = max(
-            [largest, *(epsilon_of(q, multiplier, steps, delta) for q, steps in set(at.notes.values()))]
-        )
-        return replace(aggregate, statistics=None), at.metrics["epsilon"]
+        privacy = self.settings
+        for steps in {tuple(sorted(ledger.steps.items())) for ledger in at.notes.values()}:
+            largest = max(largest, epsilon_of(dict(steps), privacy.calibrated_multiplier, privacy.delta))
+        # Nothing of this round has been stored or shown yet, so stopping here spends nothing.
+        if privacy.epsilon is not None and largest > privacy.epsilon:
+            raise ConfigError(
+                f"privacy.epsilon: round {at.round} would bring a client to {rounded_up(largest):g}, above the target "
+                f"of {privacy.epsilon:g}, so it was discarded. The method or the client selection asks for more steps "
+                "than could be foreseen. Resume with a larger privacy.epsilon, or start a new run that also sets "
+                f"privacy.noise_multiplier, above {privacy.calibrated_multiplier:.3g}."
+            )
+        at.metrics["epsilon"] = largest
+        return replace(aggregate, statistics=None), largest
 
     def _slopes(
         self, request: Request, parameters: Tensor, terrain: Terrain, preprocessor: Preprocessor
     ) -> Iterator[Slope]:
-        """One example at a time, so that no model can mix them."""
-        chance, count, rng = _chance(request), len(request.data), generator(request.seed, "poisson")
-        draws = torch.Generator(parameters.device).manual_seed(derive_seed(request.seed, "noise"))
+        """Take the gradients one example at a time, so that no model can mix them."""
+        count = len(request.data)
+        chance = sampling_rate(request.batch_size, count)
+        rng = self._secret.generator(request.seed, "poisson")
+        draws = self._secret.noise_generator(parameters.device, request.seed, "noise")
 
         def gradients(step: int, start: Tensor, losses: list[Tensor]) -> Iterator[Tensor]:
             rows = np.flatnonzero(rng.random(count) < chance)
@@ -80,7 +129,3 @@ class ExamplePrivacy(Stage):
             total = noisy_sum(gradients(step, parameters.clone(), losses), parameters, self.settings, draws)
             loss = torch.stack(losses).mean() if losses else parameters.new_zeros(())
             yield Slope(total.div_(chance * count), loss, len(losses), set())
-
-
-def _chance(request: Request) -> float:
-    return min(1.0, request.batch_size / len(request.data))

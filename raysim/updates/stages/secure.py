@@ -6,9 +6,10 @@ s = ⌊(2^(bits−1) − 1)/N⌋/range     qᵢ = round(s·wᵢ·clamp(Δᵢ, ±
 import math
 
 import torch
+from torch import Tensor
 
 from raysim.config.protection_schema import SecureSettings
-from raysim.core.deltas import Dense, all_finite
+from raysim.core.deltas import Dense, all_finite, norm
 from raysim.core.errors import ConfigError
 from raysim.core.weights import Weights
 from raysim.data.description import Federation
@@ -16,6 +17,8 @@ from raysim.updates.stages.base import Stage
 from raysim.updates.update import Context, Update
 
 KEY_BYTES_UP, KEY_BYTES_DOWN = 96, 128
+# The rounding error, over the length of the first round's updates, at which little is left of them.
+_MOST_ROUNDING_ERROR = 0.5
 
 
 class Secure(Stage):
@@ -38,19 +41,27 @@ class Secure(Stage):
         ) - counted - sent.statistics.nbytes
 
     def on_client(self, update: Update, state: None, at: Context) -> tuple[Update, None]:
-        bits, bound, levels = self.settings.bits, self.settings.range, self._levels(at.asked)
+        bits = self.settings.bits
+        bound = self.settings.range
+        levels = self._levels(at.asked)
         if (weight := update.weight / (1 if self._is_even else at.largest)) > 1:
             raise ConfigError("secure: a client's weight may be at most 1, or its examples under server.weighting.")
         change = at.change_of(update).double()
-        scaled = change.clamp(-bound, bound).mul_(levels / bound * weight)
-        whole = (scaled.trunc_() if self._is_noised else scaled.round_()).long().clamp_(-levels, levels)
-        at.sums |= {"encoded": whole & ((1 << bits) - 1) if bits < 64 else whole, "weight": weight, "reported": 1}
         at.metrics["clamped_share"] = (change.abs() > bound).double().mean().item()
+        if at.metrics["clamped_share"]:
+            self._check_may_clamp(change, at)
+        scaled = change.clamp(-bound, bound).mul_(levels / bound * weight)
+        whole = (scaled.trunc() if self._is_noised else scaled.round()).long().clamp_(-levels, levels)
+        at.sums |= {"encoded": whole & ((1 << bits) - 1) if bits < 64 else whole, "weight": weight, "reported": 1}
+        if at.round == 1:  # later, updates may shrink below any precision just because the run converges
+            at.sums |= {"squared_length": norm(scaled) ** 2, "squared_error": norm(scaled - whole) ** 2}
         return update, None
 
     def on_server(self, aggregate: Update, state: None, at: Context) -> tuple[Update, None]:
         needed = max(2, math.ceil(round(self.settings.threshold * at.asked, 9)))
         if at.sums.get("reported", 0) < needed and not self._is_noised:
+            if at.asked == self.federation.cohort == 1:
+                raise ConfigError("secure: a sum needs two clients, so with a server.cohort of 1 nothing would train.")
             at.notices.add(
                 "In some rounds too few clients reported for secure.threshold, so the model stayed as it was."
             )
@@ -58,10 +69,34 @@ class Secure(Stage):
         # What is not finite has no encoding, and must show as divergence.
         if not at.sums.get("weight") or not all_finite(aggregate.delta.dense()):
             return aggregate, None
+        self._check_rounding(at)
         spare = 64 - self.settings.bits
         total = ((at.sums["encoded"] << spare) >> spare).double()
         mean = total / (self._levels(at.asked) / self.settings.range * at.sums["weight"])
         return at.with_change(aggregate, mean.to(at.weights.parameters.dtype)), None
+
+    def _check_may_clamp(self, change: Tensor, at: Context) -> None:
+        """Stop unless the user chose the range. An update that is not finite shows as divergence instead."""
+        if "range" in self.settings.model_fields_set or not all_finite(change):
+            return
+        raise ConfigError(
+            f"secure.range: an update of round {at.round} has a value of {change.abs().max():.3g}, which the default "
+            f"range of ±{self.settings.range:g} would clamp. Set a range that holds the updates, or one to clamp them "
+            "to. A resume may set it."
+        )
+
+    def _check_rounding(self, at: Context) -> None:
+        """Stop if rounding to the default bits erases the updates. With bits that the user chose, say so."""
+        if at.sums.get("squared_error", 0) <= _MOST_ROUNDING_ERROR**2 * at.sums.get("squared_length", 0):
+            return
+        step = self.settings.range / self._levels(at.asked)
+        problem = (
+            f"secure.bits: at {self.settings.bits} bits, values are rounded to multiples of {step:.2g}, which erases "
+            "most of the updates. Raise secure.bits, or lower secure.range."
+        )
+        if "bits" not in self.settings.model_fields_set:
+            raise ConfigError(problem)
+        at.notices.add(problem)
 
     def _levels(self, asked: int) -> int:
         """On each side of zero, so that the sum cannot overflow."""
