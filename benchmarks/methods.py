@@ -14,7 +14,7 @@ import raysim
 METHODS = {
     "fedavg": [],
     "own fedavg": [f"algorithm.name={Path(__file__).resolve().with_name('own_fedavg.py')}:FedAvg"],
-    "private fedavg": ["privacy.noise_multiplier=0.1"],
+    "private fedavg": ["privacy.noise_multiplier=0.1", "privacy.seed=0"],
     "fedprox": ["client.optimizer=proximal"],
     "feddyn": ["algorithm.name=feddyn"],
     "scaffold": ["algorithm.name=scaffold"],

@@ -8,7 +8,7 @@ base:
   server: {optimizer: adam, lr: 0.02, cohort: 10}
   evaluation: {every: 0, limit: 2000}
   diagnostics: {every: 0}
-  privacy: {clip: 1, noise_multiplier: 0, noise_at: client}
+  privacy: {clip: 1, noise_multiplier: 0, noise_at: client, seed: 0}
   checkpoint: {every: 0}
   # The untrained model, on which the attack is known to work.
   attack: {round: 0, images: 4, iterations: 800, lr: 0.1, tv: 0.03}

@@ -111,7 +111,7 @@ def _drive(driver: "Driver", address: str | None, progress: bool, report: bool, 
     try:
         with (
             backend_for(driver.config.resources, address) as backend,
-            RoundProgress(driver.config.rounds, progress) as display,
+            RoundProgress(driver.config.rounds, progress, driver.config.privacy) as display,
             contextlib.closing(driver.steps(backend)) as steps,
         ):
             for step in steps:

@@ -14,6 +14,7 @@ from raysim.cli.arguments import AddressOption, ConfigArgument, OutOption, Overr
 from raysim.cli.outcomes import finish, start
 from raysim.core.errors import ConfigError, RaysimError
 from raysim.core.files import with_addresses
+from raysim.core.terminal import spell_out_on_standard_streams
 
 app = typer.Typer(
     help="A fast, bit-for-bit repeatable federated-learning simulator on Ray.",
@@ -173,6 +174,7 @@ def main() -> None:
     # A shell starts background commands with Ctrl-C ignored; `kill -INT` should still stop a run cleanly.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    spell_out_on_standard_streams()
     try:
         app(prog_name="raysim")
     except (RaysimError, OSError) as error:

@@ -2,10 +2,12 @@
 
 from raysim.core.files import with_addresses
 from raysim.core.notices import some
+from raysim.core.terminal import show
 from raysim.reporting.pages import Table, number
 from raysim.reporting.progress import headline
 from raysim.reporting.tables import print_table
 from raysim.runs.experiments import Search, Study
+from raysim.runs.guarantee import guarantee_of
 from raysim.runs.run import Run
 from raysim.tuning.study_plan import CellWork
 
@@ -13,8 +15,10 @@ from raysim.tuning.study_plan import CellWork
 def summarize(result: Run | Search | Study) -> None:
     if isinstance(result, Run):
         print(f"Final, round {result.final['round']}: {headline(result.final)}")
-        if result.record.get("watched"):
+        if result.record["watched"]:
             print(f"Best, round {result.best['round']}: {headline(result.best)}")
+        if guarantee := guarantee_of(result):
+            show(f"Privacy after round {result.final['round']}: {guarantee.describe()}")
         if faults := [f"{name.replace('_', ' ')} {count}" for name, count in result.events.items() if count]:
             print(f"Faults survived: {', '.join(faults)}")
     elif isinstance(result, Search):

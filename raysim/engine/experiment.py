@@ -32,7 +32,7 @@ from raysim.models.probing import first_that_runs
 from raysim.models.tasks import find_task
 from raysim.runs import codec
 from raysim.runs.outcomes.stopping import Watched
-from raysim.runs.starts import find_start
+from raysim.runs.starts import check_start_is_public, find_start
 from raysim.storage import usercode
 from raysim.training.named_parts import NamedParts
 
@@ -149,6 +149,7 @@ def _assembled(data: FederatedData, secret: Secret) -> Experiment:
     config = _without_early_stopping(_with_watched_metric(config))
     public = data.public.index if data.public else None
     metrics = metrics_of(config, task, data.description, max(len(own.rows) for own in data.evaluation.values()))
+    check_start_is_public(config, data.clients.data.fingerprint)
     with isolated(config.resources):  # a loader may draw from the global generators
         start = public_start(data) if config.model.init == PUBLIC_START else find_start(config)
     description = start.suited(data.description, config) if start else data.description

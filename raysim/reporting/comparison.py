@@ -10,6 +10,7 @@ from raysim.core.files import readable_size
 from raysim.core.metric_names import base_of, key_of, mode_of
 from raysim.reporting.pages import Table, is_share, number, title_of
 from raysim.runs.experiments import CellResult
+from raysim.runs.guarantee import guarantee_of
 from raysim.runs.metrics import Row
 from raysim.runs.run import Run
 
@@ -72,6 +73,12 @@ class Entry:
     def runs(self) -> list[Run]:
         return [seed.run for seed in self.cell.seeds if seed.run and seed.status == "finished"]
 
+    @cached_property
+    def privacy_conditions(self) -> str:
+        """What goes with the cell's ε, in words. It is empty for a cell without privacy."""
+        guarantees = (guarantee_of(seed.run) for seed in self.cell.seeds if seed.run)
+        return " / ".join(dict.fromkeys(guarantee.conditions() for guarantee in guarantees if guarantee))
+
 
 def rounds_to(target: float | None, rows: list[Row]) -> int | None:
     """The first evaluated round at or above the target."""
@@ -130,6 +137,10 @@ class Comparison:
         when = " in the best evaluated round, as the search scored it" * bool(self._best_of)
         return title_of(self.metric, False) + when + ", of the personal models where a method has them" * is_personal
 
+    @property
+    def has_privacy(self) -> bool:
+        return any(entry.privacy_conditions for entry in self.entries)
+
     def values_of(self, axis: str) -> list[str]:
         return list(dict.fromkeys(entry.cell.labels.get(axis, "base") for entry in self.entries))
 
@@ -146,6 +157,8 @@ class Comparison:
         header += [f"rounds to {100 * self.target:.4g}%"] if self.target else []
         has_times = bool(self.target) and any(entry.finals("sim_seconds") for entry in self.entries)
         header += ["simulated seconds to it"] * has_times
+        if self.has_privacy:
+            header.append("privacy")
         rows = []
         for entry in self.entries:
             cells = [*entry.cell.labels.values(), *(_spread(entry.finals(name), name) for name in self.metrics)]
@@ -156,6 +169,8 @@ class Comparison:
                 text = f"≤ {text}, in steps of {spacing}" if (spacing := self._spacing(entry) or 1) > 1 else text
                 cells.append(text + partly if reached else "not reached" if entry.finished else "–")
             cells += [_spread(self._times(entry), "seconds")] * has_times
+            if self.has_privacy:
+                cells.append(entry.privacy_conditions or "–")
             rows.append([*cells, str(len(entry.finished)), entry.status])
         return Table([*header, "seeds", "status"], rows, labels=len(self.axes))
 
@@ -199,7 +214,12 @@ class Comparison:
             numbers = [value for sample in samples for value in mean_and_std(sample)]
             tail = [self.target, len(samples[-1]), len(entry.finished), entry.status, self._spacing(entry)]
             rows.append([*entry.cell.labels.values(), *numbers, *tail, *mean_and_std(self._times(entry)) * is_timed])
-        return [*header, "target", "seeds_at_target", "seeds", "status", "rounds_to_target_step", *times], rows
+            if self.has_privacy:
+                rows[-1].append(entry.privacy_conditions)
+        header += ["target", "seeds_at_target", "seeds", "status", "rounds_to_target_step", *times]
+        if self.has_privacy:
+            header.append("privacy")
+        return header, rows
 
     def ranks(self, axis: str | None) -> dict[str, dict[str, tuple[int, float | None]]]:
         """For each value of `axis`, or for all cells together: each method's rank and mean.

@@ -22,6 +22,7 @@ from raysim.reporting.latex import as_latex
 from raysim.reporting.pages import Picture, Section, Table, number, title_of, write_page
 from raysim.reporting.run_report import DIAGNOSTICS
 from raysim.runs.experiments import CellResult, SeedResult
+from raysim.runs.guarantee import SCOPE
 from raysim.runs.outcomes.predictions import stored_predictions
 from raysim.runs.run import Run
 
@@ -46,7 +47,6 @@ _WITHOUT_EFFECT = (
     "diagnostics.",
     "evaluation.every",
     "attack",
-    "data.reading",
 )
 
 
@@ -149,7 +149,7 @@ def write_comparison(path: Path, title: str, comparison: Comparison, warnings: S
             bumps,
             rankings,
         ),
-        Section("Diagnostics", pictures=diagnostics),
+        Section("Diagnostics", _privacy_note(comparison), diagnostics),
         Section("Tuned values", tables=_tuned_values(comparison)),
     ]
     seeds = [(entry.cell, seed) for entry in comparison.entries for seed in entry.cell.seeds]
@@ -158,6 +158,14 @@ def write_comparison(path: Path, title: str, comparison: Comparison, warnings: S
     failures = {(cell.name, seed.status): seed.error for cell, seed in reversed(seeds) if seed.error}
     problems = [f"{name} {status}: {brief(error)}" for (name, status), error in reversed(failures.items())]
     write_page(path, title, facts, [*warnings, *filter(None, [comparison.problem]), *problems], sections)
+
+
+def _privacy_note(comparison: Comparison) -> str:
+    if not comparison.has_privacy:
+        return ""
+    private = [entry for entry in comparison.entries if entry.privacy_conditions]
+    conditions = " ".join(f"{entry.cell.name}: {entry.privacy_conditions}." for entry in private)
+    return f"{conditions} Each ε is that of one run; those of several runs on the same data add up. {SCOPE}"
 
 
 def cells_of_runs(runs: Sequence[Run]) -> list[CellResult]:
@@ -182,7 +190,7 @@ def cells_of_runs(runs: Sequence[Run]) -> list[CellResult]:
 
 
 def _matters(key: str, value: object) -> bool:
-    """An empty value is as good as the absent key of a run from an earlier release."""
+    """An empty value is as good as an absent key."""
     return not key.startswith(_WITHOUT_EFFECT) and value not in (None, [], False)
 
 

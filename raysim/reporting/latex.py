@@ -30,6 +30,7 @@ _LATEX = {
     "μ": r"$\mu$",
     "α": r"$\alpha$",
     "ε": r"$\varepsilon$",
+    "δ": r"$\delta$",
     "σ": r"$\sigma$",
     "λ": r"$\lambda$",
     "ρ": r"$\rho$",

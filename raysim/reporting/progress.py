@@ -10,8 +10,11 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from raysim.config.protection_schema import PrivacyConfig
 from raysim.core.files import with_addresses
 from raysim.core.metric_names import BUILT_IN
+from raysim.core.terminal import show
+from raysim.runs.guarantee import Guarantee
 from raysim.runs.metrics import Row
 
 QUIET_SECONDS = 30
@@ -20,7 +23,7 @@ QUIET_SECONDS = 30
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a live bar redirects stderr to keep its place.
-        print(with_addresses(record.getMessage()), file=sys.stderr, flush=True)
+        show(with_addresses(record.getMessage()), sys.stderr)
 
 
 @contextmanager
@@ -43,12 +46,10 @@ def showing_notices(enabled: bool) -> Iterator[None]:
 def headline(row: Row) -> str:
     """The test metrics of an evaluated round, in words."""
     parts = [f"test accuracy {row['test_accuracy']:.2%}"] if row.get("test_accuracy") is not None else []
-    parts.append(f"test loss {row['test_loss']:.4g}")
+    parts.append("test loss not finite" if row["test_loss"] is None else f"test loss {row['test_loss']:.4g}")
     parts += [f"{name} {row[key]:.3f}" for name in BUILT_IN if row.get(key := f"test_{name}") is not None][:2]
-    if "test_perplexity" in row:
+    if row.get("test_perplexity") is not None:
         parts.append(f"perplexity {row['test_perplexity']:,.1f}")
-    if row.get("epsilon") is not None:
-        parts.append(f"ε {row['epsilon']:.3g}")
     for key, name in (
         ("client_test_accuracy", "client networks"),
         ("personal_test_accuracy", "personal models"),
@@ -88,14 +89,17 @@ class CountProgress:
         self._done += count
         self._bar.update(self._task, completed=self._done, description=text or ("" if self._done == count else None))
         if self._prints_lines and (text or time.monotonic() - self._last_line > QUIET_SECONDS):
-            print(f"{self._unit} {self._done}/{self._total}  {text or ''}".rstrip(), file=sys.stderr, flush=True)
+            show(f"{self._unit} {self._done}/{self._total}  {text or ''}".rstrip(), sys.stderr)
             self._last_line = time.monotonic()
 
 
 class RoundProgress(CountProgress):
-    def __init__(self, rounds: int, enabled: bool) -> None:
+    def __init__(self, rounds: int, enabled: bool, privacy: PrivacyConfig) -> None:
         super().__init__("round", rounds, enabled)
+        self._privacy = privacy
 
     def show(self, round_number: int, row: Row | None) -> None:
         text = "resumed" if row is None else headline(row) if "test_loss" in row else None
+        if text and row and self._privacy.is_on and row.get("epsilon") is not None:
+            text += f", {Guarantee.of(self._privacy, row['epsilon']).describe()}"
         self.advance(round_number - self._done, text)

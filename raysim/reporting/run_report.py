@@ -14,6 +14,7 @@ from raysim.reporting.figures import as_data_url, by_bytes, by_round, by_time, n
 from raysim.reporting.pages import Picture, Section, Table, number, title_of, write_page
 from raysim.reporting.partition_figure import partition_figure
 from raysim.reporting.timeline import timeline_figure
+from raysim.runs.guarantee import SCOPE, guarantee_of
 from raysim.runs.metrics import Row
 from raysim.runs.outcomes.predictions import stored_predictions
 from raysim.runs.run import Run
@@ -54,6 +55,13 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
     final = next((row for row in reversed(rows) if "test_loss" in row), {})
     notes = [f"It stopped after this round: {record['stopped']}."] if record.get("stopped") else []
     notes += ["There is no global model, so each example is scored by its own client's model."] * (not has_global)
+    guarantee = guarantee_of(run)
+    privacy_note = f"Privacy: {guarantee.describe()}. {SCOPE}" if guarantee else ""
+    if guarantee:
+        notes.append(privacy_note)
+    if guarantee and guarantee.unit == "client" and not guarantee.known_noise:
+        # A visit's duration tells whose it is, and ε relies on the cohorts staying secret.
+        rows = [{key: value for key, value in row.items() if key != "timeline"} for row in rows]
     facts |= {
         "parameters": number(record["parameters"]),
         "training": f"{sum(row['seconds'] for row in rows):,.1f} s",
@@ -70,7 +78,7 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
             Section("Simulated time", pictures=_in_time(rows)),
             _clients(run, [name for name in (*asked, "accuracy", "mae", "loss") if f"test_{name}" in final]),
             _test_examples(run),
-            Section("Diagnostics", pictures=[picture for picture in diagnostics if picture]),
+            Section("Diagnostics", privacy_note, [picture for picture in diagnostics if picture]),
             Section(
                 "Data",
                 " ".join([record.get("reading", ""), *run.notices]).strip(),
@@ -83,9 +91,8 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
                 code=run.directory.config_file.read_text(encoding="utf-8"),
             ),
         ]
-    write_page(
-        path or run.directory.report, run.path.name, facts, [record["error"]] if record.get("error") else [], sections
-    )
+    warnings = [text for text in (record.get("error"), privacy_note) if text]
+    write_page(path or run.directory.report, run.path.name, facts, warnings, sections)
 
 
 def _evaluated_series(keys: list[str]) -> dict[str, dict[str, str]]:

@@ -28,8 +28,13 @@ def write_study_results(study: Study) -> None:
             folder = seed.run and seed.run.path.relative_to(study.path).as_posix()
             ends = [folder, brief(seed.error), evaluation_spacing(comparison.target, history)]
             rows.append([*entry.cell.labels.values(), seed.seed, seed.status, *measured, *tuned, *ends])
+            if comparison.has_privacy:
+                rows[-1].append(entry.privacy_conditions)
     header = [*comparison.axes, "seed", "status", *metrics, "rounds_to_target", *keys, "directory", "error"]
-    write_csv(study.directory.results_file, [*header, "rounds_to_target_step"], rows)
+    header.append("rounds_to_target_step")
+    if comparison.has_privacy:
+        header.append("privacy")
+    write_csv(study.directory.results_file, header, rows)
 
 
 def write_study_report(

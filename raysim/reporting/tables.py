@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from raysim.core.terminal import show
 from raysim.reporting.pages import Table
 
 _UNSETTLED = ("running", "waiting")
@@ -26,7 +27,10 @@ def as_rich(table: Table) -> rich.table.Table:
 
 def print_table(table: Table) -> None:
     console = Console()
-    Console(width=None if console.is_terminal else 250).print(as_rich(table))
+    console = Console(width=None if console.is_terminal else 250)
+    with console.capture() as drawn:
+        console.print(as_rich(table))
+    show(drawn.get().removesuffix("\n"))
 
 
 class LiveTable:

@@ -72,14 +72,14 @@ class RunDirectory(RecordedDirectory):
         return max((number for number, path in files_by_round(self.checkpoints) if path.suffix == ".json"), default=0)
 
     def events(self) -> dict[str, int]:
-        return dict.fromkeys(EVENTS, 0) | dict(self.record().get("events", {}))
+        return dict.fromkeys(EVENTS, 0) | dict(self.record()["events"])
 
     def count_event(self, name: str) -> None:
         events = self.events()
         self.update_record(events=events | {name: events[name] + 1})
 
     def keep_notice(self, text: str) -> None:
-        if text not in (notices := self.record().get("notices", [])):
+        if text not in (notices := self.record()["notices"]):
             self.update_record(notices=[*notices, text])
 
     def write_tensors(self, path: Path, content: bytes) -> None:

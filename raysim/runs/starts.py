@@ -7,13 +7,15 @@ from pathlib import Path
 import torch
 
 from raysim.config.schema import Config, ModelConfig
-from raysim.core.catalog import PRETRAINED, is_hub_model
+from raysim.core.catalog import PRETRAINED, PUBLIC_START, is_hub_model
 from raysim.core.errors import ConfigError, DataError
 from raysim.models import hub
 from raysim.models.building import tensors_of
 from raysim.models.lora import without_adapters
 from raysim.models.starts import IMAGENET, Start, read_weights
 from raysim.runs.directory import RunDirectory, open_directory
+from raysim.runs.lineage import UNKNOWN_ORIGIN, Origin, is_same_data, origin_of, origins_of, run_holding
+from raysim.runs.outcomes.provenance import provenance_of
 from raysim.runs.run import Run
 from raysim.storage import uploads
 from raysim.storage.buckets import Remote, downloaded, is_url
@@ -30,23 +32,14 @@ def find_start(config: Config) -> Start | None:
 
 def start_of(model: ModelConfig, family: Family) -> Start | None:
     """`family` is what a Hugging Face model is to do."""
-    name, init = model.name, model.init
+    name = model.name
+    init = _named_start(model)
     if init == "random":
         return None
-    if init == "pretrained":
-        init = name if is_hub_model(name) else PRETRAINED[name]
     if init.startswith("https://"):
         file = downloaded_file(init, Path(torch.hub.get_dir(), "checkpoints"), "model.init")
         return Start(init, read_weights(file), IMAGENET)
-    if is_url(init):
-        is_run = Remote.at(init).read("run.json") is not None
-        path = open_directory(init).path if is_run else downloaded(init, "model.init")
-    elif Path(init).is_absolute():
-        path = uploads.located(init)
-    else:
-        path = model_folder(init, "model.init", WEIGHTS_FILES)
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
-        raise DataError(f"model.init: there is no file or folder {path}.")
+    path = _located(init)
     run = RunDirectory(path.parent if path.name == "model.safetensors" else path)
     if run.record_file.exists():
         return _from_run(run, init)
@@ -57,12 +50,72 @@ def start_of(model: ModelConfig, family: Family) -> Start | None:
     return Start(init, tensors, IMAGENET if is_imagenet else None)
 
 
+def start_data(config: Config) -> list[Origin]:
+    """List the data that raysim has trained the start on. Weights from elsewhere have none that is known."""
+    init = _named_start(config.model)
+    if init in ("random", PUBLIC_START) or init.startswith("https://"):
+        return []
+    folder = init.removesuffix("/model.safetensors")
+    is_in_stored_run = is_url(folder) and Remote.at(folder).read("run.json") is not None
+    path = _located(folder if is_in_stored_run else init)
+    if run := run_holding(path):
+        return origins_of(run)
+    provenance = provenance_of(path)
+    if "trained_on" in provenance:
+        return list(provenance["trained_on"])
+    is_export = provenance or ((path if path.is_dir() else path.parent) / "raysim_export.json").exists()
+    return [UNKNOWN_ORIGIN] if is_export else []
+
+
+def check_start_is_public(config: Config, fingerprint: str) -> None:
+    """Refuse a private run whose starting weights have seen its data, since its ε would not cover them."""
+    if not config.privacy.is_strict:
+        return
+    own_data = origin_of(config.data.source, fingerprint)
+    origins = start_data(config)
+    if any(is_same_data(own_data, origin) for origin in origins):
+        problem = "was trained on this run's data, or started from weights that were"
+    elif UNKNOWN_ORIGIN in origins:
+        problem = "comes from an export that does not say what data it was trained on"
+    else:
+        return
+    raise ConfigError(
+        f"model.init: {_named_start(config.model)} {problem}, so ε would not hold for the model. Start from a run on "
+        f"other data or from {PUBLIC_START}, or declare the start public with privacy.assume_public=true."
+    )
+
+
+def _named_start(model: ModelConfig) -> str:
+    if model.init != "pretrained":
+        return model.init
+    return str(model.name) if is_hub_model(model.name) else PRETRAINED[model.name]
+
+
+def _located(init: str) -> Path:
+    """Return the file or folder on this machine, which is downloaded if need be."""
+    if is_url(init):
+        is_run = Remote.at(init).read("run.json") is not None
+        path = open_directory(init).path if is_run else downloaded(init, "model.init")
+    elif Path(init).is_absolute():
+        path = uploads.located(init)
+    else:
+        path = model_folder(init, "model.init", WEIGHTS_FILES)
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        raise DataError(f"model.init: there is no file or folder {path}.")
+    return path
+
+
 def _from_run(run: RunDirectory, origin: str) -> Start:
     record = run.record()
     if record["status"] != "finished":
         raise ConfigError(f"model.init: the run {origin} has not finished. Finish it with `raysim resume`.")
+    if not record["global_model"]:
+        raise ConfigError(
+            f"model.init: the run {origin} has no global model. Export a client's with "
+            "`raysim export RUN --client NAME`, and give that folder."
+        )
     stored = Run(run.path)
-    is_partial = record.get("base") or stored.settings["model"].get("lora")
+    is_partial = record["base"] or stored.settings["model"].get("lora")
     tensors = (
         tensors_of(without_adapters(stored.model(), merge=True))
         if is_partial

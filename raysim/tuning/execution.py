@@ -84,6 +84,8 @@ def _progress(assignment: Assignment, backend: Backend) -> Generator[News, None,
             stack.enter_context(contextlib.closing(Follower(config, path, backend, scoring.split if scoring else None)))
             for config, path in assignment.runs
         ]
+        if assignment.is_tuned:
+            RunDirectory(assignment.runs[0][1]).update_record(tuned=True)
         scores: list[float] = []
         score, reported = None, time.monotonic()
         for number in range(last_round + 1):

@@ -9,7 +9,7 @@ from typing import Any
 from raysim.config.schema import Config
 from raysim.config.search_schema import SearchSpec, StudySpec
 from raysim.config.specs import dump_spec
-from raysim.core.errors import DataError, RaysimError, TrainingError
+from raysim.core.errors import RaysimError, TrainingError
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import assemble, prepare_data
 from raysim.engine.launch.sessions import ray_backend
@@ -18,7 +18,9 @@ from raysim.reporting.study_report import write_study_report, write_study_result
 from raysim.reporting.tables import LiveTable
 from raysim.runs.directory import SearchDirectory, StudyDirectory
 from raysim.runs.experiments import Search, Study
+from raysim.runs.guarantee import UNCOVERED_SEARCH
 from raysim.runs.recorded import RecordedDirectory
+from raysim.runs.same_data import check_same_searched_data
 from raysim.runs.trials import quiet_optuna
 from raysim.tuning.progress import search_table, study_table
 from raysim.tuning.search import SearchCampaign, create_search, spec_text
@@ -132,21 +134,24 @@ def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new:
                     config.task,
                     config.algorithm.name,
                     config.model.name,
+                    config.privacy.is_strict,
+                    config.privacy.is_on and config.privacy.unit,
                 )
             )
             if key not in prepared:
                 prepared[key] = prepare_data(config)
-            if (code := repr((config.model, config.code(), config.data, config.privacy.is_on))) not in built:
+            if (
+                code := repr((config.model, config.code(), config.data, config.privacy.is_on, config.privacy.is_strict))
+            ) not in built:
                 built.add(code)
                 # An exception in one cell's code fails that cell, and not the others.
                 with contextlib.suppress(TrainingError):
                     assemble(replace(prepared[key], config=config))
     finally:
         log.removeFilter(is_new_notice)
-    fingerprints = sorted({data.clients.data.fingerprint for data in prepared.values()})
-    if not is_new and directory.record().get("data_fingerprints", fingerprints) != fingerprints:
-        raise DataError(f"data.source: the data is not what this {directory.KIND} began on.")
-    return fingerprints
+    if not is_new:
+        check_same_searched_data(directory, prepared.values())
+    return sorted({data.clients.data.fingerprint for data in prepared.values()})
 
 
 def _give_notices(plans: Sequence[SearchPlan]) -> None:
@@ -156,5 +161,7 @@ def _give_notices(plans: Sequence[SearchPlan]) -> None:
             "The best config trains on all of it.",
             100 * DEFAULT_VALIDATION,
         )
+    if any(plan.trial_config({})[0].privacy.is_on for plan in plans):
+        log.warning(UNCOVERED_SEARCH)
     if any(plan.settings.objective.split == "test" for plan in plans):
         log.warning("Trials are scored on the test set, so test results of the best config will be optimistic.")

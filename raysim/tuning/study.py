@@ -23,7 +23,7 @@ class StudyCampaign:
         by_folder: dict[str | None, CellCampaign] = {}
         for cell in cells:
             folder = directory.cells / cell.folder
-            # In a study of an earlier format, every cell has a search of its own.
+            # A cell that has begun a search of its own keeps it.
             leader = None if (folder / "search").exists() else by_folder.get(cell.searched_in)
             by_folder[cell.folder] = CellCampaign(folder, cell, spec, leader)
         self.cells = list(by_folder.values())
@@ -128,11 +128,14 @@ class CellCampaign:
                     else:
                         changes = {"data.source": config.data.source, "resources.workers": config.resources.workers}
                         changes |= {"rounds": config.rounds, **config.python_objects()}
+                        if stored.get("privacy", {}).get("epsilon"):
+                            changes["privacy.epsilon"] = config.privacy.epsilon
                         config = resumed_config(directory, changes)
             except RaysimError as error:
                 self.outcomes[seed] = News("failed", error=str(error))
             if seed not in self.outcomes:
-                self._waiting.append(_FinalRun(self, seed, Assignment([(config, directory.path)])))
+                assignment = Assignment([(config, directory.path)], is_tuned=bool(parameters))
+                self._waiting.append(_FinalRun(self, seed, assignment))
 
 
 def _has_other_values(directory: RunDirectory, config: Config, parameters: Parameters) -> bool:

@@ -7,7 +7,7 @@ import signal
 import sys
 import uuid
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,7 @@ class Order:
             for config, (_, path) in zip(configs, assignment.runs, strict=True)
         ]
         with carrying_modules_of(configs[0].code().values()):
-            packed = pack(Assignment(runs, assignment.scoring))
+            packed = pack(replace(assignment, runs=runs))
         return cls(packed, placement, store_name, str(Path.cwd()), list(sys.path), credentials)
 
 

@@ -22,6 +22,8 @@ class Assignment:
     runs: list[tuple[Config, Path]]
     scoring: Scoring | None = None
     """None for a final run, which is evaluated in full and gets a report."""
+    is_tuned: bool = False
+    """Whether a search chose some of a final run's settings, which its ε does not cover."""
 
 
 @dataclass(frozen=True)

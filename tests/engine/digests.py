@@ -23,7 +23,7 @@ BASE |= {"model": "mlp", "resources.workers": 0, "resources.gpus_per_worker": 0,
 
 _CNN = {"model": "tiny_cnn", "resources.path": "kernels"}
 _NOISY = {"model": f"{MODELS}:Noisy"}
-_PRIVATE = {"privacy.noise_multiplier": 0.5, "privacy.clip": 0.3}
+_PRIVATE = {"privacy.noise_multiplier": 0.5, "privacy.clip": 0.3, "privacy.seed": 0, "privacy.assume_public": True}
 CASES = {
     "fedavg": {},
     "fedadam": {"server.optimizer": "adam", "client.momentum": 0.9, "client.weight_decay": 0.01, "client.clip": 1},

@@ -22,6 +22,7 @@ from raysim.runs.directory import RunDirectory
 from raysim.runs.metrics import Row
 from raysim.runs.ownership import Generation
 from raysim.runs.secret_file import keep_secret, stored_secret
+from raysim.runs.starts import start_data
 from raysim.runs.tensorboard import copying_metrics
 from raysim.runs.tracking.relay import check_installed, tracking
 
@@ -73,6 +74,8 @@ class Driver:
         self.experiment = replace(whole, notices=trained.notices).with_config(trained.config)
         if self.is_new:
             results.create_run(directory, self.experiment, self.data, self.overwrite)
+            if origins := start_data(self.config):
+                directory.update_record(start_data=origins)
         with directory.driven():
             keep_secret(directory, self.config.privacy, self.experiment.parts.secret)
             if not self.is_new:

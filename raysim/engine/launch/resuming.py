@@ -114,17 +114,17 @@ def _may_change(key: str, before: Any, after: Any) -> bool:
 def check_same_inputs(directory: RunDirectory, experiment: Experiment, data: FederatedData, warn: bool = True) -> None:
     record = directory.record()
     check_same_data(record, data)
-    if record["data"].get("kind", data.description.kind) != data.description.kind:
+    if record["data"]["kind"] != data.description.kind:
         raise ConfigError(f"model.name: the model no longer takes the data as the kind {record['data']['kind']}.")
     if record["parameters"] != (count := len(experiment.model.weights.parameters)):
         raise ConfigError(f"model.name: the model has {count:,} parameters, and the run's {record['parameters']:,}.")
     if (loaded := experiment.model.transfer) and loaded.fingerprint != record["init"]["fingerprint"]:
         raise DataError(f"model.init: {loaded.source} does not hold the weights that this run began from.")
-    if (base := experiment.model.base) and base.fingerprint != record.get("base"):
+    if (base := experiment.model.base) and base.fingerprint != record["base"]:
         raise DataError("model.init: the frozen base is not the one that this run began on.")
-    if experiment.model.configuration != record.get("model_configuration"):
+    if experiment.model.configuration != record["model_configuration"]:
         raise ConfigError(f"model.name: {data.config.model.name} is not the model that this run began with.")
-    if experiment.model.habits != record.get("habits", {}):
+    if experiment.model.habits != record["habits"]:
         raise ConfigError(
             "model.name: the frozen parameters that the model changes, or the buffers that it resizes, are not those "
             "that this run has recorded. Start a new run."
