@@ -64,7 +64,7 @@ class Entry:
 
     def repeats(self, metric: str) -> bool:
         """Without a global model, the personal metrics only repeat the plain ones."""
-        return metric.startswith("personal_") and not all(run.record.get("global_model", True) for run in self.runs)
+        return metric.startswith("personal_") and not all(run.record["global_model"] for run in self.runs)
 
     def scored_key(self, metric: str) -> str:
         return f"personal_{metric}" if self.finals(f"personal_{metric}") else metric
@@ -117,7 +117,7 @@ class Comparison:
         """What ranks the cells: `rank_by`, or the test metric that they were tuned for."""
         self.objective = self.metric.replace("test_", "", 1)
         is_tuned = search is not None and self.objective == tuned
-        modes = {name: mode for run in runs for name, mode in run.record.get("modes", {}).items()}
+        modes = {name: mode for run in runs for name, mode in run.record["modes"].items()}
         mode = mode_of(self.objective) or modes.get(base_of(self.objective))
         self._maximize = search.record["maximize"] if search and is_tuned else mode != "min"
         self.problem = None
@@ -192,7 +192,7 @@ class Comparison:
         """Of the cells under `stopping`."""
         rows = []
         for entry in self.entries:
-            if bests := [run.best for run in entry.runs if run.record.get("watched")]:
+            if bests := [run.best for run in entry.runs if run.record["watched"]]:
                 key = entry.scored_key(self.metric)
                 rounds = ([row["round"] for row in own] for own in (bests, [history[-1] for history in entry.finished]))
                 values = [row[key] for row in bests if row.get(key) is not None]

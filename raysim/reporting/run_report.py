@@ -48,9 +48,9 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
     asked = [name for name in run.settings.get("evaluation", {}).get("metrics", []) if name != "loss"]
     shown = dict.fromkeys(f"test_{name}" for name in ("accuracy", *asked[:2], "loss"))
     facts |= {title_of(key, False): number(final[key], key) for key in shown if key in final}
-    if record.get("watched") and any(row.get(record["watched"]["key"]) is not None for row in rows):
+    if record["watched"] and any(row.get(record["watched"]["key"]) is not None for row in rows):
         facts["best round"] = number(run.best["round"])
-    has_global = record.get("global_model", True)
+    has_global = record["global_model"]
     rows = rows if has_global else [{k: v for k, v in row.items() if not k.startswith("personal_")} for row in rows]
     final = next((row for row in reversed(rows) if "test_loss" in row), {})
     notes = [f"It stopped after this round: {record['stopped']}."] if record.get("stopped") else []
@@ -81,7 +81,7 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
             Section("Diagnostics", privacy_note, [picture for picture in diagnostics if picture]),
             Section(
                 "Data",
-                " ".join([record.get("reading", ""), *run.notices]).strip(),
+                " ".join([record["reading"], *run.notices]).strip(),
                 pictures=[Picture("Classes by client", as_data_url(partition, "png"), wide=True)],
             ),
             Section(f"Metrics of round {final.get('round')}", " ".join(notes), tables=_final_tables(final)),
@@ -194,7 +194,7 @@ def _clients(run: Run, metrics: list[str]) -> Section:
 def _test_examples(run: Run) -> Section:
     stored, classes, pictures = stored_predictions(run.directory), run.record["data"]["classes"] or [], []
     models = {_MODELS[prefix]: stored[prefix] for prefix in _MODELS if prefix in stored}
-    if not run.record.get("global_model", True):
+    if not run.record["global_model"]:
         models.pop("global", None)
     for kind, model in models.items() if classes else ():
         which = f" ({kind})" * (len(models) > 1)

@@ -14,6 +14,7 @@ from raysim.core.errors import brief
 from raysim.reporting.figures import as_data_url, by_round, new_axes, styled
 from raysim.reporting.pages import Picture, Section, Table, number, write_page
 from raysim.runs.experiments import Search
+from raysim.runs.guarantee import UNCOVERED_SEARCH
 from raysim.runs.trials import TrialRecord, best_of, read_trials
 
 EDGE_SHARE = 0.05
@@ -49,6 +50,8 @@ def write_search_report(search: Search, path: Path | None = None) -> None:
     warnings = [*edge_warnings(search), *filter(None, [record.get("error")])]
     if settings["objective"]["split"] == "test":
         warnings.insert(0, TEST_SET_WARNING)
+    if record.get("is_private"):
+        warnings.append(UNCOVERED_SEARCH)
     if best and best.status == "pruned":
         warnings.append(f"No trial ran to the end. The best is the one that came furthest, to round {best.rounds}.")
 

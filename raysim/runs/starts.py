@@ -15,7 +15,7 @@ from raysim.models.lora import without_adapters
 from raysim.models.starts import IMAGENET, Start, read_weights
 from raysim.runs.directory import RunDirectory, open_directory
 from raysim.runs.lineage import UNKNOWN_ORIGIN, Origin, is_same_data, origin_of, origins_of, run_holding
-from raysim.runs.outcomes.provenance import provenance_of
+from raysim.runs.outcomes.provenance import provenance_of, read_export_record
 from raysim.runs.run import Run
 from raysim.storage import uploads
 from raysim.storage.buckets import Remote, downloaded, is_url
@@ -63,8 +63,7 @@ def start_data(config: Config) -> list[Origin]:
     provenance = provenance_of(path)
     if "trained_on" in provenance:
         return list(provenance["trained_on"])
-    is_export = provenance or ((path if path.is_dir() else path.parent) / "raysim_export.json").exists()
-    return [UNKNOWN_ORIGIN] if is_export else []
+    return [UNKNOWN_ORIGIN] if provenance or read_export_record(path) else []
 
 
 def check_start_is_public(config: Config, fingerprint: str) -> None:

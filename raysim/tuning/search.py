@@ -32,7 +32,8 @@ def spec_text(plan: SearchPlan, concurrency: Any) -> str:
 
 
 def _facts(plan: SearchPlan) -> dict[str, Any]:
-    return {"metric": plan.metric, "maximize": plan.maximize, "holds_out_validation": plan.holds_out_validation}
+    facts = {"metric": plan.metric, "maximize": plan.maximize, "holds_out_validation": plan.holds_out_validation}
+    return facts | {"is_private": plan.trial_config({})[0].privacy.is_on}
 
 
 class SearchCampaign:

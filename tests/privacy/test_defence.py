@@ -1,5 +1,7 @@
 """Client-level differential privacy."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,8 @@ from tests.support import StopAfter, flat, outcome, vector_clients
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 
-PRIVATE = {"base": "quickstart", "rounds": 6, "privacy": {"clip": 0.5, "noise_multiplier": 0.8}, "checkpoint.every": 2}
+PRIVATE = {"base": "quickstart", "rounds": 6, "checkpoint.every": 2}
+PRIVATE["privacy"] = {"clip": 0.5, "noise_multiplier": 0.8, "seed": 0}
 
 
 def opacus_epsilon(multiplier, rate, rounds, delta=1e-5):
@@ -42,7 +45,7 @@ def test_no_clipped_update_exceeds_the_norm_and_a_short_one_is_untouched(seed, e
 def test_the_round_is_the_sum_of_clipped_gradients_over_the_expected_cohort(train, tmp_path):
     config, clients = vector_clients(tmp_path / "data")
     config |= {"model": "linear", "client": {"optimizer": "gd"}, "server": {"cohort": 2}, "seed": 3}
-    step, run = movement(train, config, {"privacy.noise_multiplier": 0, "privacy.clip": 1.1})
+    step, run = movement(train, config, {"privacy.noise_multiplier": 0, "privacy.clip": 1.1, "privacy.seed": 0})
     model, clipped = run.model(0).double(), []
     for inputs, labels in (clients[number] for number in run.final["cohort"]):
         loss = torch.nn.functional.cross_entropy(model(inputs), labels)
@@ -86,9 +89,14 @@ def test_a_target_epsilon_is_met_and_extending_the_run_keeps_its_multiplier(trai
     run = train(PRIVATE, {"privacy.epsilon": 4})
     multiplier, rate = run.config.privacy.noise_multiplier, run.config.server.cohort / run.config.partition.clients
     assert 3.99 < run.final["epsilon"] <= 4
-    longer = raysim.resume(run.path, {"rounds": 9}, progress=False, report=False)
+    needed = math.ceil(100 * opacus_epsilon(multiplier, rate, 9)) / 100
+    with pytest.raises(raysim.ConfigError, match=f"need privacy.epsilon={needed}"):
+        raysim.resume(run.path, {"rounds": 9})
+    assert raysim.load(run.path).settings["rounds"] == 6
+    longer = raysim.resume(run.path, {"rounds": 9, "privacy.epsilon": needed}, progress=False, report=False)
     assert longer.final["epsilon"] == pytest.approx(opacus_epsilon(multiplier, rate, 9))
-    for change in ("privacy.epsilon=8", "privacy.noise_multiplier=0.1"):
+    assert longer.settings["privacy"] == run.settings["privacy"] | {"epsilon": needed}
+    for change in ("privacy.epsilon=3", "privacy.epsilon=null", "privacy.noise_multiplier=0.1", "privacy.seed=1"):
         with pytest.raises(raysim.ConfigError, match="a resumed run keeps"):
             raysim.resume(run.path, [change])
 
@@ -111,8 +119,9 @@ def test_a_private_run_has_the_same_bits_on_ray_and_across_a_resume(warm_ray, tr
         ({"algorithm.name": "scaffold"}, "exact mean"),
         ({"algorithm.name": "centralized"}, "no clients"),
         ({"server.weighting": "examples"}, "equal weight"),
-        ({"privacy.epsilon": 1, "privacy.noise_multiplier": 1}, "not both"),
+        ({"privacy.epsilon": 1, "privacy.noise_multiplier": 1}, "would overspend"),
         ({"privacy.noise_multiplier": None, "privacy.clip": 2}, "privacy.clip"),
+        ({"devices.up": 1e6, "stopping.sim_seconds": 9}, "one client's training time"),
         ({"privacy.epsilon": 1e-4}, "no amount of noise"),
     ],
 )

@@ -28,7 +28,7 @@ def test_an_adaptive_norm_moves_by_the_formula_and_settles_on_the_quantile(train
     run = train(
         config,
         {
-            "privacy": {"clip": "adaptive", "noise_multiplier": 0, "initial_clip": 1},
+            "privacy": {"clip": "adaptive", "noise_multiplier": 0, "initial_clip": 1, "seed": 0},
             "rounds": 70,
             "checkpoint.every": 0,
         },
@@ -40,7 +40,7 @@ def test_an_adaptive_norm_moves_by_the_formula_and_settles_on_the_quantile(train
 
 
 def test_an_adaptive_norms_count_is_paid_for_by_more_noise(train, tmp_path):
-    config = sending(tmp_path, [ZEROS] * 4) | {"privacy.noise_multiplier": 2}
+    config = sending(tmp_path, [ZEROS] * 4) | {"privacy.noise_multiplier": 2, "privacy.seed": 1}
     run, fixed = train(config, {"privacy.clip": "adaptive"}), train(config, {"privacy.clip": 0.1})
     np.testing.assert_allclose(aggregates(run), aggregates(fixed) * math.sqrt(4 / 3))
     assert run.final["epsilon"] == fixed.final["epsilon"]
@@ -48,7 +48,7 @@ def test_an_adaptive_norms_count_is_paid_for_by_more_noise(train, tmp_path):
 
 def test_the_trees_noise_and_its_epsilon(train, tmp_path):
     config = sending(tmp_path, [ZEROS] * 17) | {"server.cohort": 2, "rounds": 19}
-    run = train(config, {"privacy": {"mechanism": "tree", "noise_multiplier": 4, "clip": 0.5}})
+    run = train(config, {"privacy": {"mechanism": "tree", "noise_multiplier": 4, "clip": 0.5, "seed": 1}})
     for start in (0, 8):
         assert len({client for cohort in run.metrics.cohort[1 + start : 9 + start] for client in cohort}) == 16
         totals = aggregates(run)[start : start + 8].cumsum(axis=0)
@@ -107,7 +107,11 @@ def test_dp_sgd_samples_each_example_by_chance_and_adds_noise_even_to_an_empty_b
         "client": {"lr": 1, "batch_size": 2, "steps": 1},
         "rounds": 150,
     }
-    steps = 2 * aggregates(train(config, {"privacy": {"unit": "example", "noise_multiplier": 0.01, "clip": 3}})) / 3
+    steps = (
+        2
+        * aggregates(train(config, {"privacy": {"unit": "example", "noise_multiplier": 0.01, "clip": 3, "seed": 0}}))
+        / 3
+    )
     joined = steps[:, 0].round()
     np.testing.assert_allclose(steps[:, 0], joined, atol=0.05)
     assert (joined.mean(), joined.var()) == pytest.approx((2, 1.8), rel=0.2) and joined.min() == 0
@@ -141,7 +145,9 @@ def test_the_secure_sums_test_point_and_bytes(train, tmp_path):
 def test_the_secure_sum_is_weighted_and_cannot_overflow(train, tmp_path, bits):
     config = sending(tmp_path, [(99, -99, 1), (99, -99, 4)], sizes=[1, 3])
     np.testing.assert_allclose(
-        aggregates(train(config, {"secure.bits": bits})), [(8, -8, 3.25)], atol=max(32 / 2**bits, 1e-12)
+        aggregates(train(config, {"secure": {"bits": bits, "range": 8}})),
+        [(8, -8, 3.25)],
+        atol=max(32 / 2**bits, 1e-12),
     )
 
 
@@ -175,7 +181,9 @@ def test_under_the_servers_noise_rounding_never_lengthens_an_update(train, tmp_p
 def test_the_attack_meets_dp_sgds_noise_and_an_adaptive_norm(train, steps):
     config = {"base": "lenet_zhu", "data.source": "digits", "data.limit": 30, "evaluation.limit": 5}
     quiet, loud, adaptive = (
-        raysim.attack(train(config, {"privacy": privacy}), images=1, iterations=60, steps=steps, workers=0)
+        raysim.attack(
+            train(config, {"privacy": privacy | {"seed": 0}}), images=1, iterations=60, steps=steps, workers=0
+        )
         for privacy in (
             {"unit": "example", "noise_multiplier": 0},
             {"unit": "example", "noise_multiplier": 1},

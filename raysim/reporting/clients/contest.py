@@ -60,7 +60,7 @@ def contests(cells: list[CellResult]) -> Iterator[Contest]:
 
 
 def _is_alone(cell: CellResult) -> bool:
-    runs = (run for run in finished_runs(cell).values() if not run.record.get("global_model", True))
+    runs = (run for run in finished_runs(cell).values() if not run.record["global_model"])
     return any(not any(row["bytes_up"] for row in run.directory.metrics.read()) for run in runs)
 
 
@@ -78,7 +78,7 @@ def _rivals(
             continue
         found, is_pooled = stored_predictions(run.directory), "partition" not in run.settings
         kinds = {"": found.get("own_test", found.get("test"))}
-        if run.record.get("global_model", True):
+        if run.record["global_model"]:
             kinds[_VARIANTS[bool(run.settings.get("evaluation", {}).get("finetune"))]] = found.get("personal_test")
         for kind, model in kinds.items():
             if model and places_of(own.rows, model) is not None and (is_pooled or _same_clients(own, model)):

@@ -27,7 +27,7 @@ class SiteReport:
     @classmethod
     def of(cls, contest: Contest, metric: str) -> "SiteReport | None":
         """None for a metric that the stored outputs do not give."""
-        mode = mode_of(metric) or contest.run.record.get("modes", {}).get(metric)
+        mode = mode_of(metric) or contest.run.record["modes"].get(metric)
         if not (mode and all(can_measure(model, metric) for seeds in contest.models.values() for model in seeds)):
             return None
         sites = Sites(contest.models[ALONE][0])
