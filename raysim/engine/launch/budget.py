@@ -110,6 +110,6 @@ def _steps_in_a_visit(experiment: Experiment, size: int) -> Counter[float]:
 def _charged_steps(requests: list[Request]) -> Counter[float]:
     steps: Counter[float] = Counter()
     for request in requests:
-        if not request.is_public:
+        if not request.data.is_public:
             steps[sampling_rate(request.batch_size, len(request.data))] += request.steps
     return steps

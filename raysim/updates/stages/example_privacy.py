@@ -78,7 +78,7 @@ class ExamplePrivacy(Stage):
 
     def on_request(self, request: Request, at: Context) -> Request:
         """Steps on public data need no noise and cost nothing. All others become DP-SGD's, and are charged."""
-        if request.is_public:
+        if request.data.is_public:
             return request
         if request.slopes or not request.solver:
             check({"example privacy": "privacy.unit", "own gradients": "the method"})
