@@ -126,23 +126,12 @@ def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new:
         for config in configs:
             if is_new:
                 directory.check_inputs_stay(config.inputs())
-            key = repr(
-                (
-                    config.data,
-                    config.partition,
-                    config.server.cohort,
-                    config.task,
-                    config.algorithm.name,
-                    config.model.name,
-                    config.privacy.is_strict,
-                    config.privacy.is_on and config.privacy.unit,
-                )
-            )
+            protection = (config.privacy.is_on, config.privacy.is_strict, config.privacy.unit)
+            reading = (config.data, config.partition, config.server.cohort, config.task, protection)
+            key = repr((reading, config.algorithm.name, config.model.name, config.model.init))
             if key not in prepared:
                 prepared[key] = prepare_data(config)
-            if (
-                code := repr((config.model, config.code(), config.data, config.privacy.is_on, config.privacy.is_strict))
-            ) not in built:
+            if (code := repr((config.model, config.code(), config.data, protection))) not in built:
                 built.add(code)
                 # An exception in one cell's code fails that cell, and not the others.
                 with contextlib.suppress(TrainingError):
