@@ -23,6 +23,7 @@ from raysim.data.federated import FederatedData, prepare
 from raysim.data.replay import Replay
 from raysim.engine.blueprints import Blueprint, blueprint_of
 from raysim.engine.costs import Costs
+from raysim.engine.coupling import with_coupling_detected
 from raysim.engine.parts import Parts, build_parts, federation_of, hostile_clients
 from raysim.engine.pretraining import public_start
 from raysim.metrics.base import Metrics
@@ -172,6 +173,7 @@ def _assembled(data: FederatedData, secret: Secret) -> Experiment:
         algorithm.setup = replace(
             setup,
             parts=NamedParts(partial(fresh, config.seed), description),
+            task=with_coupling_detected(setup, trained, data),
             fresh=fresh,
             model_bytes=trained.weights.nbytes,
         )

@@ -6,6 +6,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from raysim.core.addresses import mask_secrets
 from raysim.core.files import readable_size
 from raysim.data.clients.summary import PartitionSummary
 from raysim.reporting.clients.example_figures import confusion_figure, roc_figure, spread_figure
@@ -88,7 +89,7 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
             Section(
                 "Config",
                 ", ".join(f"{name} {version}" for name, version in record["versions"].items() if version),
-                code=run.directory.config_file.read_text(encoding="utf-8"),
+                code=mask_secrets(run.directory.config_file.read_text(encoding="utf-8")),
             ),
         ]
     warnings = [text for text in (record.get("error"), privacy_note) if text]

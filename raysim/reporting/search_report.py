@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from raysim.config.space import Dimension, Space, parse_space
+from raysim.core.addresses import mask_secrets
 from raysim.core.errors import brief
 from raysim.reporting.figures import as_data_url, by_round, new_axes, styled
 from raysim.reporting.pages import Picture, Section, Table, number, write_page
@@ -76,7 +77,7 @@ def write_search_report(search: Search, path: Path | None = None) -> None:
         Section("Scores", note, pictures[0]),
         Section("Parameters", pictures=pictures[1]),
         Section("Trials", tables=[Table(["trial", "status", score, *space, "rounds", "error"], rows)]),
-        Section("best.yaml", code=best_file.read_text(encoding="utf-8") if best_file.exists() else ""),
+        Section("best.yaml", code=mask_secrets(best_file.read_text(encoding="utf-8")) if best_file.exists() else ""),
     ]
     write_page(path or search.directory.report, search.path.name, facts, warnings, sections)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -43,11 +44,12 @@ def start_of(model: ModelConfig, family: Family) -> Start | None:
     run = RunDirectory(path.parent if path.name == "model.safetensors" else path)
     if run.record_file.exists():
         return _from_run(run, init)
-    if path.is_dir():
-        return hub.published(path, init, family, model.frozen_dtype) if is_hub_model(name) else _from_folder(path, init)
-    tensors = read_weights(path)
-    is_imagenet = any(len(tensors.get(head, ())) == 1000 for head in _IMAGENET_HEADS)
-    return Start(init, tensors, IMAGENET if is_imagenet else None)
+    if path.is_dir() and is_hub_model(name):
+        return hub.published(path, init, family, model.frozen_dtype)
+    start = _from_folder(path, init) if path.is_dir() else _from_file(path, init)
+    if export := read_export_record(path):
+        return replace(start, inputs=export["inputs"], classes=export["inputs"]["classes"])
+    return start
 
 
 def start_data(config: Config) -> list[Origin]:
@@ -121,6 +123,12 @@ def _from_run(run: RunDirectory, origin: str) -> Start:
         else read_weights(run.intact(run.model_file))
     )
     return Start(origin, tensors, record["data"], record["data"]["classes"])
+
+
+def _from_file(path: Path, origin: str) -> Start:
+    tensors = read_weights(path)
+    is_imagenet = any(len(tensors.get(head, ())) == 1000 for head in _IMAGENET_HEADS)
+    return Start(origin, tensors, IMAGENET if is_imagenet else None)
 
 
 def _from_folder(folder: Path, origin: str) -> Start:

@@ -23,6 +23,7 @@ from raysim.runs.recorded import RecordedDirectory
 from raysim.runs.same_data import check_same_searched_data
 from raysim.runs.trials import quiet_optuna
 from raysim.tuning.progress import search_table, study_table
+from raysim.tuning.same_code import check_same_code, code_digests, has_results
 from raysim.tuning.search import SearchCampaign, create_search, spec_text
 from raysim.tuning.search_plan import DEFAULT_VALIDATION, SearchPlan
 from raysim.tuning.study import StudyCampaign
@@ -36,12 +37,15 @@ def conduct_search(
 ) -> Search:
     configs = [plan.trial_config(point)[0] for point in plan.probes()]
     fingerprints = _check_data(configs, directory, is_new)
+    if not is_new and directory.best_file.exists():
+        check_same_code(directory, configs)
     _give_notices([plan])
     with _on_cluster(address, configs, spec.concurrency) as run, quiet_optuna():
         if is_new:
             create_search(directory, plan, spec.concurrency, data_fingerprints=fingerprints)
         with _conducting(directory):
             directory.write_settings(spec_text(plan, spec.concurrency))
+            directory.update_record(code=code_digests(configs))
             directory.push()
             campaign = SearchCampaign(directory, plan)
             with LiveTable(lambda: search_table(campaign), progress) as table:
@@ -60,6 +64,9 @@ def conduct_study(
     plans = [cell.search for cell in cells if cell.search]
     configs = [*(plan.trial_config({})[0] for plan in plans), *(cell.run_config(spec.seeds[0], {}) for cell in cells)]
     fingerprints = _check_data(configs, directory, is_new)
+    if not is_new:
+        scored_cells = [cell for cell in cells if has_results(directory.cells / cell.folder)]
+        check_same_code(directory, [cell.run_config(spec.seeds[0], {}) for cell in scored_cells])
     _give_notices(plans)
     campaign = StudyCampaign(directory, spec, cells)
     with _on_cluster(address, configs, spec.concurrency) as run, quiet_optuna():
@@ -68,6 +75,7 @@ def conduct_study(
             directory.create({directory.spec_file.name: dump_spec(spec)}, record, overwrite=True)
         with _conducting(directory):
             directory.write_settings(dump_spec(spec))
+            directory.update_record(code=code_digests(configs))
             directory.push()
             try:
                 with LiveTable(lambda: study_table(campaign), progress) as table:

@@ -128,6 +128,8 @@ class CellCampaign:
                     else:
                         changes = {"data.source": config.data.source, "resources.workers": config.resources.workers}
                         changes |= {"rounds": config.rounds, **config.python_objects()}
+                        if record["status"] == "failed":  # its code may have been mended
+                            changes |= config.code()
                         if stored.get("privacy", {}).get("epsilon"):
                             changes["privacy.epsilon"] = config.privacy.epsilon
                         config = resumed_config(directory, changes)

@@ -11,6 +11,7 @@ from raysim.core.environment import release_freed_memory
 from raysim.core.errors import OutOfMemoryError, RaysimError, brief
 from raysim.core.notices import collecting, silenced
 from raysim.data.federated import FederatedData
+from raysim.engine.coupling import check_batches_may_be_split
 from raysim.engine.experiment import Experiment, assemble
 from raysim.engine.faults import ActorLostError
 from raysim.engine.launch import budget, paths, results, resuming, reuse
@@ -24,7 +25,7 @@ from raysim.runs.ownership import Generation
 from raysim.runs.secret_file import keep_secret, stored_secret
 from raysim.runs.starts import start_data
 from raysim.runs.tensorboard import copying_metrics
-from raysim.runs.tracking.relay import check_installed, tracking
+from raysim.runs.tracking.relay import check_installed, check_secrets_given, tracking
 
 log = logging.getLogger("raysim")
 
@@ -44,6 +45,7 @@ class Driver:
     @classmethod
     def checked(cls, directory: RunDirectory, data: FederatedData, is_new: bool, overwrite: bool = False) -> "Driver":
         check_installed(data.config)
+        check_secrets_given(data.config)
         if is_new:
             experiment = assemble(data)
         else:
@@ -52,6 +54,7 @@ class Driver:
         experiment = budget.fit_to_budget(experiment, data)
         if is_new:
             directory.check_inputs_stay(data.config.inputs())
+            check_batches_may_be_split(experiment.setup, experiment.client_model or experiment.model, experiment.sample)
         else:
             resuming.check_same_inputs(directory, experiment, data)
             directory.pull_bulk()
@@ -80,6 +83,7 @@ class Driver:
             keep_secret(directory, self.config.privacy, self.experiment.parts.secret)
             if not self.is_new:
                 directory.write_config(self.config)
+                results.record_code(directory, self.experiment)
             self._tell(self.experiment.notices)
             results.write_frozen(directory, self.experiment)
             with (

@@ -14,6 +14,7 @@ from raysim.core.errors import ConfigError, DataError
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
 from raysim.engine.launch.results import code_digests, library_versions
+from raysim.runs.code_checks import check_code_unchanged, given_keys
 from raysim.runs.directory import RunDirectory
 from raysim.runs.same_data import check_same_data
 from raysim.storage import usercode
@@ -68,6 +69,7 @@ def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
     reached = directory.newest_checkpoint()
     if config.rounds < reached:
         raise ConfigError(f"rounds: {config.rounds} is below round {reached}, which this run has reached.")
+    check_code_unchanged(directory.record(), config.code(), given_keys(overrides))
     return config
 
 
