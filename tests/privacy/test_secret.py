@@ -15,7 +15,6 @@ from raysim.storage import buckets
 from tests.stages.points import aggregates, sending
 from tests.support import StopAfter, outcome
 
-QUIET = {"progress": False, "report": False}
 KINDS = {
     "server": {},
     "client": {"privacy.noise_at": "client"},
@@ -28,6 +27,15 @@ KINDS = {
 def noisy(tmp_path):
     """Every update is zero, so the model moves by the noise alone."""
     return sending(tmp_path, [[0] * 2000] * 2) | {"privacy.noise_multiplier": 1}
+
+
+@pytest.fixture
+def resume(noisy):
+    def run(place, overrides=None):
+        objects = {"task": noisy["task"], "model.name": noisy["model"]}
+        return raysim.resume(place, objects | (overrides or {}), progress=False, report=False)
+
+    return run
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -68,7 +76,7 @@ def test_every_bit_of_a_secret_reaches_the_noise():
     assert repr(Secret(b"abc")) == "Secret()"
 
 
-def test_one_file_holds_the_secret_and_a_resume_needs_it(train, noisy, tmp_path):
+def test_one_file_holds_the_secret_and_a_resume_needs_it(train, resume, noisy, tmp_path):
     run = train(noisy, {"rounds": 3})
     expected = outcome(run)
     file = run.directory.secret_file
@@ -82,9 +90,9 @@ def test_one_file_holds_the_secret_and_a_resume_needs_it(train, noisy, tmp_path)
         path.unlink()
     file.unlink()
     with pytest.raises(raysim.DataError, match=r"privacy\.secret is missing"):
-        raysim.resume(run.path, **QUIET)
+        resume(run.path)
     file.write_bytes(secret)
-    assert outcome(raysim.resume(run.path, **QUIET)) == expected
+    assert outcome(resume(run.path)) == expected
 
     train(noisy, out=run.path, overwrite=True)
     assert file.read_bytes() != secret
@@ -92,16 +100,16 @@ def test_one_file_holds_the_secret_and_a_resume_needs_it(train, noisy, tmp_path)
     assert not file.exists()
 
 
-def test_workers_on_ray_draw_the_same_secret_noise(warm_ray, train, noisy, tmp_path):
+def test_workers_on_ray_draw_the_same_secret_noise(warm_ray, train, resume, noisy, tmp_path):
     settings = {"rounds": 2, "privacy.noise_at": "client", "resources.group_clients": 1}
     with pytest.raises(KeyboardInterrupt):
         train(noisy, settings, out=tmp_path / "here", callback=StopAfter(0))
     shutil.copytree(tmp_path / "here", tmp_path / "on_ray")
-    on_ray = raysim.resume(tmp_path / "on_ray", {"resources.workers": 2}, **QUIET)
-    assert outcome(on_ray) == outcome(raysim.resume(tmp_path / "here", **QUIET))
+    on_ray = resume(tmp_path / "on_ray", {"resources.workers": 2})
+    assert outcome(on_ray) == outcome(resume(tmp_path / "here"))
 
 
-def test_a_bucket_keeps_the_secret_for_its_owner(train, noisy, tmp_path, monkeypatch):
+def test_a_bucket_keeps_the_secret_for_its_owner(train, resume, noisy, tmp_path, monkeypatch):
     (tmp_path / "buckets" / "bucket").mkdir(parents=True)
     folder_as_service = fs.SubTreeFileSystem(str(tmp_path / "buckets"), fs.LocalFileSystem())
     (tmp_path / "buckets" / "bucket" / "run" / "checkpoints").mkdir(parents=True)
@@ -109,6 +117,6 @@ def test_a_bucket_keeps_the_secret_for_its_owner(train, noisy, tmp_path, monkeyp
     run = train(noisy, out="s3://bucket/run")
     secret = run.directory.secret_file.read_bytes()
     shutil.rmtree(run.path)
-    longer = raysim.resume("s3://bucket/run", {"rounds": 2}, **QUIET)
+    longer = resume("s3://bucket/run", {"rounds": 2})
     assert longer.directory.secret_file.read_bytes() == secret
     assert stat.S_IMODE(longer.directory.secret_file.stat().st_mode) == 0o600
