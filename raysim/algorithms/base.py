@@ -52,11 +52,11 @@ class ClientUpdate:
     """What one client hands back."""
 
     trained: Trained
-    """Its `delta` and its buffers go through the stages to the aggregator."""
+    """Its `delta`, which follows any change to its `weights`, and its buffers go to the stages and the aggregator."""
     state: Any = None
     """The client's new state. None keeps the one that was passed in."""
     weight: float | None = None
-    """The delta's weight in the mean. By default `server.weighting` decides."""
+    """The delta's weight in the mean; with 0 its buffers do not count either. By default `server.weighting` decides."""
     scale: float = 1.0
     """Multiplies the delta before any stage, but not in the diagnostics."""
     sums: Mapping[str, Tensor | float] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class Round:
     statistics: Tensor | None = None
     """The aggregate of the clients' floating-point buffers."""
     public: Client | None = None
-    """`data.public` as a client without labels, where `Algorithm.server_trains` is set."""
+    """`data.public` as a client, where `Algorithm.server_trains` is set."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,8 @@ class Algorithm(Pluggable, ABC):
     """`update_server` does no more with `Round.model` than call it and `descend`, so quicker layers may run it."""
     draws_globally: ClassVar[bool] = True
     """False: its clients leave the global generators alone, so small ones need not each pay for their own streams."""
+    fixed_work: ClassVar[bool] = False
+    """True: every visit makes the same calls of `client` and sends as much, so the clock need not measure it."""
     recalibrates: ClassVar[bool] = False
     """Before each evaluation and checkpoint, a pass over all the training data sets the running statistics."""
     sends: str | Part = "all"
@@ -142,9 +144,11 @@ class Algorithm(Pluggable, ABC):
         self.setup = setup
 
     def __init_subclass__(cls) -> None:
-        cls.draws_globally = vars(cls).get("draws_globally", True)  # a class can speak only for its own code
+        # A class can speak only for its own code.
+        cls.draws_globally = vars(cls).get("draws_globally", True)
+        cls.fixed_work = vars(cls).get("fixed_work", False)
         # With a server rule of its own, a method would silently ignore server.optimizer and server.lr.
-        if "update_server" in vars(cls) and cls.traits is Algorithm.traits:
+        if cls.has_own_server() and cls.traits is Algorithm.traits:
             cls.traits = Traits()
 
     def part(self, name: str) -> Part:
@@ -212,12 +216,12 @@ class Algorithm(Pluggable, ABC):
         return self.setup.config.model.name, None
 
     def traffic(self, client: int, examples: int) -> tuple[int, int] | None:
-        """A visit's bytes down and up, for the simulated clock, where they differ between clients."""
+        """A visit's bytes down and up for the simulated clock, in place of those that raysim counts."""
         return None
 
     def server_passes(self) -> int:
-        """Over a round's examples, for the simulated clock of a server that trains."""
-        return 1
+        """Passes over the cohort's examples that the simulated clock charges the server, if it counts fewer itself."""
+        return 0
 
     def stored_bytes(self) -> int:
         """Disk for one client beyond the size of its initial state: replies, and state that grows."""

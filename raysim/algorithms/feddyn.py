@@ -28,6 +28,7 @@ class FedDyn(Algorithm):
     Settings = FedDynSettings
     traits = FEDDYN
     settings: FedDynSettings
+    fixed_work = True
 
     def init_server(self, weights: Weights) -> Drift:
         return Drift(torch.zeros_like(weights.parameters))

@@ -59,6 +59,7 @@ class FedGKT(Algorithm):
     traits = FEDGKT
     server_trains = server_forward_only = True
     settings: FedGKTSettings
+    fixed_work = True
 
     def __init__(self, settings: FedGKTSettings, setup: Setup) -> None:
         super().__init__(settings, setup)

@@ -17,6 +17,7 @@ from raysim.training.client import Client
 class FedOpt(Algorithm):
     traits = FEDOPT
     draws_globally = False
+    fixed_work = True
 
     def train_client(self, client: Client, state: Any) -> ClientUpdate:
         settings = self.setup.config.client

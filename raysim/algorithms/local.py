@@ -11,6 +11,7 @@ Own = tuple[Weights, Moments]
 class Local(Algorithm):
     traits = LOCAL
     draws_globally = False
+    fixed_work = True
 
     def init_client(self, weights: Weights) -> Own:
         return weights, Moments()

@@ -24,6 +24,7 @@ class Scaffold(Algorithm):
     Settings = ScaffoldSettings
     traits = SCAFFOLD
     settings: ScaffoldSettings
+    fixed_work = True
 
     def init_server(self, weights: Weights) -> Control:
         return Control(torch.zeros_like(weights.parameters))

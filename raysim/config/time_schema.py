@@ -49,10 +49,12 @@ class DevicesConfig(Settings):
     """The chance of never reporting. By default 0."""
     trace: Annotated[str, Field(min_length=1)] | None = None
     """A CSV or Parquet table, with columns named as these keys."""
+    server_seconds_per_example: NonNegative | None = None
+    """The time for the server to process one example, where it trains. By default the median device's."""
 
     @property
     def is_on(self) -> bool:
-        return any(getattr(self, key) is not None for key in (*DEVICE_KEYS, "trace"))
+        return any(getattr(self, key) is not None for key in type(self).model_fields)
 
     @model_validator(mode="after")
     def _values_are_possible(self) -> "DevicesConfig":
@@ -76,8 +78,8 @@ class AsynchronyConfig(Settings):
     """An update that is τ steps old is multiplied by (1 + τ) to the minus this."""
     mixing: Annotated[float, Field(gt=0, le=1)] = 0.6
     """The share of a fresh client's model in the server's next, under `fedasync`."""
-    server_seconds_per_example: NonNegative = 0.0
-    """For a method whose server trains, as FedGKT's does."""
+    server_seconds_per_example: NonNegative | None = None
+    """For a method whose server trains, as FedGKT's does. By default `devices.server_seconds_per_example`."""
 
     def slots(self, population: int) -> int:
         """The clients that train at a time."""

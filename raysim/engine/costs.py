@@ -1,21 +1,53 @@
-"""What a visit costs a client. The clock needs that before the visit is made, so a trial visit shows it."""
+"""What a visit costs a client. The simulated clock needs that before the round, to decide who arrives in time."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from raysim.algorithms.base import Algorithm
+from raysim.systems.schedule import Cost, Visit
 from raysim.training.effort import Effort
 from raysim.training.workload import Workload
 
 
 @dataclass(frozen=True)
 class Costs:
-    effort: Effort
-    gradients_a_step: int
-    bytes_up: int
+    """A forecast of any visit's cost, from the trial visit."""
 
-    def of(
-        self, algorithm: Algorithm, workload: Workload, number: int, client: int, size: int, down: int
-    ) -> tuple[int, int, int]:
-        """The bytes down, the examples processed, and the bytes up."""
-        down, up = algorithm.traffic(client, size) or (down, self.bytes_up)
-        return down, self.gradients_a_step * self.effort.examples(workload, number, client, size), up
+    effort: Effort
+    bytes_up: int
+    is_exact: bool
+    """Whether the method promises that every visit is like the trial. Otherwise the clock measures each."""
+
+    def forecast(
+        self, algorithm: Algorithm, workload: Workload, number: int, client: int, size: int, bytes_down: int
+    ) -> Cost:
+        """Return the cost for a client of `size` examples in round `number`, without the stages' overhead."""
+        bytes_down, bytes_up = algorithm.traffic(client, size) or (bytes_down, self.bytes_up)
+        return Cost(bytes_down, self.effort.examples(workload, number, client, size), bytes_up)
+
+
+class RoundCosts:
+    """The costs of one round's visits: as measured where they have been, and as forecast otherwise."""
+
+    def __init__(
+        self,
+        forecast: Callable[[int], Cost],
+        run_visits: Callable[[Sequence[Visit]], Mapping[int, list[Cost]]] | None,
+    ) -> None:
+        """`run_visits` makes visits whose results are thrown away. It is None where the forecast is exact."""
+        self._forecast = forecast
+        self._run_visits = run_visits
+        self._phases: dict[int, list[Cost]] = {}
+
+    def total(self, client: int) -> Cost:
+        return Cost(*map(sum, zip(*self._phases_of(client), strict=True)))
+
+    def measure(self, visits: Sequence[Visit]) -> dict[int, list[Cost]]:
+        if self._run_visits and visits:
+            self._phases |= self._run_visits(visits)
+        return {visit.client: self._phases_of(visit.client) for visit in visits}
+
+    def _phases_of(self, client: int) -> list[Cost]:
+        if client not in self._phases:
+            self._phases[client] = [self._forecast(client)]
+        return self._phases[client]

@@ -22,6 +22,7 @@ from raysim.systems.schedule import Outlook, Plan, Schedule, Visit
 from raysim.systems.timed import Clock, Timed
 
 _MOST_LOST_A_SLOT = 100
+_MOST_UPDATES_A_SLOT = 100
 Event = tuple[int, int, int, int, str]
 """Its time, the client, the version and the time that it was sent, and what happens: arrived, dropped or answered."""
 
@@ -42,56 +43,87 @@ class Flight(Clock):
         return replace(self, chooser=deepcopy(self.chooser, memo), events=[*self.events], waiting=[*self.waiting])
 
 
+@dataclass
+class _Happened:
+    """What a round has seen while it waited for its buffer to fill."""
+
+    dropped: list[Event] = field(default_factory=list)
+    polled: list[int] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The chooser's latest."""
+
+
 class Asynchronous(Timed):
-    def __init__(self, chooser: Schedule, devices: Devices, config: Config, server_passes: int | None) -> None:
-        """`server_passes` are those over a round's examples, of a server that trains. Clients wait for its answer."""
+    def __init__(self, chooser: Schedule, devices: Devices, config: Config, server_trains: bool) -> None:
+        """Where the server trains, a client keeps its slot until the server has answered."""
         super().__init__(chooser, devices, config)
-        self._own, self._passes, clients = config.asynchrony, server_passes, chooser.federation.clients
-        self._mixes, self._buffer = self._own.kind == "fedasync", config.cohort_size(clients)
+        clients = chooser.federation.clients
+        self._own = config.asynchrony
+        self._server_trains = server_trains
+        self._mixes = self._own.kind == "fedasync"
+        self._buffer = config.cohort_size(clients)
         self._slots = self._own.slots(clients)
+        if self._own.server_seconds_per_example is not None:
+            self._server_seconds_per_example = self._own.server_seconds_per_example
         if self._slots > clients:
             raise ConfigError(f"asynchrony.concurrency: {self._slots} is above the population of {clients} clients.")
-        if server_passes is not None and self._buffer > self._slots:
+        if server_trains and self._buffer > self._slots:
             raise ConfigError(
                 "asynchrony.buffer: clients wait for this method's server, so it cannot exceed the concurrency."
+            )
+        largest_buffer = max(clients, _MOST_UPDATES_A_SLOT * self._slots)
+        if self._buffer > largest_buffer:
+            raise ConfigError(
+                f"asynchrony.buffer: {self._buffer:,} updates a step is too many for {clients:,} clients, of which "
+                f"{self._slots:,} train at a time. Set it to at most {largest_buffer:,}."
             )
 
     def init(self) -> Flight:
         return Flight(self.chooser.init())
 
     def plan(self, outlook: Outlook, flight: Flight) -> tuple[Plan, Flight]:
-        newest, dropped, polled = outlook.round - 1, list[Event](), list[int]()
-        is_spent = self._gather(outlook, flight, dropped, polled)
+        newest = outlook.round - 1
+        happened = _Happened()
+        is_spent = self._gather(outlook, flight, happened)
         taken = flight.waiting[: self._buffer] if len(flight.waiting) >= self._buffer else []
-        examples = sum(outlook.sizes([event[1] for event in taken])) * (self._passes or 0)
-        done = max(flight.now, flight.server_done) + nanoseconds(examples * self._own.server_seconds_per_example)
-        if is_cut_off := is_spent or done > self._budget:
-            done, taken = int(self._budget), []
-        flight.waiting, flight.server_done = flight.waiting[len(taken) :], done
-        for _, client, version, sent, _ in taken if self._passes is not None else ():
-            heapq.heappush(flight.events, (done, client, version, sent, "answered"))
+        flight.server_done = max(flight.now, flight.server_done)
+        if is_spent:
+            flight.server_done = int(self._budget)
+            taken = []
+        flight.waiting = flight.waiting[len(taken) :]
         ages = [newest - event[2] for event in taken]
         share = self._own.mixing if self._mixes else 1
         visits = [
             Visit(e[1], e[2], share * (1 + age) ** -self._own.staleness) for e, age in zip(taken, ages, strict=True)
         ]
         flight.last = (taken[0][2], visits[0].discount) if taken else (newest, 0.0)
-        metrics = {"sim_seconds": done / SECOND, "dropped_clients": len(dropped)}
-        metrics["wasted_examples"] = sum(outlook.cost(event[1])[1] for event in dropped)
+        dropped = happened.dropped
+        metrics = happened.metrics | {"sim_seconds": flight.server_done / SECOND, "dropped_clients": len(dropped)}
+        outlook.measure([Visit(client, newest) for client in sorted({event[1] for event in dropped})])
+        metrics["wasted_examples"] = sum(outlook.cost(event[1]).examples for event in dropped)
         metrics |= {"staleness": sum(ages) / len(ages), "staleness_most": max(ages)} if ages else {}
         plan = Plan(
             visits,
             {event[2] for event in (*flight.events, *flight.waiting) if event[4] == "arrived"},
             [event[1] for event in dropped],
             metrics,
-            polled=polled,
+            polled=happened.polled,
             timeline=self._recorded(
                 flight, [(client, sent, end, what) for end, client, _, sent, what in (*taken, *dropped)]
             ),
             statistics_share=flight.last[1] if self._mixes else 1,
             asked=len(visits),
-            is_cut_off=is_cut_off,
+            is_cut_off=is_spent,
         )
+        return plan, flight
+
+    def charge_server(self, plan: Plan, examples: int, flight: Flight) -> tuple[Plan, Flight]:
+        start = flight.server_done
+        end = start + nanoseconds(examples * self._server_seconds_per_example)
+        plan, flight.server_done = self._end_server_step(plan, end)
+        if self._server_trains:
+            for visit in plan.visits:
+                heapq.heappush(flight.events, (flight.server_done, visit.client, visit.version or 0, start, "answered"))
         return plan, flight
 
     def close(self, outlook: Outlook, delta: Tensor, losses: Mapping[int, float], clock: Any) -> tuple[Tensor, Clock]:
@@ -101,30 +133,42 @@ class Asynchronous(Timed):
             delta = delta.add(newest - start, alpha=share)
         return super().close(outlook, delta, losses, clock)
 
-    def _gather(self, outlook: Outlook, flight: Flight, dropped: list[Event], polled: list[int]) -> bool:
+    def _gather(self, outlook: Outlook, flight: Flight, happened: _Happened) -> bool:
         """Until the buffer is full, or nobody will fill it. Returns whether the budget ran out first."""
-        while len(flight.waiting) < self._buffer and len(dropped) < _MOST_LOST_A_SLOT * self._slots:
+        while len(flight.waiting) < self._buffer and len(happened.dropped) < _MOST_LOST_A_SLOT * self._slots:
             # All the arrivals of one instant come before any slot is filled.
             if not (flight.events and flight.events[0][0] == flight.now):
-                self._fill(outlook, flight, polled)
+                self._fill(outlook, flight, happened)
             later = flight.events[0][0] if flight.events else self._devices.next_on(self.federation.clients, flight.now)
             if later is None or later > self._budget:
                 return later is not None
             flight.now = later
             if flight.events and (event := heapq.heappop(flight.events))[4] != "answered":
-                (dropped if event[4] == "dropped" else flight.waiting).append(event)
+                (happened.dropped if event[4] == "dropped" else flight.waiting).append(event)
         return False
 
-    def _fill(self, outlook: Outlook, flight: Flight, polled: list[int]) -> None:
-        busy = {event[1] for event in (*flight.events, *flight.waiting * (self._passes is not None))}
-        if wanted := self._slots - len(busy):
-            flight.turns += 1
-            plan, times = self._ask(outlook, flight, wanted, flight.turns, busy)
-            if len(times) > wanted:
-                raise ConfigError(
-                    f"selection.kind: {self.name} named {len(times)} clients, and outlook.wanted is {wanted}."
-                )
-            polled += [client for client in plan.polled if client not in times]
-            for client, time in times.items():
-                what = "dropped" if self._devices.drops_out(client, flight.turns) else "arrived"
-                heapq.heappush(flight.events, (flight.now + time, client, outlook.round - 1, flight.now, what))
+    def _fill(self, outlook: Outlook, flight: Flight, happened: _Happened) -> None:
+        busy = {event[1] for event in flight.events}
+        if self._server_trains:
+            busy |= {event[1] for event in flight.waiting}
+        wanted = self._slots - len(busy)
+        if not wanted:
+            return
+        flight.turns += 1
+        pending = [Visit(event[1], event[2]) for event in flight.waiting]
+        plan, times = self._ask(outlook, flight, wanted, flight.turns, busy, pending)
+        newest = outlook.round - 1
+        if len(times) > wanted:
+            raise ConfigError(
+                f"selection.kind: {self.name} named {len(times)} clients, and outlook.wanted is {wanted}."
+            )
+        if any(visit.discount != 1 or visit.version != newest for visit in plan.visits):
+            raise ConfigError(
+                f"selection.kind: under asynchrony, raysim sets each visit's version and discount, so {self.name} may "
+                "only name clients, as in raysim.Plan.of(clients)."
+            )
+        happened.polled += [client for client in plan.polled if client not in times]
+        happened.metrics |= plan.metrics
+        for client, time in times.items():
+            what = "dropped" if self._devices.drops_out(client, flight.turns) else "arrived"
+            heapq.heappush(flight.events, (flight.now + time, client, newest, flight.now, what))

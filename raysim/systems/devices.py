@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
-from statistics import NormalDist
+from statistics import NormalDist, median
 
 from raysim.config.time_schema import Between, DevicesConfig, LogNormal
 from raysim.core.randomness import derive_seed
@@ -36,6 +36,19 @@ class Devices:
     def time(self, client: int, down: int, examples: int, up: int) -> int:
         sending = down / self.value("down", client) + up / self.value("up", client)
         return nanoseconds(sending + examples * self.value("seconds_per_example", client))
+
+    def server_seconds_per_example(self) -> float:
+        """Unless the config says otherwise, the server is as quick as the median device."""
+        if self.settings.server_seconds_per_example is not None:
+            return self.settings.server_seconds_per_example
+        if self.trace and "seconds_per_example" in self.trace.columns:
+            return float(median(self.trace.columns["seconds_per_example"]))
+        speed = self.settings.seconds_per_example
+        if isinstance(speed, LogNormal):
+            return speed.median
+        if isinstance(speed, Between):
+            return (speed.low + speed.high) / 2
+        return speed or 0.0
 
     @property
     def are_always_free(self) -> bool:

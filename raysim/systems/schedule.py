@@ -27,6 +27,15 @@ class Visit:
     """Multiplies its delta."""
 
 
+class Cost(NamedTuple):
+    """What a visit, or one phase of it, takes of a client's device."""
+
+    bytes_down: int
+    examples: int
+    """Each example counts once for every pass that it takes part in."""
+    bytes_up: int
+
+
 class Span(NamedTuple):
     """A visit on the simulated clock."""
 
@@ -83,8 +92,10 @@ class Outlook:
     """Evaluates the newest model on these clients' training data."""
     example_losses: Callable[[list[int]], list[np.ndarray]]
     """The same, for each example."""
-    cost: Callable[[int], tuple[int, int, int]]
-    """A client's bytes down, examples over all of the method's passes, and bytes up."""
+    cost: Callable[[int], Cost]
+    """A client's bytes down, examples processed and bytes up. Until its visit is measured, they are a forecast."""
+    measure: Callable[[Sequence[Visit]], Mapping[int, list[Cost]]]
+    """For raysim's clock: by client, the cost of each phase of its last visit among these. It may have to run them."""
     population: Population
     """Says who is free, and draws among those."""
     wanted: int
@@ -92,7 +103,7 @@ class Outlook:
     turn: int
     """Counts the times that clients have been chosen. Only under asynchrony is that not the round."""
     seconds: Callable[[int], float] = lambda client: 0.0
-    """A visit's simulated time."""
+    """A visit's simulated time, by `cost`."""
 
 
 class Schedule(Pluggable, ABC):
@@ -123,6 +134,20 @@ class Schedule(Pluggable, ABC):
     def close(self, outlook: Outlook, delta: Tensor, losses: Mapping[int, float], state: Any) -> tuple[Tensor, Any]:
         """Hears each client's training loss, and may change the aggregate delta before the server's step."""
         return delta, state
+
+    def charge_server(self, plan: Plan, examples: int, state: Any) -> tuple[Plan, Any]:
+        """For raysim's clock: return the plan as it ends, once the server's step has processed so many examples."""
+        return plan, state
+
+    def checked_close(
+        self, outlook: Outlook, delta: Tensor, losses: Mapping[int, float], state: Any
+    ) -> tuple[Tensor, Any]:
+        """A vector of another shape would be broadcast in silence."""
+        result = self.close(outlook, delta, losses, state)
+        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)
+        if not (is_pair and (result[0].shape, result[0].dtype) == (delta.shape, delta.dtype)):
+            raise ConfigError(f"{self.name}.close must return a delta like the one that it gets, and a state.")
+        return result
 
     def checked_plan(self, outlook: Outlook, state: Any) -> tuple[Plan, Any]:
         """Afterwards each visit names its version."""

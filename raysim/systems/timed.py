@@ -4,7 +4,7 @@ tᵢ = bytes down / down + examples processed · seconds_per_example + bytes up 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from raysim.config.base import share_of
 from raysim.config.schema import Config
 from raysim.core.errors import ConfigError
 from raysim.systems.devices import SECOND, Devices, nanoseconds
-from raysim.systems.schedule import Outlook, Plan, Schedule, Span
+from raysim.systems.schedule import Cost, Outlook, Plan, Schedule, Span, Visit
 
 TIMELINE_SPANS = 300
 """Only so many visits are recorded with their times."""
@@ -32,6 +32,7 @@ class Timed(Schedule):
     def __init__(self, chooser: Schedule, devices: Devices, config: Config) -> None:
         super().__init__(config.selection, chooser.federation)
         self.chooser, self._devices = chooser, devices
+        self._server_seconds_per_example = devices.server_seconds_per_example()
         self._budget = nanoseconds(config.stopping.sim_seconds) if config.stopping.sim_seconds else math.inf
 
     @property
@@ -39,37 +40,83 @@ class Timed(Schedule):
         return self.chooser.name
 
     def close(self, outlook: Outlook, delta: Tensor, losses: Mapping[int, float], clock: Clock) -> tuple[Tensor, Clock]:
-        delta, state = self.chooser.close(self._with_times(outlook), delta, losses, clock.chooser)
+        delta, state = self.chooser.checked_close(self._with_times(outlook), delta, losses, clock.chooser)
         clock.chooser = clock.chooser if state is None else state
         return delta, clock
 
     def _ask(
-        self, outlook: Outlook, clock: Clock, wanted: int, turn: int, busy: Collection[int] = ()
+        self,
+        outlook: Outlook,
+        clock: Clock,
+        wanted: int,
+        turn: int,
+        busy: Collection[int] = (),
+        pending: Sequence[Visit] = (),
     ) -> tuple[Plan, dict[int, int]]:
-        """The chooser's plan, and how long each of its clients takes."""
+        """Return the chooser's plan, and how long each of its clients takes.
+
+        `pending` are visits that have ended, but that the server has not taken yet. A client's next one follows them.
+        """
+        plan = self._choose_clients(outlook, clock, wanted, turn, busy)
+        clients = {visit.client for visit in plan.visits}
+        earlier_visits = [visit for visit in pending if visit.client in clients]
+        phases = outlook.measure([*earlier_visits, *plan.visits])
+
+        # The server waits for the slowest answer to its poll, and then to each phase before the last.
+        waiting = 0
+        for client, size in zip(plan.polled, outlook.sizes(list(plan.polled)), strict=True):
+            waiting = max(waiting, self._devices.time(client, outlook.cost(client).bytes_down, size, 0))
+        times = {}
+        for visit in plan.visits:
+            times[visit.client] = self._time_phases(visit.client, phases[visit.client], visit.client in plan.polled)
+        for phase_times in zip(*(client_times[:-1] for client_times in times.values()), strict=True):
+            waiting += max(phase_times)
+        return plan, {client: waiting + client_times[-1] for client, client_times in times.items()}
+
+    def _choose_clients(self, outlook: Outlook, clock: Clock, wanted: int, turn: int, busy: Collection[int]) -> Plan:
+        """Every client whose loss the chooser reads counts as polled, whether or not its plan says so."""
+        polled: list[int] = []
 
         def is_free(client: int) -> bool:
             return client not in busy and self._devices.is_free(client, turn, clock.now)
 
-        free = replace(outlook.population, only=None if self._devices.are_always_free and not busy else is_free)
-        seen = replace(self._with_times(outlook), wanted=wanted, turn=turn, population=free)
+        def noting_polls(evaluate: Callable[[list[int]], Any]) -> Callable[[list[int]], Any]:
+            def poll(clients: list[int]) -> Any:
+                polled.extend(map(int, clients))
+                return evaluate(clients)
+
+            return poll
+
+        seen = replace(
+            self._with_times(outlook),
+            wanted=wanted,
+            turn=turn,
+            population=replace(outlook.population, only=is_free if busy or not self._devices.are_always_free else None),
+            losses=noting_polls(outlook.losses),
+            example_losses=noting_polls(outlook.example_losses),
+        )
         plan, state = self.chooser.checked_plan(seen, clock.chooser)
-        clock.chooser, clients = clock.chooser if state is None else state, [visit.client for visit in plan.visits]
+        if state is not None:
+            clock.chooser = state
+        clients = [visit.client for visit in plan.visits]
         if len(set(clients)) < len(clients) or plan.keep or plan.lost or not all(map(is_free, clients)):
             raise ConfigError(
                 f"selection.kind: under devices or asynchrony, {self.name} may only name free clients, each once. "
                 "See outlook.population."
             )
-        # Those that were polled have the model already, and wait for the slowest answer.
-        sizes = zip(plan.polled, outlook.sizes(list(plan.polled)), strict=True)
-        polling = max(
-            (self._devices.time(client, outlook.cost(client)[0], size, 0) for client, size in sizes), default=0
-        )
-        times = {}
-        for client in clients:
-            down, examples, up = outlook.cost(client)
-            times[client] = polling + self._devices.time(client, down * (client not in plan.polled), examples, up)
-        return plan, times
+        return replace(plan, polled=list(dict.fromkeys([*plan.polled, *polled])))
+
+    def _time_phases(self, client: int, phases: list[Cost], has_model: bool) -> list[int]:
+        if has_model:
+            phases = [phases[0]._replace(bytes_down=0), *phases[1:]]
+        return [self._devices.time(client, *phase) for phase in phases]
+
+    def _end_server_step(self, plan: Plan, end: int) -> tuple[Plan, int]:
+        """Return the plan and its last moment. A step that would end after the budget is cut off."""
+        if end > self._budget:
+            end = int(self._budget)
+            plan = replace(plan, is_cut_off=True)
+        return replace(plan, metrics={**plan.metrics, "sim_seconds": end / SECOND}), end
 
     def _with_times(self, outlook: Outlook) -> Outlook:
         return replace(outlook, seconds=lambda client: self._devices.time(client, *outlook.cost(client)) / SECOND)
@@ -110,7 +157,7 @@ class Synchronous(Timed):
             "dropped_clients": len(dropped),
             "late_clients": len(lost) - len(dropped),
         }
-        metrics["wasted_examples"] = sum(outlook.cost(client)[1] for client in lost)
+        metrics["wasted_examples"] = sum(outlook.cost(client).examples for client in lost)
         outcomes = {
             client: "arrived" if client in arrived else "dropped" if client in dropped else "late" for client in times
         }
@@ -118,3 +165,8 @@ class Synchronous(Timed):
         visits = [visit for visit in plan.visits if visit.client in arrived]
         timeline, metrics = self._recorded(clock, spans), {**plan.metrics, **metrics}
         return replace(plan, visits=visits, lost=lost, metrics=metrics, timeline=timeline, is_cut_off=is_cut_off), clock
+
+    def charge_server(self, plan: Plan, examples: int, clock: Clock) -> tuple[Plan, Clock]:
+        end = clock.now + nanoseconds(examples * self._server_seconds_per_example)
+        plan, clock.now = self._end_server_step(plan, end)
+        return plan, clock

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,15 @@ from raysim.models.tasks import logits_of
 from raysim.training import workload as rules
 from raysim.training.batches import Batch, draw_moves
 from raysim.training.directions import Direction
-from raysim.training.effort import Effort
 from raysim.training.equipment import Workshop
+from raysim.training.passes import PassCounter
 from raysim.training.requests import Request, Trained, along
 from raysim.training.steps import Loss, OutputLoss, Solver
 from raysim.training.workload import Workload
+
+# `Client.shuffled` without a length is taken for an endless loop once it is past both of these.
+_ENDLESS_EPOCHS = 100
+_ENDLESS_STEPS = 2000
 
 
 class Client:
@@ -39,10 +44,12 @@ class Client:
         message: Any = None,
         reply: Any = None,
         sent_in: int | None = None,
+        is_timed: bool = False,
     ) -> None:
         """`key` is the round and the client, and then a count where the client trains again in that round.
 
         `sent_in` is the round in which it got the model, if that is earlier. Its rate and its epochs are that round's.
+        `is_timed` says that a simulated clock reads `passes`.
         """
         self._sent_in = sent_in or key[0]
         self.round, self.id = key[:2]
@@ -51,22 +58,32 @@ class Client:
         """Its examples; for text, its tokens."""
         self.mean_weight = 1 if workload.equal_weights else self.size
         """Its weight in the cohort's mean, under `server.weighting`."""
-        self.weights = weights
-        """The server's model. Read it; never change it in place."""
+        self._weights = weights
         self.message = message
         """What `Algorithm.broadcast` returned."""
         self.reply = reply
         """What the server last addressed to this client, or None."""
         self.lr = rules.client_rate(workload.client, self._sent_in)
-        self.batch_size = rules.batch_size(workload.client, len(data))
         self._workload, self._workshop, self._submit, self._data, self._key = workload, workshop, submit, data, key
-        self._passes = 0
-        self._unlabelled: list[Examples] = []
-        self.effort = Effort()
+        self._seeds_drawn = 0
+        self._trains_on_public = False
+        self.passes = PassCounter(is_timed)
         self.has_read = False
         """Whether the method has used the client's data other than by training on it."""
-        self.has_borrowed = self.may_have_teacher = False
-        self._has_own_loss = self._has_weighted = False
+        self.has_borrowed = False
+        self._has_requested = False
+        self._has_own_loss = False
+        self._has_weighted = False
+
+    @property
+    def weights(self) -> Weights:
+        """The server's model. Read it; never change it in place."""
+        return self._weights
+
+    @property
+    def batch_size(self) -> int:
+        """The examples of a local step."""
+        return rules.batch_size(self._workload.client, self.examples)
 
     def train(
         self,
@@ -98,24 +115,20 @@ class Client:
             raise ConfigError(f"client.train: mask must be a part with parameters, as self.part('head') is: {mask!r}.")
         if (epochs is not None and steps is not None) or any(n is not None and n < 1 for n in (epochs, steps)):
             raise ConfigError(f"client.train: give epochs or steps, as a count of 1 or more (got {epochs}, {steps}).")
-        examples = len(data or self._data)
-        if data is None:
-            self.effort.usual += not (steps or epochs)
-            self.effort.epochs += epochs or 0
-            self.effort.steps += [steps] if steps else []
+        if anchor is not None and mu is None and self._workload.client.optimizer not in ("proximal", "nova"):
+            raise ConfigError("client.train: anchor has no effect without mu, the strength of the pull towards it.")
+        examples = len(self._chosen(data))
         steps = steps or (epochs * self._steps_an_epoch(examples) if epochs else self._steps(examples))
-        if data:
-            self.effort.others += rules.examples_in(steps, examples, rules.batch_size(self._workload.client, examples))
         solver = self.solver(mu, anchor, shift)
         solver = solver if lr is None else replace(solver, lr=lr)
         loss = self._loss(loss, output_loss, data)
-        slopes = direction and partial(along, direction)
-        return self._submit(self._request(data, steps, start, solver, loss, forward_only, mask, moments, slopes))
+        slopes = partial(along, self.passes.watch_direction(direction)) if direction else None
+        return self._run_request(data, steps, start, solver, loss, forward_only, mask, moments, slopes)
 
     def finetune(self, start: Weights, epochs: int, lr: float) -> Trained:
         """All of the model, by plain SGD whatever the `client` section's optimizer is."""
         steps = epochs * self._steps_an_epoch(self.examples)
-        return self._submit(self._request(None, steps, start, Solver(lr), self._loss(None, None, None)))
+        return self._run_request(None, steps, start, Solver(lr), self._loss(None, None, None))
 
     def gradient(
         self,
@@ -127,15 +140,15 @@ class Client:
         data: Examples | None = None,
     ) -> Trained:
         """No step: `delta` is the mean gradient over all the client's data, or `data`, in train mode."""
-        steps = self._steps_an_epoch(len(data or self._data))
-        self._note_pass(data or self._data)
-        return self._submit(self._request(data, steps, at, None, self._loss(loss, output_loss, data), forward_only))
+        steps = self._steps_an_epoch(len(self._chosen(data)))
+        return self._run_request(data, steps, at, None, self._loss(loss, output_loss, data), forward_only)
 
     @torch.no_grad()
     def loss(self, at: Weights | None = None) -> float:
         """The mean over the client's training data, in eval mode."""
         equipment, task, total = self._workshop.holding(at or self.weights), self._workshop.task, 0.0
-        for batch in self._in_order(self._data):
+        batch_size = self.examples if task.couples_batch else self._workload.evaluation_batch
+        for batch in self._start_evaluation(self._data, batch_size):
             outputs, targets = equipment.evaluated(batch)
             is_weighted = self._workload.client.class_weights
             mean = self._weighted(outputs, batch) if is_weighted else task.mean_loss(outputs, targets)
@@ -146,23 +159,25 @@ class Client:
     def logits(self, at: Weights | None = None, data: Examples | None = None) -> Tensor:
         """A row for each of the client's examples or of `data`, in eval mode. `Batch.indices` counts those rows."""
         equipment = self._workshop.holding(at or self.weights)
-        return torch.cat([logits_of(equipment.evaluated(batch)[0]) for batch in self._in_order(data or self._data)])
+        batches = self._start_evaluation(self._chosen(data), self._workload.evaluation_batch)
+        return torch.cat([logits_of(equipment.evaluated(batch)[0]) for batch in batches])
 
     def subset(self, rows: Tensor | Sequence[int]) -> Examples:
-        """These of the client's examples, for `data=`."""
+        """Return these of the client's examples, for `data=`. `rows` holds their places, or is a mask."""
         self.has_read = True
-        return Examples([self._data.take(torch.as_tensor(rows).cpu().numpy())])
+        chosen = torch.as_tensor(rows).cpu().numpy()
+        places = np.arange(self.examples)[chosen] if chosen.size else np.empty(0, np.int64)
+        return Examples([self._data.take(places)])
 
     def public(self, count: int | None = None) -> Examples:
-        """At most so many of `data.public`, for `data=`. All clients of a round get the same. Their labels are 0."""
+        """At most so many of `data.public`, for `data=`. All clients of a round get the same."""
         if not self._workshop.public:
             raise ConfigError("data.public: the method asks for public data. Set a share, such as 0.1.")
         examples = self._workshop.public()
         if count is not None and count < len(examples):
             rows = generator(self._workload.seed, "public", self.round).permutation(len(examples))[:count]
             examples = Examples([examples.take(rows)])
-        self._unlabelled.append(examples)
-        return examples
+        return Examples(examples.views, is_public=True)
 
     @cached_property
     def class_counts(self) -> Tensor:
@@ -172,14 +187,16 @@ class Client:
 
     def mean_loss(self, outputs: Any, batch: Batch) -> Tensor:
         """The task's, under `client.class_weights`. A loss of the method's own builds on this."""
-        if not self._workload.client.class_weights:
+        if self._trains_on_public or not self._workload.client.class_weights:
             return self._workshop.task.mean_loss(outputs, batch.targets)
         self._has_weighted = True
         return self._weighted(outputs, batch)
 
     @property
     def ignored_class_weights(self) -> bool:
-        return bool(self._workload.client.class_weights) and self._has_own_loss and not self._has_weighted
+        """Whether the method has trained by a loss or a loop of its own that left `client.class_weights` out."""
+        has_own_training = self._has_own_loss or not self._has_requested
+        return bool(self._workload.client.class_weights) and has_own_training and not self._has_weighted
 
     def solver(self, mu: float | None = None, anchor: Tensor | None = None, shift: Tensor | None = None) -> Solver:
         settings = self._workload.client
@@ -197,31 +214,52 @@ class Client:
     def batches(self, augment: bool = False) -> Iterator[Batch]:
         """The client's examples once, in their stored order."""
         moves = draw_moves(self.examples, generator(self._next_seed(), "augment")) if augment else None
-        return self._in_order(self._data, moves)
-
-    def shuffled(self, batch_size: int) -> Iterator[Batch]:
-        """The client's examples without end, in a new order each time, and not augmented."""
         self.has_read = True
-        return self._workshop.preprocessor.shuffled_epochs(self._data, batch_size, self._next_seed(), False)
+        return self.passes.count_batches(self._in_order(self._data, self._workload.evaluation_batch, moves))
+
+    def shuffled(self, batch_size: int, *, epochs: int | None = None, steps: int | None = None) -> Iterator[Batch]:
+        """Return batches for so many `epochs` or `steps`, in a new order each epoch, and not augmented.
+
+        With neither, the caller must stop drawing by itself, and a loop that does not gets an error.
+        """
+        if epochs is not None and steps is not None:
+            raise ConfigError("client.shuffled: give epochs or steps, not both.")
+        self.has_read = True
+        endless = self._workshop.preprocessor.shuffled_epochs(self._data, batch_size, self._next_seed(), False)
+        batches = self.passes.count_batches(endless)
+        steps_an_epoch = -(-self.examples // batch_size)
+        if epochs is not None:
+            return islice(batches, epochs * steps_an_epoch)
+        if steps is not None:
+            return islice(batches, steps)
+        return _until_endless(batches, max(_ENDLESS_EPOCHS * steps_an_epoch, _ENDLESS_STEPS))
 
     def module(self, weights: Weights, *, forward_only: bool = False) -> nn.Module:
         """A new module in eval mode that holds a copy of `weights`. `forward_only` is as in `train`."""
         self.has_borrowed = True
-        return self._workshop.lend(weights, forward_only)
+        module = self._workshop.lend(weights, forward_only)
+        self.passes.watch_module(module)
+        return module
 
     def generator(self, purpose: str) -> torch.Generator:
         """A generator on the client's device that depends on the seed, the round, the client and `purpose`."""
         seed = derive_seed(self._workload.seed, "method", purpose, *self._key)
         return torch.Generator(self._workshop.device).manual_seed(seed)
 
-    def _in_order(self, data: Examples, moves: np.ndarray | None = None) -> Iterator[Batch]:
-        self.has_read |= data is self._data
-        self._note_pass(data)
-        return self._workshop.preprocessor.batches(data, np.arange(len(data)), self._workload.evaluation_batch, moves)
+    def _chosen(self, data: Examples | None) -> Examples:
+        if data is None:
+            return self._data
+        if not len(data):
+            raise ConfigError(f"data= holds no examples, on client {self.id} in round {self.round}.")
+        return data
 
-    def _note_pass(self, data: Examples) -> None:
-        self.effort.epochs += data is self._data
-        self.effort.others += len(data) * (data is not self._data)
+    def _start_evaluation(self, data: Examples, batch_size: int) -> Iterator[Batch]:
+        self.has_read |= data is self._data
+        self.passes.add_examples(len(data))
+        return self._in_order(data, batch_size)
+
+    def _in_order(self, data: Examples, batch_size: int, moves: np.ndarray | None = None) -> Iterator[Batch]:
+        return self._workshop.preprocessor.batches(data, np.arange(len(data)), batch_size, moves)
 
     def _steps(self, examples: int) -> int:
         return rules.local_steps(self._workload, self._sent_in, self.id, examples)
@@ -240,23 +278,50 @@ class Client:
     ) -> Loss | None:
         if loss and output_loss:
             raise ConfigError("client.train: give loss or output_loss, not both.")
+        is_public = self._chosen(data).is_public
         if loss or output_loss:
-            self._has_own_loss |= data is None
-            self.may_have_teacher |= self.has_borrowed
-            return OutputLoss(output_loss) if output_loss else loss
-        if any(data is examples for examples in self._unlabelled):
-            raise ConfigError("client.public: these examples have no labels, so they need a loss or an output_loss.")
-        return OutputLoss(self._weighted) if self._workload.client.class_weights else None
+            self._has_own_loss |= not is_public
+        if loss:
+            return self.passes.watch_loss(loss)
+        if output_loss:
+            return OutputLoss(output_loss)
+        is_weighted = self._workload.client.class_weights and not is_public
+        return OutputLoss(self._weighted) if is_weighted else None
 
     def _weighted(self, outputs: Any, batch: Batch) -> Tensor:
         each = self._workshop.task.loss(outputs, batch.targets).reshape(len(batch), -1).mean(dim=1)
         return (each * self._class_weights.to(each)[batch.targets]).mean()
 
-    def _request(self, data: Examples | None, steps: int, start: Weights | None, *rest: Any) -> Request:
-        seed, data = self._next_seed(), data or self._data
-        size = rules.batch_size(self._workload.client, len(data))
-        return Request(data, seed, steps, size, self._workload.augment, self.weights, start or self.weights, *rest)
+    def _run_request(self, data: Examples | None, steps: int, start: Weights | None, *rest: Any) -> Trained:
+        examples = self._chosen(data)
+        batch_size = rules.batch_size(self._workload.client, len(examples))
+        request = Request(
+            examples,
+            self._next_seed(),
+            steps,
+            batch_size,
+            self._workload.augment,
+            self.weights,
+            start or self.weights,
+            *rest,
+        )
+        if not request.slopes:  # a direction counts its own gradients
+            self.passes.add_examples(rules.examples_in(steps, len(examples), batch_size))
+        self._has_requested = True
+        self._trains_on_public = examples.is_public
+        trained = self._submit(request)
+        self._trains_on_public = False
+        trained.watch_for_edits(self.weights.parameters)
+        return trained
 
     def _next_seed(self) -> int:
-        self._passes += 1
-        return derive_seed(self._workload.seed, "local", *self._key, self._passes)
+        self._seeds_drawn += 1
+        return derive_seed(self._workload.seed, "local", *self._key, self._seeds_drawn)
+
+
+def _until_endless(batches: Iterator[Batch], most_steps: int) -> Iterator[Batch]:
+    yield from islice(batches, most_steps)
+    raise ConfigError(
+        f"client.shuffled never ends by itself, and a loop has drawn {most_steps:,} batches from it. "
+        "Give it a length, as in client.shuffled(32, epochs=1) or client.shuffled(32, steps=100)."
+    )

@@ -40,6 +40,8 @@ class LocalStep:
     def __init__(self, parameters: Tensor, terrain: Terrain, batches: Iterator[tuple[int, Batch]]) -> None:
         self.parameters = parameters
         """Where the step starts."""
+        self.examples_seen = 0
+        """The examples of all the gradients that the step has taken so far."""
         self._terrain, self._batches = terrain, batches
         self._first: Slope | None = None
         self.next_batch()
@@ -66,6 +68,7 @@ class LocalStep:
             self._rewind = generator_states(self.parameters.device)
         parameters = self.parameters if at is None else at.parameters if isinstance(at, Weights) else at
         slope = terrain.slope(parameters, self.batch, self._number)
+        self.examples_seen += len(self.batch)
         self._first = self._first or slope
         if own and kept:
             for vector, moved in zip((own.statistics, own.counters), terrain.read_buffers(), strict=True):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,12 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from raysim.core.deltas import Delta, Dense
+from raysim.core.errors import ConfigError
 from raysim.core.parts import VECTORS, Part
 from raysim.core.trees import fields_of, leaves
 from raysim.core.weights import Moments, Weights
 from raysim.data.clients.blocks import Examples
 from raysim.training.batches import PREPARED_AT_ONCE, Batch, Preprocessor, epochs
 from raysim.training.directions import Direction, Slope, Terrain, steered
+from raysim.training.edits import Fingerprint, Original, is_delta_of, is_edited
 from raysim.training.steps import Loss, OutputLoss, Solver
 
 
@@ -124,7 +126,9 @@ class _MadeAtFirstRead:
         if instance is None:
             raise AttributeError(self._name)  # which tells `dataclass` that the field has no default
         if isinstance(value := vars(instance)[self._name], Delta | _UnreadWeights):
-            value = vars(instance)[self._name] = value.dense()
+            value = value.dense()
+            vars(instance)[self._name] = value
+            instance._take_fingerprint(value)
         return value
 
     def __set__(self, instance: Any, value: Any) -> None:
@@ -133,7 +137,10 @@ class _MadeAtFirstRead:
 
 @dataclass(frozen=True)
 class Trained:
-    """The outcome of local training. `weights` and `delta` cost nothing unless they are read."""
+    """The outcome of local training. `weights` and `delta` cost nothing unless they are read.
+
+    To send something else, replace either of the two with `dataclasses.replace`, or edit it in place.
+    """
 
     weights: Weights = _MadeAtFirstRead()  # type: ignore[assignment]
     delta: Tensor = _MadeAtFirstRead()  # type: ignore[assignment]
@@ -143,6 +150,14 @@ class Trained:
     """The mean over the examples seen."""
     moments: Moments  # type: ignore[misc]
     """The optimizer's memory. Keep it in the client's state to carry it to a later round."""
+    # `dataclasses.replace` passes an InitVar on, but it is no field, so it is neither stored nor sent.
+    _original: InitVar[Original | None] = None
+
+    def __post_init__(self, original: Original | None) -> None:
+        vars(self)["_original"] = original
+        if original and self._has_new_weights() and not self._has_new_delta():
+            vars(self)["delta"] = original.base - _checked_weights(self.weights, original.base).parameters
+            self.watch_for_edits(original.base)
 
     @classmethod
     def unread(
@@ -151,6 +166,53 @@ class Trained:
         """For trainers. `delta` is a tensor or a `Delta`."""
         weights: Any = _UnreadWeights(parameters, buffers)
         return cls(weights, delta, steps, loss, moments)
+
+    def watch_for_edits(self, base: Tensor) -> None:
+        """For the client, before its method gets this result. `base` is the server's parameters."""
+        vars(self)["_original"] = Original(base)
+        self._take_fingerprint(vars(self)["weights"])
+        self._take_fingerprint(vars(self)["delta"])
+
+    def reconciled(self, base: Weights) -> "Trained":
+        """For the engine: return a result whose delta follows whichever of the two the method has changed."""
+        has_new_weights = self._has_new_weights()
+        has_new_delta = self._has_new_delta()
+        if not (has_new_weights or has_new_delta):
+            return self
+        weights = _checked_weights(base if self.weights is None else self.weights, base.parameters)
+        if has_new_delta and self.delta is not None:
+            delta = _checked_vector(self.delta, base.parameters, "delta")
+        else:
+            delta = base.parameters - weights.parameters
+        # The server's own weights only stand in for the buffers.
+        has_both = has_new_weights and has_new_delta and weights.parameters is not base.parameters
+        if has_both and not is_delta_of(delta, base.parameters, weights.parameters):
+            raise ConfigError(
+                "train_client returned new weights and a new delta that contradict each other: the delta is the "
+                "server's parameters minus the trained ones. Change only one, as in replace(trained, delta=...)."
+            )
+        return Trained(weights, delta, self.steps, self.loss, self.moments)
+
+    def _take_fingerprint(self, value: Any) -> None:
+        original = vars(self).get("_original")
+        if original and isinstance(value, Weights):
+            original.parameters = Fingerprint(value.parameters)
+        elif original and isinstance(value, Tensor):
+            original.delta = Fingerprint(value)
+
+    def _has_new_weights(self) -> bool:
+        weights = vars(self)["weights"]
+        original = vars(self).get("_original")
+        if isinstance(weights, _UnreadWeights):
+            return False
+        return not (original and isinstance(weights, Weights)) or is_edited(weights.parameters, original.parameters)
+
+    def _has_new_delta(self) -> bool:
+        delta = vars(self)["delta"]
+        original = vars(self).get("_original")
+        if isinstance(delta, Delta):
+            return False
+        return not (original and isinstance(delta, Tensor)) or is_edited(delta, original.delta)
 
     def as_sent(self) -> tuple[Delta, Weights]:
         """The delta, and weights of which only the buffers count. Nothing is made that has not been read."""
@@ -163,6 +225,23 @@ class Trained:
 
     def __getstate__(self) -> dict[str, Any]:
         return fields_of(self)
+
+
+def _checked_vector(vector: Any, like: Tensor, name: str) -> Tensor:
+    """A vector of another shape would be broadcast in silence."""
+    if not (isinstance(vector, Tensor) and vector.shape == like.shape):
+        shown = f"of the shape {tuple(vector.shape)}" if isinstance(vector, Tensor) else f"a {type(vector).__name__}"
+        raise ConfigError(f"Trained.{name} must be one vector of {len(like)} values, and is {shown}.")
+    return vector.detach().to(like) if vector.requires_grad else vector.to(like)
+
+
+def _checked_weights(weights: Any, like: Tensor) -> Weights:
+    if not isinstance(weights, Weights):
+        raise ConfigError(
+            f"Trained.weights must be raysim.Weights, and is a {type(weights).__name__}. "
+            "See Weights.with_parameters and raysim.weights_of."
+        )
+    return weights.with_parameters(_checked_vector(weights.parameters, like, "weights.parameters"))
 
 
 class Trainer(ABC):

@@ -216,7 +216,9 @@ def test_a_methods_own_rule_can_cover_the_statistics(train):
     assert "running statistics are still a plain mean" in train(config, {"algorithm": ForgetfulMedian}).notices[0]
 
 
-@pytest.mark.parametrize("extra", [{}, {"privacy.noise_multiplier": 0.01, "privacy.noise_at": "client"}])
+@pytest.mark.parametrize(
+    "extra", [{}, {"privacy.noise_multiplier": 0.01, "privacy.noise_at": "client", "privacy.seed": 0}]
+)
 def test_all_parts_together_give_the_same_bits_on_ray_and_after_a_stop(warm_ray, train, tmp_path, extra):
     config, overrides = (
         ROOT / "examples" / "parts.yaml",
@@ -303,7 +305,8 @@ def test_under_privacy_the_server_step_sees_neither_the_cohort_nor_an_unclipped_
             metrics = {"named": len(round.cohort), "weight": round.weight, "length": round.mean_delta.norm()}
             return raysim.ServerUpdate(round.weights, metrics=metrics)
 
-    metrics = train("quickstart", {"rounds": 6, "privacy.noise_multiplier": 0, "algorithm": Prying}).metrics[1:]
+    private = {"privacy.noise_multiplier": 0, "privacy.seed": 0}
+    metrics = train("quickstart", private | {"rounds": 6, "algorithm": Prying}).metrics[1:]
     assert (set(metrics.named), set(metrics.weight)) == ({0}, {5})
     assert metrics.cohort.map(len).nunique() > 1
     assert (metrics.length <= metrics.cohort.map(len) / 5).all()

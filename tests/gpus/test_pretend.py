@@ -11,6 +11,7 @@ from torch.nn import functional
 import raysim
 from raysim.config.methods import BUILT_IN
 from raysim.config.parts import SLOTS
+from raysim.models import zoo
 from tests.gpus.pretend import pretend_gpu
 from tests.hub import tiny
 from tests.stages.test_combinations import PRIVACY
@@ -28,18 +29,33 @@ OWN_MODELS = {"fedgkt": {"model": "resnet8", "algorithm.server_model": "resnet11
 
 
 @pytest.fixture
-def compare(train):
-    def run(*layers, path="auto"):
+def in_float64(monkeypatch):
+    """Every model is built in float64.
+
+    Paths add in different orders, which also depend on the processor. BatchNorm on two examples, and a stage that
+    scales its update as `randk` does, magnify that rounding a thousandfold in two rounds.
+    """
+    constructor = zoo._constructor
+    hub_model = zoo.hub_model
+    monkeypatch.setattr(zoo, "_constructor", lambda *arguments: lambda: constructor(*arguments)().double())
+    monkeypatch.setattr(zoo, "hub_model", lambda *arguments: hub_model(*arguments).double())
+
+
+@pytest.fixture
+def compare(train, in_float64):
+    def run(*layers):
         config = [SMALL, *layers]
+        if any("privacy" in key for layer in layers for key in layer):
+            config.append({"privacy.seed": 0})
         with pretend_gpu():
-            found = train(config, ON_GPU | {"resources.path": path})
+            found = train(config, ON_GPU)
         assert found.record["device"] == "cuda"
         expected = train(config, {"resources.path": "plain"})
         assert list(found.metrics) == list(expected.metrics)
         losses = [run.metrics.filter(like="_loss").to_numpy(float) for run in (found, expected)]
-        np.testing.assert_allclose(*losses, rtol=2e-4, atol=1e-6)
+        np.testing.assert_allclose(*losses, rtol=1e-7, atol=1e-9)
         if expected.record.get("global_model", True):
-            torch.testing.assert_close(flat(found.model()), flat(expected.model()), atol=2e-5, rtol=1e-3)
+            torch.testing.assert_close(flat(found.model()), flat(expected.model()), atol=1e-8, rtol=0)
         return found
 
     return run
@@ -70,8 +86,7 @@ def test_it_raises_where_a_real_gpu_would(mistake):
 @pytest.mark.parametrize("method", BUILT_IN)
 def test_every_method(compare, method):
     few = {"data.limit": 24, "partition.clients": 4}
-    # FedDF's Adam turns gradients that are only rounding into whole steps.
-    compare(few, {"algorithm": method} | OWN_MODELS.get(method, {}), path="plain" if method == "feddf" else "auto")
+    compare(few, {"algorithm": method} | OWN_MODELS.get(method, {}))
 
 
 @pytest.mark.parametrize(
@@ -88,8 +103,7 @@ def test_every_method(compare, method):
 def test_every_stage_and_rule(compare, layer):
     more = {"aggregation": "median"} if layer == {"adversary": "nan"} else {}
     more |= {"model": "tiny_cnn"} if "privacy.noise_multiplier" in layer else {}
-    # These two scale each tensor, and a bias before BatchNorm changes by rounding alone, which differs by path.
-    compare(COHORT, layer, more, path="plain" if layer.get("compression") in ("sign", "qsgd") else "auto")
+    compare(COHORT, layer, more)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def sending(folder, updates, shapes=None, sizes=None):
         "rounds": 1,
         "task": Linear,
         "data": {"source": write_splits(folder / "points", train=columns, test=columns), "client": "owner"},
+        "data.normalize": False,
         "model": lambda **_: Free(shapes or [len(updates[0])]),
         "client": {"lr": 1, "batch_size": "full"},
         "server.cohort": 1.0,

@@ -56,7 +56,11 @@ def test_a_client_compresses_its_update_before_the_server_discounts_it(train, tm
         {"selection": "oort", "aggregation": "median", "adversary": "alie"},
         {"selection": "power_of_choice"},
         {"selection": "by_size", "secure": True},
-        {"asynchrony": "fedasync", "privacy": {"unit": "example", "noise_multiplier": 0.1}, "selection": "round_robin"},
+        {
+            "asynchrony": "fedasync",
+            "privacy": {"unit": "example", "noise_multiplier": 0.1, "seed": 0},
+            "selection": "round_robin",
+        },
     ],
 )
 def test_clients_in_flight_survive_a_stop_and_reach_ray_workers(warm_ray, train, tmp_path, more):

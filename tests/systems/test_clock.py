@@ -64,12 +64,6 @@ def test_time_follows_all_of_a_methods_passes_and_bytes(train, tmp_path, overrid
     config |= {"client": {"epochs": 2, "batch_size": 5}, "devices": {"seconds_per_example": 100, "down": 4, "up": 2}}
     run = train(config, overrides)
     assert run.final["sim_seconds"] == pytest.approx(1300 * passes + down / 4 + up / 2)
-    assert "trial visit" not in " ".join(run.notices)
-
-
-def test_work_that_the_trial_visit_cannot_foresee_gets_a_notice(train):
-    run = train({"rounds": 2, "algorithm": "fedala", "data.limit": 50, "devices.seconds_per_example": 1})
-    assert "counts the work and bytes of a trial visit" in " ".join(run.notices)
 
 
 def test_devices_that_are_always_there_change_no_bit(train):
@@ -148,16 +142,11 @@ def test_a_budget_ends_the_run_with_the_last_model_that_came_in_time(train, tmp_
 )
 def test_the_round_that_a_budget_cuts_off_adds_no_noise_and_spends_nothing(train, more):
     timed = {"devices.seconds_per_example": 0.01, "stopping.sim_seconds": 2, "evaluation.every": 1, "model": "linear"}
-    rows = train("quickstart", {"privacy": {"clip": 1, "noise_multiplier": 1}} | timed | more).metrics
+    privacy = {"clip": 1, "noise_multiplier": 1, "seed": 0, "assume_public": True}
+    rows = train("quickstart", {"privacy": privacy} | timed | more).metrics
     before, last = rows.iloc[-2], rows.iloc[-1]
     assert last.sim_seconds == 2 and last.epsilon > 0
     assert (last.test_loss, last.epsilon) == (before.test_loss, before.epsilon)
-
-
-@pytest.mark.parametrize(("method", "has_teacher"), [("fedntd", True), ("moon", True), ("fedlc", False)])
-def test_a_run_says_that_the_clock_leaves_out_a_teacher(train, method, has_teacher):
-    run = train("quickstart", {"rounds": 3, "algorithm": method, "devices.seconds_per_example": 1})
-    assert any("teacher" in notice for notice in run.notices) == has_teacher
 
 
 @pytest.mark.parametrize("kind", ["uniform", "by_size", "round_robin", "power_of_choice", "oort"])
@@ -208,7 +197,7 @@ def test_what_is_unsound_or_pointless_is_refused(overrides, message):
 
 
 def test_under_privacy_nobody_takes_an_absent_clients_place(train):
-    config = {"rounds": 8, "server.cohort": 3, "model": "linear", "data.limit": 50, **NOISE}
+    config = {"rounds": 8, "server.cohort": 3, "model": "linear", "data.limit": 50, "privacy.seed": 0, **NOISE}
     for mechanism in ("gaussian", "tree"):
         everyone, some = (train(config, {"privacy.mechanism": mechanism, "devices.availability": p}) for p in (1, 0.5))
         assert all(set(a) <= set(b) for a, b in zip(some.metrics.cohort, everyone.metrics.cohort, strict=True))

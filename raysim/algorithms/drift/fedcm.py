@@ -24,6 +24,7 @@ class FedCM(raysim.Algorithm):
         features=("derived",),
         search_ranges={"client.lr": (3e-3, 3), "algorithm.alpha": (0.05, 1)},
     )
+    fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:
         return torch.zeros_like(weights.parameters), raysim.Moments()

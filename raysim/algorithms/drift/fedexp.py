@@ -22,6 +22,7 @@ class FedExP(raysim.Algorithm):
         features=("derived",),
         search_ranges={"algorithm.eps": (1e-4, 1)},
     )
+    fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> Tensor:
         return weights.parameters

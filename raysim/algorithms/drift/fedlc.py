@@ -20,6 +20,7 @@ class FedLC(raysim.Algorithm):
     traits = raysim.Algorithm.traits.but(
         needs_classes=True, features=("reads",), search_ranges={"algorithm.tau": (0.01, 3)}
     )
+    fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         margins = self.settings.tau * client.class_counts.double().clamp(min=1e-8) ** -0.25

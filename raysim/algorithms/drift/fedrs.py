@@ -21,6 +21,7 @@ class FedRS(raysim.Algorithm):
     traits = raysim.Algorithm.traits.but(
         needs_classes=True, features=("reads",), search_ranges={"algorithm.alpha": (0.05, 1)}
     )
+    fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         is_held = client.class_counts > 0

@@ -14,6 +14,7 @@ class FedSAM(raysim.Algorithm):
         """How far uphill the gradient is taken."""
 
     traits = raysim.Algorithm.traits.but(features=("own gradients",), search_ranges={"algorithm.rho": (0.005, 0.5)})
+    fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         return raysim.ClientUpdate(client.train(direction=self._uphill if self.settings.rho else None))

@@ -23,6 +23,7 @@ class MimeLite(raysim.Algorithm):
         features=("sums", "own gradients"),
         search_ranges={"client.lr": (3e-3, 3), "algorithm.momentum": (0.3, 0.95)},
     )
+    fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:
         return torch.zeros_like(weights.parameters), raysim.Moments()

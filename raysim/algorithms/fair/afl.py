@@ -27,6 +27,7 @@ class AFL(raysim.Algorithm):
         features=("upload", "reads"),
         search_ranges={"algorithm.weight_lr": (1e-5, 0.1)},
     )
+    fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:
         mixture = torch.full((self.setup.clients,), 1 / self.setup.clients, dtype=torch.float64)

@@ -21,6 +21,7 @@ class QFedAvg(raysim.Algorithm):
         features=("sums", "reads", "free weights"),
         search_ranges={"algorithm.q": (1e-3, 1)},
     )
+    fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         q, loss = self.settings.q, 1e-10 + client.loss()

@@ -23,6 +23,7 @@ class APFL(raysim.Algorithm):
     traits = raysim.Algorithm.traits.but(
         client_optimizers=("sgd",), features=("own gradients",), search_ranges={"algorithm.alpha": (0.1, 1)}
     )
+    fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> Own:
         return weights, self.settings.alpha

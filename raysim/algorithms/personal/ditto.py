@@ -16,6 +16,7 @@ class Ditto(raysim.Algorithm):
         """The personal model's epochs a round. Under `client.steps`, multiples of those."""
 
     traits = raysim.Algorithm.traits.but(search_ranges={"algorithm.pull": (1e-3, 3)})
+    fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> raysim.Weights:
         return weights

@@ -15,6 +15,7 @@ class FedRep(FedPer):
         """The head's epochs, before the body's."""
 
     traits = FedPer.traits.but(search_ranges={"algorithm.head_epochs": (1, 5)})
+    fixed_work = True
 
     def train(self, client: raysim.Client, start: raysim.Weights) -> raysim.Trained:
         with_head = client.train(start, mask=self.part("head"), epochs=self.settings.head_epochs)

@@ -8,6 +8,8 @@ Evaluation chooses in the same way. There is no single global model.
 
 from dataclasses import replace
 
+from torch import nn
+
 import raysim
 
 Cluster = tuple[raysim.Weights, raysim.Moments]
@@ -21,6 +23,14 @@ class IFCA(raysim.Algorithm):
     traits = raysim.Algorithm.traits.but(
         global_model=False, sends_delta=False, features=("reads",), search_ranges={"algorithm.clusters": (2, 8)}
     )
+    fixed_work = True
+
+    def check_model(self, module: nn.Module) -> None:
+        if self.settings.clusters > max(2, self.setup.clients):
+            raise raysim.ConfigError(
+                f"algorithm.clusters: {self.settings.clusters:,} is above the population of {self.setup.clients:,} "
+                "clients, so some models could never train."
+            )
 
     def init_server(self, weights: raysim.Weights) -> list[Cluster]:
         drawn = self.part("all" if self.setup.config.model.init == "random" else "head")

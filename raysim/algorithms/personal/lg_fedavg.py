@@ -10,3 +10,4 @@ from raysim.algorithms.personal.fedper import FedPer
 
 class LGFedAvg(FedPer):
     sends = "head"
+    fixed_work = True

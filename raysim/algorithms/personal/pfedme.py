@@ -5,6 +5,7 @@ each batch, from θ = y = x   `inner_steps` times θ ← θ − inner_lr·(g(θ)
 The paper's β is `server.lr`.
 """
 
+from pydantic import Field
 from torch import Tensor, nn
 
 import raysim
@@ -14,7 +15,7 @@ class PFedMe(raysim.Algorithm):
     class Settings(raysim.Settings):
         pull: raysim.Positive = 15.0
         """The paper's λ, which ties the personal model and the shared one together."""
-        inner_steps: raysim.Count = 5
+        inner_steps: int = Field(default=5, ge=1, le=10**6)
         """The personal model's steps on each batch."""
         inner_lr: raysim.Positive = 0.01
         """Their rate."""
@@ -24,6 +25,7 @@ class PFedMe(raysim.Algorithm):
         features=("own gradients",),
         search_ranges={"client.lr": (0.01, 0.3), "algorithm.pull": (1, 15), "algorithm.inner_lr": (3e-3, 0.1)},
     )
+    fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:
         for key, rate in (("client.lr", self.setup.config.client.lr), ("algorithm.inner_lr", self.settings.inner_lr)):

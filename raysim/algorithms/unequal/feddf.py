@@ -6,7 +6,6 @@ The authors stop early on labelled data. This takes a fixed number of steps.
 """
 
 from dataclasses import replace
-from itertools import islice
 
 import torch
 from pydantic import Field
@@ -31,6 +30,7 @@ class FedDF(raysim.Algorithm):
         search_ranges={"algorithm.server_lr": (1e-5, 1e-2)},
     )
     server_trains = True
+    fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         trained = client.train()
@@ -47,7 +47,7 @@ class FedDF(raysim.Algorithm):
         ).train()
         optimizer = torch.optim.Adam(student.parameters(), self.settings.server_lr)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for batch in islice(round.public.shuffled(self.settings.server_batch_size), steps):
+        for batch in round.public.shuffled(self.settings.server_batch_size, steps=steps):
             loss = raysim.distillation(raysim.logits_of(batch.through(student)), taught[batch.indices])
             optimizer.zero_grad()
             loss.backward()

@@ -38,9 +38,6 @@ class FedMD(raysim.Algorithm):
     def personal_model(self, weights: raysim.Weights, own: raysim.Weights) -> raysim.Weights:
         return own
 
-    def traffic(self, client: int, examples: int) -> tuple[int, int]:
-        return (size := 4 * self.setup.data.num_classes * min(self.settings.public_examples, self.setup.public)), size
-
     def ask_client(self, client: raysim.Client, own: raysim.Weights) -> Tensor:
         return client.logits(own, client.public(self.settings.public_examples))
 

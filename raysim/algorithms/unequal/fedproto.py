@@ -21,8 +21,10 @@ class Nearest(nn.Module):
 
     def __init__(self, model: nn.Module, prototypes: Prototypes, classes: int) -> None:
         super().__init__()
-        self.model, self.known, self.classes = model, list(prototypes), classes
+        self.model = model
+        self.classes = classes
         self.prototypes = nn.Buffer(torch.stack(list(prototypes.values())))
+        self.known = nn.Buffer(torch.tensor(list(prototypes), device=self.prototypes.device))
 
     def forward(self, *inputs: Any) -> Tensor:
         own = raysim.features(self.model, inputs)[1].flatten(1).to(self.prototypes)

@@ -33,6 +33,7 @@ class HeteroFL(raysim.Algorithm):
         implies={"server.optimizer": "sgd", "server.lr": 1, "server.weighting": "uniform"}, features=("derived",)
     )
     recalibrates = True
+    fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:
         shape, head = self.setup.data.input_shape, self.part("head").names

@@ -41,8 +41,10 @@ class BudgetedCache(Generic[Value]):
 class Examples:
     """The examples of a span, as views into one block or several."""
 
-    def __init__(self, views: Sequence[Block]) -> None:
+    def __init__(self, views: Sequence[Block], is_public: bool = False) -> None:
         self.views = views
+        self.is_public = is_public
+        """Whether they come from `data.public`, and so are no client's own."""
         self._starts = np.array([0, *accumulate(len(view.labels) for view in views)])
 
     def __len__(self) -> int:
@@ -52,9 +54,6 @@ class Examples:
     def tokens(self) -> int:
         """Of text, whose labels count them."""
         return sum(int(view.labels.sum()) for view in self.views)
-
-    def without_labels(self) -> "Examples":
-        return Examples([Block(view.inputs, np.zeros_like(view.labels)) for view in self.views])
 
     def take(self, indices: np.ndarray) -> Block:
         first = self.views[0]

@@ -10,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysim.algorithms.base import Algorithm
 from raysim.core.environment import CPU, seed_globals
 from raysim.core.errors import brief
-from raysim.core.trees import leaves, map_tensors
+from raysim.core.trees import map_tensors
 from raysim.core.weights import Moments, Weights
 from raysim.data.clients.blocks import Examples
 from raysim.data.clients.layout import Block
 from raysim.engine.costs import Costs
 from raysim.engine.experiment import Experiment
+from raysim.engine.statelessness import AttributeWatch, is_users_part
 from raysim.engine.work.visits import bytes_up_of, features_of
 from raysim.training.batches import Batch
 from raysim.training.client import Client
 from raysim.training.directions import Slope
+from raysim.training.effort import Effort
 from raysim.training.requests import Request, Trained
-from raysim.training.workload import Workload, most_epochs
+from raysim.training.workload import Workload, batch_size, examples_in, most_epochs
 from raysim.updates.update import Context
 
 # A loop that waits for the loss to fall would never end.
@@ -48,7 +49,7 @@ class Rehearsal:
     costs: Costs | None = None
 
 
-def rehearse(experiment: Experiment, twice: bool = False) -> Rehearsal:
+def rehearse(experiment: Experiment, twice: bool = False, most_requests: int = _MOST_REQUESTS) -> Rehearsal:
     """The client is as large as the largest, and takes the most steps, so that its requests are the hardest.
 
     `twice` adds a visit with the state that the first left, in which a method may ask for more.
@@ -69,15 +70,18 @@ def rehearse(experiment: Experiment, twice: bool = False) -> Rehearsal:
         for name, stage in parts.stages.items():
             request = stage.on_request(request, Context(0, 0, sent, (0,), stage.broadcast(states.get(name))))
         rehearsal.requests.append(request)
-        if len(rehearsal.requests) == _MOST_REQUESTS:
+        if len(rehearsal.requests) == most_requests:
             raise _EnoughError
         return _made_up(request)
 
     workshop = blueprint.workshop(experiment.setup, CPU)
     if public := experiment.public:
         workshop.public = partial(_copies, experiment, public.examples)
-    client = _TrialClient(workload, workshop, submit, _copies(experiment, experiment.largest_client), (0, 0), weights)
-    made, algorithm, held = None, experiment.algorithm, None
+    examples = _copies(experiment, experiment.largest_client)
+    client = _TrialClient(terrain, workload, workshop, submit, examples, (0, 0), weights)
+    algorithm = experiment.algorithm
+    attributes = AttributeWatch([])
+    made = None
     try:
         seed_globals(0, CPU)
         # A copy, so that nothing which this visit leaves on `self` reaches the run.
@@ -86,7 +90,8 @@ def rehearse(experiment: Experiment, twice: bool = False) -> Rehearsal:
             map_tensors(Tensor.clone, experiment.model.weights) if experiment.client_model else weights
         )
         client.message = algorithm.broadcast(server_state)
-        state, held = map_tensors(Tensor.clone, algorithm.init_client(weights)), _held_by(algorithm)
+        state = map_tensors(Tensor.clone, algorithm.init_client(weights))
+        attributes = AttributeWatch([algorithm])
         if algorithm.asks_clients():
             client.message = algorithm.reply_to_all({0: algorithm.ask_client(client, state)}, server_state)
         made = algorithm.train_client(client, state)
@@ -95,16 +100,24 @@ def rehearse(experiment: Experiment, twice: bool = False) -> Rehearsal:
             algorithm.train_client(client, state if made.state is None else made.state)
     except Exception as error:  # if it is no effect of the made-up results, round 1 reports it with its client
         rehearsal.failure = brief(f"{type(error).__name__}: {error}")
-    if made is not None:
+    attributes.check_unchanged()
+    travels = algorithm.traits.global_model and not experiment.client_model
+    update_bytes = parts.update_bytes(sent) if travels else 0
+    if made is None:
+        rehearsal.costs = Costs(Effort(usual=1), update_bytes, is_exact=False)
+    else:
         parts.check(features_of(made, client, algorithm))
-        travels = algorithm.traits.global_model and not experiment.client_model
-        up = bytes_up_of(made, parts.update_bytes(sent) * travels, parts)
-        rehearsal.costs = Costs(client.effort, max(1, terrain.calls), up)
-    rehearsal.keeps_on_self = held is not None and _marks(held) != _marks(_held_by(algorithm))
+        rehearsal.costs = Costs(client.effort, bytes_up_of(made, update_bytes, parts), _has_fixed_work(experiment))
     is_bare = all(_is_bare(request) for request in rehearsal.requests) and len(rehearsal.requests) < 2
     rehearsal.has_borrowed, rehearsal.has_read_inputs = client.has_borrowed, client.has_read_inputs
     rehearsal.holds_copies = bool(experiment.client_bytes) or client.has_borrowed or not is_bare
     return rehearsal
+
+
+def _has_fixed_work(experiment: Experiment) -> bool:
+    """A first phase is always measured, and so is a run with a user's stage, which may change a client's examples."""
+    has_users_stage = any(map(is_users_part, experiment.parts.stages.values()))
+    return experiment.algorithm.fixed_work and not (has_users_stage or experiment.algorithm.asks_clients())
 
 
 def _copies(experiment: Experiment, count: int) -> Examples:
@@ -131,28 +144,62 @@ class _Level:
 
 
 class _TrialClient(Client):
-    has_read_inputs = False
+    """Notes what the method asks for as an `Effort`, and evaluates no more than one example."""
+
+    def __init__(self, terrain: _Level, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._terrain = terrain
+        self.effort = Effort()
+        self.has_read_inputs = False
+
+    def train(self, start: Weights | None = None, **options: Any) -> Trained:
+        calls_before = self._terrain.calls
+        trained = super().train(start, **options)
+        gradients_a_step = max(1, self._terrain.calls - calls_before)
+        if options.get("data") is not None:
+            size = len(options["data"])
+            examples = examples_in(trained.steps, size, batch_size(self._workload.client, size))
+            self.effort.others += gradients_a_step * examples
+        elif options.get("steps"):
+            self.effort.steps += [options["steps"]] * gradients_a_step
+        elif options.get("epochs"):
+            self.effort.epochs += gradients_a_step * options["epochs"]
+        else:
+            self.effort.usual += gradients_a_step
+        return trained
+
+    def gradient(self, at: Weights | None = None, **options: Any) -> Trained:
+        self._note_pass(options.get("data"))
+        return super().gradient(at, **options)
 
     def loss(self, at: Weights | None = None) -> float:
-        self._in_order(self._data)
+        self._note_pass(None)
+        self.has_read = True
         return 1.0
 
     def logits(self, at: Weights | None = None, data: Examples | None = None) -> Tensor:
-        self._in_order(data or self._data)
+        self._note_pass(data)
+        self.has_read |= data is None
         first = super().logits(at, Examples([self._data.take(np.zeros(1, int))]))
-        self.effort.others -= 1
-        return first.expand(len(data or self._data), *first.shape[1:]).clone()
+        return first.expand(len(self._chosen(data)), *first.shape[1:]).clone()
 
     def batches(self, augment: bool = False) -> Any:
+        self._note_pass(None)
         self.has_read_inputs = True
         return islice(super().batches(augment), 1)
 
-    def shuffled(self, batch_size: int) -> Any:
+    def shuffled(self, batch_size: int, **length: Any) -> Any:
         self.has_read_inputs = True
-        return super().shuffled(batch_size)
+        return super().shuffled(batch_size, **length)
 
     def module(self, weights: Weights, *, forward_only: bool = False) -> Any:
         return super().module(weights)
+
+    def _note_pass(self, data: Examples | None) -> None:
+        if data is None:
+            self.effort.epochs += 1
+        else:
+            self.effort.others += len(data)
 
 
 def _made_up(request: Request) -> Trained:
@@ -167,12 +214,3 @@ def _made_up(request: Request) -> Trained:
 def _is_bare(request: Request) -> bool:
     solver, base = request.solver, request.base
     return request.start is base and (solver is None or (solver.shift is None and solver.anchor is base.parameters))
-
-
-def _held_by(algorithm: Algorithm) -> list[tuple[Any, int]]:
-    own = {name: value for name, value in vars(algorithm).items() if name != "setup"}
-    return [(leaf, leaf._version if isinstance(leaf, Tensor) else 0) for leaf in leaves(own)]
-
-
-def _marks(held: list[tuple[Any, int]]) -> list[tuple[int, int]]:
-    return [(id(leaf), version) for leaf, version in held]

@@ -16,13 +16,13 @@ from raysim.engine.server.cohorts import cut_into_groups
 from raysim.engine.server.spool import Spool
 from raysim.engine.server.sum_tree import SumTree
 from raysim.engine.work.group_job import TrainGroup
-from raysim.engine.work.messages import Broadcast, GroupResult, Member, Version
+from raysim.engine.work.messages import Answer, Broadcast, GroupResult, Member
 from raysim.engine.work.pool import Pool
 from raysim.engine.work.survey_job import SurveyGroup
 from raysim.engine.work.totals import Totals, add_sums
 from raysim.runs.client_store import KINDS
 from raysim.runs.journal import Journal
-from raysim.systems.schedule import Visit
+from raysim.systems.schedule import Cost, Visit
 from raysim.training.workload import Workload, most_examples_seen
 
 # From this many parameters, a group's sums travel beside its result, and are added from the object store's memory.
@@ -42,6 +42,7 @@ class Harvest:
     totals: Totals
     parcels: list[Any] = field(default_factory=list)
     losses: dict[int, float] = field(default_factory=dict)
+    costs: dict[int, Cost] = field(default_factory=dict)
     notes: dict[str, dict[int, Any]] = field(default_factory=dict)
     stage_sums: dict[str, dict[str, Any]] = field(default_factory=dict)
     left_out: int = 0
@@ -50,6 +51,7 @@ class Harvest:
     def include(self, result: GroupResult) -> None:
         self.totals.merge(result.totals)
         self.losses |= result.losses
+        self.costs |= result.costs
         for stage, notes in result.notes.items():
             self.notes[stage] = dict(sorted((self.notes.get(stage, {}) | notes).items()))
         for stage, sums in result.stage_sums.items():
@@ -66,6 +68,8 @@ class Dispatcher:
     index: Index
     pool: Pool
     journal: Journal
+    stores_states: bool = True
+    """False for visits that are only timed."""
 
     def train(
         self,
@@ -100,7 +104,9 @@ class Dispatcher:
                 if result.has_uploads:
                     harvest.parcels.append(outcome.parcel)
                 for kind in KINDS:
-                    self.journal.store_for_clients(kind, shared.round, values := result.stored.get(kind, {}))
+                    values = result.stored.get(kind, {})
+                    if self.stores_states:
+                        self.journal.store_for_clients(kind, shared.round, values)
                     for client in values.keys() & newer.keys():
                         newer[client][kind] = values[client]
                 while spool and result.singles:
@@ -112,13 +118,13 @@ class Dispatcher:
             harvest.totals.attach_vectors(tree.total())
         return harvest
 
-    def ask(self, clients: list[int], number: int, sent: Version) -> dict[int, Any]:
+    def ask(self, clients: list[int], shared: Broadcast) -> dict[int, Answer]:
         def job(group: list[int]) -> SurveyGroup:
-            stored = self.journal.values_of(group, ("state",))
-            return SurveyGroup(number, [Member(c, self.index.client_span(c), stored.get(c, {})) for c in group])
+            stored = self.journal.values_of(group, ("state", "reply"))
+            return SurveyGroup([Member(c, self.index.client_span(c), stored.get(c, {})) for c in group])
 
         groups = cut_into_groups(clients, self.index, self.resources)
-        outcomes = self.pool.map(map(job, groups), len(groups), sent)
+        outcomes = self.pool.map(map(job, groups), len(groups), shared)
         return dict(sorted(answer for outcome in outcomes for answer in outcome.result.items()))
 
     def _waves(self, visits: list[Visit]) -> dict[tuple[bool, int], list[Group]]:

@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,21 +19,24 @@ from raysim.core.randomness import derive_seed
 from raysim.core.trees import nbytes
 from raysim.core.weights import Weights
 from raysim.data.clients.layout import Index
+from raysim.engine.costs import RoundCosts
 from raysim.engine.experiment import Experiment
 from raysim.engine.parts import checked_update, without_none
 from raysim.engine.server.dispatch import Dispatcher, Harvest
 from raysim.engine.server.evaluation import example_losses
-from raysim.engine.server.server_step import ServerStep, diverged
+from raysim.engine.server.server_step import ServerResult, ServerStep, diverged
 from raysim.engine.server.spool import Spool
-from raysim.engine.work.messages import Broadcast, Version
+from raysim.engine.statelessness import AttributeWatch
+from raysim.engine.work.messages import Answer, Broadcast, Version
 from raysim.engine.work.pool import Pool
 from raysim.engine.work.totals import Column
+from raysim.engine.work.visits import knows_cohort
 from raysim.runs import codec
 from raysim.runs.checkpoints import Checkpoint
 from raysim.runs.journal import Journal
 from raysim.runs.metrics import Row
 from raysim.systems.population import Population
-from raysim.systems.schedule import Outlook, Plan
+from raysim.systems.schedule import Cost, Outlook, Plan, Visit
 from raysim.training.workload import Workload, examples_seen
 from raysim.updates.aggregators.rows import Updates
 from raysim.updates.update import Context, Update
@@ -68,6 +71,7 @@ class Rounds:
         self._index, self._pool, self._journal, self._workload = index, pool, journal, Workload.of(config)
         self._client_start = experiment.client_model.weights if experiment.client_model else None
         self._costs = experiment.costs
+        self._asks = self._algorithm.asks_clients()
         self._keeps_aggregate = bool(config.diagnostics.every)
         self._dispatcher = Dispatcher(self._parts, self._workload, config.resources, index, pool, journal)
         self._server = ServerStep(experiment, pool)
@@ -76,9 +80,11 @@ class Rounds:
         """Nothing that another attempt would read changes until the server's update is in hand."""
         number, parts, schedule = before.round + 1, self._parts, self._parts.schedule
         now = Progress(number, parts.sent(self._client_start or before.weights), copy.deepcopy(before.parts))
+        chooser = getattr(schedule, "chooser", schedule)
+        attributes = AttributeWatch([self._algorithm, chooser, parts.aggregator, *parts.stages.values()])
         with self._on_server(number, "broadcast"):
             shared = self._broadcast(before, now, diagnose)
-            outlook = self._outlook(shared, now.sent)
+            outlook = self._outlook(shared, now, before.state)
             plan, state = schedule.checked_plan(outlook, now.states.get("selection"))
             is_stale = any(visit.version != before.round for visit in plan.visits)
             found = {
@@ -89,10 +95,10 @@ class Rounds:
             now.keep("selection", state, plan.metrics)
 
         shared = self._with_asked(shared, plan, now)
-        briefed, traffic = self._asked(plan, shared, before.state)
+        briefed, answers = self._asked(plan.visits, shared, before.state)
         harvest, aggregate = self._trained(plan, briefed, now)
-        harvest.totals.bytes_up += traffic[0]
-        harvest.totals.bytes_down += traffic[1]
+        harvest.totals.bytes_up += nbytes([answer.value for answer in answers.values()])
+        harvest.totals.bytes_down += len(answers) * nbytes(shared.versions[before.round].message)
         self._report_traffic(plan, outlook, harvest, now)
         self._report_adversaries(plan, aggregate, now)
         if spread := harvest.totals.spread:
@@ -104,7 +110,7 @@ class Rounds:
                 at = replace(self._context(section, harvest, now), is_cut_off=plan.is_cut_off)
                 aggregate = self._through(section, stage, "on_server", aggregate, at, now)
             losses = {} if parts.stages.keys() & {"privacy", "secure"} else harvest.losses
-            delta, state = schedule.close(outlook, _vector(aggregate), losses, now.states.get("selection"))
+            delta, state = schedule.checked_close(outlook, _vector(aggregate), losses, now.states.get("selection"))
             now.keep("selection", state, {})
         if plan.statistics_share != 1 and aggregate.statistics is not None:
             old = now.sent.statistics
@@ -112,15 +118,21 @@ class Rounds:
                 aggregate, statistics=old.lerp(aggregate.statistics, plan.statistics_share).where(old.isfinite(), old)
             )
         examples = sum(self._index.client_sizes(list(harvest.losses)))
-        weights, update = self._server.take(before, aggregate, delta, harvest, examples)
-        replies = {client: codec.encode(reply, None, "a reply") for client, reply in update.replies.items()}
+        result = self._server.take(before, aggregate, delta, harvest, examples)
+        ended, state = schedule.charge_server(plan, result.examples, now.states.get("selection"))
+        now.keep("selection", state, ended.metrics)
+        if ended.is_cut_off and not plan.is_cut_off:  # the simulated time ran out during the server's step
+            result = ServerResult.unchanged(before)
+        attributes.check_unchanged()
+        update = result.update
+        replies = {int(client): codec.encode(reply, None, "a reply") for client, reply in update.replies.items()}
         self._journal.store_for_clients("reply", number, replies)
         self._journal.commit_clients()
 
         now.report("method", update.metrics)
         now.notices |= harvest.notices
         versions = [(v, shared.versions[v].weights, shared.versions[v].message) for v in plan.keep]
-        return Checkpoint(number, weights, update.state, kept, now.states, versions), now
+        return Checkpoint(number, result.weights, update.state, kept, now.states, versions), now
 
     @contextmanager
     def _on_server(self, number: int, purpose: str) -> Iterator[None]:
@@ -134,7 +146,8 @@ class Rounds:
         messages = {name: stage.broadcast(now.states.get(name)) for name, stage in self._parts.stages.items()}
         return Broadcast(now.number, versions, diagnose, messages=without_none(messages))
 
-    def _outlook(self, shared: Broadcast, sent: Weights) -> Outlook:
+    def _outlook(self, shared: Broadcast, now: Progress, server_state: Any) -> Outlook:
+        sent = now.sent
         number, index, parts, newest = shared.round, self._index, self._parts, shared.versions[shared.round - 1]
 
         def work(client: int) -> int:
@@ -148,21 +161,59 @@ class Rounds:
         def losses(clients: list[int]) -> list[float]:
             return [float(own.mean()) for own in each_loss(clients)]
 
-        @cache
-        def cost(client: int) -> tuple[int, int, int]:
+        def forecast(client: int) -> Cost:
             if not self._costs:
-                return down, work(client), up
-            own = self._costs.of(self._algorithm, self._workload, number, client, index.client_sizes([client])[0], down)
-            return own[0] + extra[0], own[1], own[2] + extra[1]
+                return Cost(down, work(client), up)
+            (size,) = index.client_sizes([client])
+            cost = self._costs.forecast(self._algorithm, self._workload, number, client, size, down)
+            return Cost(cost.bytes_down + extra_down, cost.examples, cost.bytes_up + extra_up)
 
         versions = {n: parts.sent(v.weights) if v.weights else sent for n, v in shared.versions.items()}
         travels, cohort = self._algorithm.traits.global_model, parts.schedule.federation.cohort
         down = nbytes((newest.weights and sent if travels else None, newest.message, shared.messages))
-        up, extra = parts.update_bytes(sent) * travels, parts.overhead(sent, cohort)
-        everyone = Population(index.offsets)
+        up = parts.update_bytes(sent) * travels
+        extra_down, extra_up = parts.overhead(sent, cohort)
+        if self._costs and not self._costs.is_exact:
+            costs = RoundCosts(forecast, partial(self._measure_visits, shared, now, server_state, down))
+        else:
+            costs = RoundCosts(forecast, None)
         return Outlook(
-            number, versions, down, up, index.client_sizes, work, losses, each_loss, cost, everyone, cohort, number
+            round=number,
+            versions=versions,
+            bytes_down=down,
+            bytes_up=up,
+            sizes=index.client_sizes,
+            work=work,
+            losses=losses,
+            example_losses=each_loss,
+            cost=costs.total,
+            measure=costs.measure,
+            population=Population(index.offsets),
+            wanted=cohort,
+            turn=number,
         )
+
+    def _measure_visits(
+        self, shared: Broadcast, now: Progress, server_state: Any, first_download: int, visits: Sequence[Visit]
+    ) -> dict[int, list[Cost]]:
+        """Make the visits, keep nothing of them, and return what each client's phases cost."""
+        scratch = Progress(now.number, now.sent, now.states)
+        plan = Plan(visits, asked=self._parts.schedule.federation.cohort)
+        shared = self._with_asked(replace(shared, diagnose=False), plan, scratch)
+        briefed, answers = self._asked(visits, shared, copy.deepcopy(server_state) if self._asks else None)
+        dispatcher = replace(self._dispatcher, stores_states=False)
+        harvest = dispatcher.train(list(visits), briefed, now.sent, None, partial(self._briefings, now=scratch))
+        phases = {client: [cost] for client, cost in harvest.costs.items()}
+        question = nbytes(shared.versions[now.number - 1].message)
+        for client, answer in answers.items():
+            (training,) = phases[client]
+            if self._algorithm.traffic(client, *self._index.client_sizes([client])):  # which covers both phases
+                phases[client] = [Cost(0, answer.examples, 0), training]
+            else:  # the model has come with the question
+                rest = max(0, training.bytes_down + question - first_download)
+                asking = Cost(first_download, answer.examples, nbytes(answer.value))
+                phases[client] = [asking, training._replace(bytes_down=rest)]
+        return phases
 
     def _with_asked(self, shared: Broadcast, plan: Plan, now: Progress) -> Broadcast:
         if not self._parts.stages:
@@ -174,16 +225,15 @@ class Rounds:
         )
         return replace(shared, asked=now.asked, largest=largest * (data.input_shape[0] if data.is_text else 1))
 
-    def _asked(self, plan: Plan, shared: Broadcast, state: Any) -> tuple[Broadcast, tuple[int, int]]:
-        """After the method's first phase, if it has one, with that phase's bytes up and down."""
-        if not (self._algorithm.asks_clients() and plan.visits):
-            return shared, (0, 0)
-        number, newest = shared.round, shared.versions[shared.round - 1]
-        answers = self._dispatcher.ask(sorted({visit.client for visit in plan.visits}), number, newest)
-        with self._on_server(number, "reply"):
-            replied = replace(newest, message=self._algorithm.reply_to_all(answers, state))
-        traffic = nbytes(answers), len(answers) * nbytes(newest.message)
-        return replace(shared, versions={number - 1: replied}), traffic
+    def _asked(self, visits: Sequence[Visit], shared: Broadcast, state: Any) -> tuple[Broadcast, dict[int, Answer]]:
+        """Return what the clients train from after the method's first phase, if it has one, and their answers."""
+        if not (self._asks and visits):
+            return shared, {}
+        version = shared.round - 1
+        answers = self._dispatcher.ask(sorted({visit.client for visit in visits}), shared)
+        with self._on_server(shared.round, "reply"):
+            reply = self._algorithm.reply_to_all({client: answer.value for client, answer in answers.items()}, state)
+        return replace(shared, versions={version: replace(shared.versions[version], message=reply)}), answers
 
     def _trained(self, plan: Plan, shared: Broadcast, now: Progress) -> tuple[Harvest, Update]:
         aggregator, visits = self._parts.aggregator, list(plan.visits)
@@ -194,7 +244,9 @@ class Rounds:
                 self._parts.check({"repeated visits": "selection.kind", "upload": type(self._algorithm).__name__})
             now.metrics |= harvest.totals.metrics()
             has_honest = any(visit.client not in self._parts.hostile for visit in visits)
-            if has_honest and not math.isfinite(now.metrics.get(("", "local_loss"), math.nan)):
+            # Under privacy, one client's data must not be able to end the run.
+            may_diverge = has_honest and "privacy" not in self._parts.stages
+            if may_diverge and not math.isfinite(now.metrics.get(("", "local_loss"), math.nan)):
                 raise diverged(now.number, "the clients' training loss")
             if not (mean := harvest.totals.mean()).clients:
                 return harvest, mean
@@ -216,9 +268,8 @@ class Rounds:
     def _context(self, section: str, harvest: Harvest, now: Progress) -> Context:
         notes, sums = harvest.notes.get(section, {}), harvest.stage_sums.get(section, {})
         seed_key = (self._seed, section, now.number)
-        return Context(
-            now.number, None, now.sent, seed_key, notes=notes, sums=sums, asked=now.asked, notices=now.notices
-        )
+        asked = now.asked if knows_cohort(section, self._parts) else self._parts.schedule.federation.cohort
+        return Context(now.number, None, now.sent, seed_key, notes=notes, sums=sums, asked=asked, notices=now.notices)
 
     def _through(self, section: str, part: Any, hook: str, given: Any, at: Context, now: Progress) -> Update:
         update, state = checked_update(getattr(part, hook)(given, now.states.get(section), at), part, hook, at)
@@ -237,7 +288,7 @@ class Rounds:
         row["bytes_up"] = totals.bytes_up * is_sent
         asked = {*row["cohort"], *plan.lost} if plan.asked is None else set()
         in_vain = [*plan.lost, *(client for client in plan.polled if client not in asked)]
-        row["bytes_down"] = (totals.bytes_down + sum(outlook.cost(client)[0] for client in in_vain)) * is_sent
+        row["bytes_down"] = (totals.bytes_down + sum(outlook.cost(client).bytes_down for client in in_vain)) * is_sent
         if plan.timeline:
             row["timeline"] = list(map(list, plan.timeline))
         if harvest.left_out or not self._parts.aggregator.adds:

@@ -1,6 +1,7 @@
 """From a round's aggregate to the server's new weights."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,20 +19,32 @@ from raysim.runs.checkpoints import Checkpoint
 from raysim.updates.update import Update
 
 
+class ServerResult(NamedTuple):
+    weights: Weights
+    update: ServerUpdate
+    examples: int = 0
+    """The examples that the server processed, for the simulated clock."""
+
+    @classmethod
+    def unchanged(cls, before: Checkpoint) -> "ServerResult":
+        return cls(before.weights, ServerUpdate(before.weights, before.state))
+
+
 class ServerStep:
     def __init__(self, experiment: Experiment, pool: Pool) -> None:
         self._algorithm, self._sends, self._pool = experiment.algorithm, experiment.parts.sends, pool
-        self._shares_model = experiment.client_model is None
+        # Under privacy the clients' buffers would reach the model without noise.
+        self._takes_buffers = experiment.client_model is None and "privacy" not in experiment.parts.stages
         # A buffer may hold infinities on purpose, as an attention mask does.
         self._finite_statistics = experiment.model.weights.statistics.isfinite()
 
     def take(
         self, before: Checkpoint, aggregate: Update, delta: Tensor, harvest: Harvest, examples: int
-    ) -> tuple[Weights, ServerUpdate]:
-        """`delta` is the aggregate's, as the schedule has left it."""
+    ) -> ServerResult:
+        """`delta` is the aggregate's, as the schedule has left it. `examples` are the cohort's."""
         number, old, name = before.round + 1, before.weights, type(self._algorithm).__name__
         if not (aggregate.clients or aggregate.weight):
-            return old, ServerUpdate(old, before.state)
+            return ServerResult.unchanged(before)
         buffered = self._with_buffers(old, aggregate.statistics, harvest)
         if self._sends:
             delta = self._sends.place(torch.zeros_like(old.parameters), delta)
@@ -40,9 +53,10 @@ class ServerStep:
         job = UpdateServer(gathered, before.state, examples)
         if self._algorithm.server_trains:
             (outcome,) = self._pool.map([job], 1, parcels=harvest.parcels)
-            update = outcome.result
+            update, processed = outcome.result
         else:
             update = job.apply(self._algorithm, [self._pool.open(parcel) for parcel in harvest.parcels])
+            processed = 0
 
         weights = buffered.with_parameters(update.model) if isinstance(update.model, Tensor) else update.model
         if update.statistics is not None:
@@ -56,10 +70,10 @@ class ServerStep:
             raise diverged(number, "a weight")
         if self._sends and not _are_equal(*map((~self._sends).take, (weights, old))):
             raise ConfigError(f"{name}.update_server changed the model outside `sends`, which no client would receive.")
-        return weights, update
+        return ServerResult(weights, update, max(processed, examples * self._algorithm.server_passes()))
 
     def _with_buffers(self, old: Weights, statistics: Tensor | None, harvest: Harvest) -> Weights:
-        if statistics is None or not self._shares_model or not harvest.totals.clients:
+        if statistics is None or not self._takes_buffers or not harvest.totals.clients:
             return old
         buffers = {"statistics": statistics, "counters": harvest.totals.counters}
         if self._sends:

@@ -13,6 +13,7 @@ from raysim.core.weights import Weights
 from raysim.data.clients.layout import Span
 from raysim.engine.work.totals import Totals
 from raysim.runs import codec
+from raysim.systems.schedule import Cost
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,15 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What a client returns in a round's first phase."""
+
+    value: Any
+    examples: int
+    """The examples that it processed for that."""
+
+
+@dataclass(frozen=True)
 class Single:
     """One client's update, for an aggregator that does not add."""
 
@@ -74,6 +84,8 @@ class GroupResult:
     """By kind and client."""
     singles: list[Single] = field(default_factory=list)
     losses: dict[int, float] = field(default_factory=dict)
+    costs: dict[int, Cost] = field(default_factory=dict)
+    """By client, where the simulated clock measures its visits."""
     notes: dict[str, dict[int, Any]] = field(default_factory=dict)
     stage_sums: dict[str, dict[str, Any]] = field(default_factory=dict)
     left_out: int = 0

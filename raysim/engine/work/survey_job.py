@@ -6,16 +6,15 @@ from functools import partial
 from typing import Any
 
 from raysim.config.schema import Config
-from raysim.core.errors import blaming
 from raysim.data.clients.blocks import Examples
-from raysim.engine.work.messages import Member, Version
+from raysim.engine.work.messages import Answer, Broadcast, Member
 from raysim.engine.work.pool import Outcome
+from raysim.engine.work.visits import Visits
 from raysim.engine.work.worker import Worker
 
 
 @dataclass(frozen=True)
 class SurveyGroup:
-    round: int
     members: list[Member]
 
     def __str__(self) -> str:
@@ -28,13 +27,12 @@ class SurveyGroup:
     def memory_setting(self, config: Config) -> str:
         return "evaluation.batch_size"
 
-    def run(self, worker: Worker, shared: Version, parcels: Sequence[Any]) -> Outcome[dict[int, Any]]:
+    def run(self, worker: Worker, shared: Broadcast, parcels: Sequence[Any]) -> Outcome[dict[int, Answer]]:
+        visits = Visits(worker, shared, shared.round - 1)
         answers = {}
 
         def ask(member: Member, data: Examples) -> None:
-            with blaming(f"in round {self.round}, asking client {member.id}"):
-                client, state = worker.visitor(member, data, shared, (self.round, member.id, "ask"))
-                answers[member.id] = worker.algorithm.ask_client(client, state)
+            answers[member.id] = visits.ask(member, data)
 
         data = worker.blocks.each([member.span for member in self.members])
         worker.trainers.carry_out(

@@ -1,7 +1,7 @@
 """A client's visit: the method's `train_client`, the stages, and the update's place in the group's result."""
 
-import copy
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,12 @@ from raysim.core.randomness import derive_seed
 from raysim.core.trees import leaves, nbytes
 from raysim.data.clients.blocks import Examples
 from raysim.engine.parts import Parts, checked_update, without_none
-from raysim.engine.work.messages import Broadcast, GroupResult, Member, Single
+from raysim.engine.statelessness import AttributeWatch
+from raysim.engine.work.messages import Answer, Broadcast, GroupResult, Member, Single
 from raysim.engine.work.totals import Totals, add_sums
 from raysim.engine.work.worker import Worker
 from raysim.runs import codec
+from raysim.systems.schedule import Cost
 from raysim.training.client import Client
 from raysim.training.requests import Request, Trained
 from raysim.updates.update import Context, Update
@@ -45,6 +47,7 @@ class Visits:
         seed_globals(derive_seed(worker.config.seed, "globals", shared.round), worker.device)
         self.result: GroupResult = earlier.result if earlier else GroupResult(Totals.zero(self._sent, shared.diagnose))
         self.uploads: dict[int, Any] = earlier.uploads if earlier else {}
+        self._attributes = AttributeWatch([worker.algorithm, *worker.parts.stages.values()])
 
     def pay(self, member: Member, data: Examples) -> None:
         worker, number = self._worker, self._shared.round
@@ -53,37 +56,63 @@ class Visits:
             if self.own_streams:
                 seed_globals(derive_seed(worker.config.seed, "globals", *key), worker.device)
             contexts = {name: self._context(name, key) for name in self._parts.stages}
-            for name, stage in self._parts.stages.items():
-                data = stage.on_data(data, contexts[name])
-            reply, submit = (
-                member.open("reply", None, worker.device),
-                partial(self._submit, contexts) if contexts else worker.trainers.submit,
-            )
-            client = Client(
-                worker.workload,
-                worker.client_workshop,
-                submit,
-                data,
-                key,
-                self.weights,
-                self.message,
-                reply,
-                self._sent_in,
-            )
-            # Clients that wait for each other must not see what another one puts on `self` meanwhile.
-            algorithm = copy.copy(worker.algorithm) if worker.trainers.gathers else worker.algorithm
-            template = algorithm.init_client(self.weights)
+            client = self._make_client(member, data, key, contexts)
+            template = worker.algorithm.init_client(self.weights)
             state = member.open("state", template, worker.device)
-            made = algorithm.train_client(client, state)
-            self._parts.check(features_of(made, client, algorithm))
+            made = worker.algorithm.train_client(client, state)
+            self._parts.check(features_of(made, client, worker.algorithm))
+            check_settings_followed(made, client, worker.algorithm)
             self._store("state", member, state if made.state is None else made.state, template)
             self._count(client, made)
             self._send(member, client, made, contexts)
+            self._attributes.check_unchanged()
+
+    def ask(self, member: Member, data: Examples) -> Answer:
+        """Run a client's part of the round's first phase, on the data that the stages give it for training."""
+        worker = self._worker
+        key = (self._shared.round, member.id)
+        with blaming(f"in round {self._shared.round}, asking client {member.id}"):
+            seed_globals(derive_seed(worker.config.seed, "globals", *key, "ask"), worker.device)
+            contexts = {name: self._context(name, key) for name in self._parts.stages}
+            client = self._make_client(member, data, (*key, "ask"), contexts)
+            template = worker.algorithm.init_client(self.weights)
+            state = member.open("state", template, worker.device)
+            encode_state = partial(codec.encode, state, template, f"{self._name}'s client state")
+            before = encode_state()
+            value = worker.algorithm.ask_client(client, state)
+            if encode_state() != before:
+                raise ConfigError(f"{self._name}.ask_client changes the client's state, which only train_client keeps.")
+            self._attributes.check_unchanged()
+        return Answer(value, client.passes.examples)
+
+    def _make_client(
+        self, member: Member, data: Examples, key: tuple[Any, ...], contexts: dict[str, Context]
+    ) -> Client:
+        worker = self._worker
+        for name, stage in self._parts.stages.items():
+            data = stage.on_data(data, contexts[name])
+        return Client(
+            worker.workload,
+            worker.client_workshop,
+            partial(self._submit, contexts) if contexts else worker.trainers.submit,
+            data,
+            key,
+            self.weights,
+            self.message,
+            member.open("reply", None, worker.device),
+            self._sent_in,
+            is_timed=worker.costs is not None,
+        )
 
     def _context(self, stage: str, key: tuple[int, ...]) -> Context:
         shared, seed_key = self._shared, (self._worker.config.seed, "method", stage, *key)
         at = Context(key[0], key[1], self._sent, seed_key, shared.messages.get(stage), shared.notes.get(stage, {}))
-        at.briefing, at.asked, at.largest = shared.briefings.get(stage), shared.asked, shared.largest
+        at.briefing = shared.briefings.get(stage)
+        if knows_cohort(stage, self._parts):
+            at.asked = shared.asked
+            at.largest = shared.largest
+        else:
+            at.asked = self._parts.schedule.federation.cohort
         return at
 
     def _submit(self, contexts: dict[str, Context], request: Request) -> Trained:
@@ -104,30 +133,39 @@ class Visits:
         totals.report("method", made.metrics)
         add_sums(totals.sums, made.sums)
         received = self._bytes_down + (0 if client.reply is None else nbytes(client.reply))
-        totals.bytes_down += (received if made.bytes_down is None else made.bytes_down) + self._overhead[0]
+        received = received if made.bytes_down is None else made.bytes_down
+        sent = bytes_up_of(made, self._bytes_up, self._parts)
+        totals.bytes_down += received + self._overhead[0]
+        totals.bytes_up += sent + self._overhead[1]
         if made.upload is not None:
             self.uploads[client.id] = made.upload
-        totals.bytes_up += (size := bytes_up_of(made, self._bytes_up, self._parts)) + self._overhead[1]
-        if (costs := self._worker.costs) and not self._worker.algorithm.asks_clients():
-            expected = (self._worker.algorithm.traffic(client.id, client.examples) or (0, costs.bytes_up))[1]
-            if client.effort != costs.effort or size != expected:
-                result.notices.add(
-                    f"The simulated clock counts the work and bytes of a trial visit. Some of {self._name}'s differ."
-                )
-        if costs and client.may_have_teacher:
-            result.notices.add("The simulated clock does not count a teacher's forward passes inside a loss.")
-        if notice := _unimplemented(self._worker.workload.client.optimizer, made):
-            result.notices.add(notice.format(self._name))
         if (made.sums or made.derived) and "secure" in self._parts.stages:
             result.notices.add(f"secure rounds only the update. {self._name}'s further sums stay exact.")
-        if client.ignored_class_weights:
-            result.notices.add(
-                f"client.class_weights does not reach {self._name}'s own loss, which does not call client.mean_loss."
+        self._note_cost(client, received, sent)
+
+    def _note_cost(self, client: Client, received: int, sent: int) -> None:
+        """Tell the simulated clock what the visit has cost, or hold the visit to the forecast that the clock used."""
+        worker = self._worker
+        if not worker.costs:
+            return
+        received, sent = worker.algorithm.traffic(client.id, client.examples) or (received, sent)
+        examples = client.passes.examples
+        if not worker.costs.is_exact:
+            self.result.costs[client.id] = Cost(received + self._overhead[0], examples, sent + self._overhead[1])
+            return
+        cost = Cost(received, examples, sent)
+        forecast = worker.costs.forecast(
+            worker.algorithm, worker.workload, self._sent_in, client.id, client.examples, self._bytes_down
+        )
+        if cost != forecast:
+            raise ConfigError(
+                f"{self._name} sets fixed_work, but in round {client.round} client {client.id} had {cost}, and the "
+                f"simulated clock counted {forecast}. Remove fixed_work, so that the clock measures each visit."
             )
 
     def _send(self, member: Member, client: Client, made: ClientUpdate, contexts: dict[str, Context]) -> None:
         result, totals, sends = self.result, self.result.totals, self._parts.sends
-        delta, buffers = made.trained.as_sent()
+        delta, buffers = made.trained.reconciled(self.weights).as_sent()
         statistics, counters = buffers.statistics, buffers.counters
         if sends:
             delta = Dense(sends.pick(delta.dense()))
@@ -145,12 +183,15 @@ class Visits:
             add_sums(totals.sums, made.derived(update.delta.dense()))
 
         is_lost = not math.isfinite(made.trained.loss)
+        buffer_weight = client.mean_weight if weight else 0
         if self._parts.aggregator.adds:
-            totals.include(update, counters, client.mean_weight)
-            # A method that reads single uploads may well ignore one that has gone wrong. Otherwise the run diverges.
-            is_lost = is_left_out = is_lost and made.upload is not None
+            totals.include(update, counters, buffer_weight)
+            # A method that reads single uploads may well ignore one that has gone wrong, and privacy makes such an
+            # update zero. Otherwise the run diverges.
+            is_lost = is_lost and (made.upload is not None or "privacy" in self._parts.stages)
+            is_left_out = is_lost
         else:
-            is_left_out = not self._keep_single(update, counters, client.mean_weight) or is_lost
+            is_left_out = not self._keep_single(update, counters, buffer_weight) or is_lost
         if not is_lost and member.id not in self._parts.hostile:
             totals.report("", {"local_loss": made.trained.loss}, client.size)
         result.left_out += is_left_out
@@ -163,6 +204,8 @@ class Visits:
             if name == "secure":  # the server's discount comes last, but must be inside a masked sum
                 update = update.with_delta(update.delta.scaled(member.discount))
             update, state = checked_update(stage.on_client(update, states.get(name), at), stage, "on_client", at)
+            if update.statistics is None:
+                update = replace(update, statistics=self._sent.statistics)
             states |= without_none({name: state})
             self._collect(name, type(stage).__name__, at)
             if update.weight != 1:
@@ -193,6 +236,11 @@ class Visits:
         self.result.totals.include(update.with_delta(delta), counters, buffer_weight)
         self.result.singles.append(Single(update.clients[0], update.weight, delta, statistics))
         return True
+
+
+def knows_cohort(section: str, parts: Parts) -> bool:
+    """Under the server's noise, the cohort's size and the other clients' sizes are kept from all other parts."""
+    return section in ("privacy", "secure") or "server noise" not in parts.features
 
 
 def features_of(made: Any, client: Client, algorithm: Algorithm) -> Features:
@@ -229,9 +277,17 @@ def _bytes_beyond(upload: Any, trained: Trained) -> int:
     return nbytes([leaf for leaf in leaves(upload) if id(leaf) not in counted])
 
 
-def _unimplemented(optimizer: str, made: ClientUpdate) -> str | None:
-    if optimizer == "nova" and made.scale == 1 and not made.sums and made.upload is None:
-        return "client.optimizer is nova, but {} does not normalise its updates, so it is not FedNova."
+def check_settings_followed(made: ClientUpdate, client: Client, algorithm: Algorithm) -> None:
+    """Refuse a setting of the `client` section that the method has accepted and then left out."""
+    name = type(algorithm).__name__
+    optimizer = algorithm.setup.config.client.optimizer
+    if optimizer == "nova" and made.scale == 1 and not (made.sums or made.derived) and made.upload is None:
+        raise ConfigError(
+            f"client.optimizer: {name} sends neither a scale nor its step counts, so it would not be FedNova."
+        )
     if optimizer == "gd" and made.trained.steps:
-        return "client.optimizer is gd, but {} calls client.train(), which takes steps of SGD."
-    return None
+        raise ConfigError(f"client.optimizer: gd takes no steps, and {name} calls client.train(), which does.")
+    if client.ignored_class_weights:
+        raise ConfigError(
+            f"client.class_weights: it would be ignored by {name}'s own loss. Build that on client.mean_loss."
+        )

@@ -32,7 +32,7 @@ class Worker:
         self.client_workshop = own.workshop(experiment.setup, self.device) if own else self.run_workshop
         if public := experiment.public:
             span = public.span(0, public.examples)
-            self.run_workshop.public = self.client_workshop.public = lambda: blocks.examples(span).without_labels()
+            self.run_workshop.public = self.client_workshop.public = lambda: blocks.examples(span)
         try:
             _ = self.run_workshop.evaluator, self.client_workshop.evaluator  # built before the first job is timed
         except UnavailableError as error:
@@ -49,7 +49,9 @@ class Worker:
         weights = sent.weights or self.client_start
         assert weights is not None
         seed_globals(derive_seed(self.config.seed, "globals", *key), self.device)
-        client = Client(self.workload, self.client_workshop, self.trainers.submit, data, key, weights, sent.message)
+        reply = member.open("reply", None, self.device)
+        submit = self.trainers.submit
+        client = Client(self.workload, self.client_workshop, submit, data, key, weights, sent.message, reply)
         return client, member.open("state", self.algorithm.init_client(weights), self.device)
 
     def public_client(self, number: int, weights: Weights) -> Client | None:
@@ -58,7 +60,9 @@ class Worker:
         if not workshop.public:
             return None
         trainers = self.trainers if workshop is self.client_workshop else Chain("plain", workshop, False)
-        return Client(self.workload, workshop, trainers.submit, workshop.public(), (number, -1), weights)
+        examples = workshop.public()
+        is_timed = self.config.is_timed
+        return Client(self.workload, workshop, trainers.submit, examples, (number, -1), weights, is_timed=is_timed)
 
     @property
     def run_model(self) -> Equipment:
