@@ -161,9 +161,7 @@ def build_parts(
         schedule = PoissonSampling(federation, secret)
     devices = Devices(config.devices, trace, config.seed)
     if config.asynchrony.kind:
-        schedule = Asynchronous(
-            schedule, devices, config, algorithm.server_passes() if algorithm.server_trains else None
-        )
+        schedule = Asynchronous(schedule, devices, config, algorithm.server_trains)
     elif config.is_timed:
         schedule = Synchronous(schedule, devices, config)
     variances = None if aggregator.adds else _variances(algorithm, sends)

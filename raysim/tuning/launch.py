@@ -9,14 +9,14 @@ from typing import Any
 from raysim.config.schema import Config
 from raysim.config.search_schema import SearchSpec, StudySpec
 from raysim.config.specs import dump_spec
-from raysim.core.errors import RaysimError, TrainingError
+from raysim.core.errors import ConfigError, RaysimError, TrainingError
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import assemble, prepare_data
 from raysim.engine.launch.sessions import ray_backend
 from raysim.reporting.search_report import write_search_report
 from raysim.reporting.study_report import write_study_report, write_study_results
 from raysim.reporting.tables import LiveTable
-from raysim.runs.directory import SearchDirectory, StudyDirectory
+from raysim.runs.directory import RunDirectory, SearchDirectory, StudyDirectory
 from raysim.runs.experiments import Search, Study
 from raysim.runs.guarantee import UNCOVERED_SEARCH
 from raysim.runs.recorded import RecordedDirectory
@@ -67,6 +67,7 @@ def conduct_study(
     if not is_new:
         scored_cells = [cell for cell in cells if has_results(directory.cells / cell.folder)]
         check_same_code(directory, [cell.run_config(spec.seeds[0], {}) for cell in scored_cells])
+        _check_budgets_stay(spec, cells, directory)
     _give_notices(plans)
     campaign = StudyCampaign(directory, spec, cells)
     with _on_cluster(address, configs, spec.concurrency) as run, quiet_optuna():
@@ -149,6 +150,19 @@ def _check_data(configs: Sequence[Config], directory: RecordedDirectory, is_new:
     if not is_new:
         check_same_searched_data(directory, prepared.values())
     return sorted({data.clients.data.fingerprint for data in prepared.values()})
+
+
+def _check_budgets_stay(spec: StudySpec, cells: list[Cell], directory: StudyDirectory) -> None:
+    """Refuse more rounds for runs whose noise was fitted to spend their target ε in the rounds planned before."""
+    for cell in cells:
+        rounds = cell.run_config(spec.seeds[0], {}).rounds
+        for record in (directory.cells / cell.folder).glob("seed-*/run.json"):
+            settings = RunDirectory(record.parent).settings()
+            if settings.get("privacy", {}).get("epsilon") and settings["rounds"] < rounds:
+                raise ConfigError(
+                    f"rounds: {rounds:,} would overspend the privacy.epsilon of {cell.name}. Start a new study, or "
+                    "resume single runs of this one with a larger privacy.epsilon."
+                )
 
 
 def _give_notices(plans: Sequence[SearchPlan]) -> None:

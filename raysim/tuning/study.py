@@ -130,8 +130,6 @@ class CellCampaign:
                         changes |= {"rounds": config.rounds, **config.python_objects()}
                         if record["status"] == "failed":  # its code may have been mended
                             changes |= config.code()
-                        if stored.get("privacy", {}).get("epsilon"):
-                            changes["privacy.epsilon"] = config.privacy.epsilon
                         config = resumed_config(directory, changes)
             except RaysimError as error:
                 self.outcomes[seed] = News("failed", error=str(error))

@@ -78,6 +78,7 @@ def test_what_a_worker_has_recorded_does_not_show_in_the_bits(train, replayed, m
 
 def test_an_attack_and_a_private_run_work_and_repeat(train):
     overrides = ON_GPU | {"model.name": "lenet_zhu", "privacy.noise_multiplier": 0.001, "privacy.noise_at": "client"}
+    overrides["privacy.seed"] = 1
     first, second = train(SHORT, overrides), train(SHORT, overrides)
     assert outcome(first) == outcome(second)
     settings = {"images": 1, "iterations": 200, "round": 0}

@@ -100,6 +100,7 @@ def test_a_method_on_a_fast_path_equals_the_plain_one(train, path, overrides):
 @pytest.mark.parametrize("method", [FedAvg, InPhases])
 def test_clipping_on_a_low_rank_path_equals_the_plain_one(train, path, method):
     overrides = {"algorithm": method, "model": MODEL_FOR[path], "privacy.noise_multiplier": 0.1, "privacy.clip": 0.02}
+    overrides["privacy.seed"] = 0
     fast, plain = (train(UNEQUAL, overrides | {"resources.path": name}) for name in (path, "plain"))
     assert fast.metrics["clipped_share"].max() > 0
     assert_equal_runs(fast, plain)
@@ -126,7 +127,7 @@ def test_results_and_moments_outlive_the_stack(train, monkeypatch, optimizer):
 
 
 @pytest.mark.parametrize(("model", "path"), [("mlp", "low_rank"), ("small_cnn", "compiled"), ("lenet_zhu", "kernels")])
-@pytest.mark.parametrize("privacy", [{}, {"privacy.noise_multiplier": 0.7}], ids=["open", "private"])
+@pytest.mark.parametrize("privacy", [{}, {"privacy.noise_multiplier": 0.7, "privacy.seed": 1}], ids=["open", "private"])
 def test_an_own_fedavg_is_the_built_in_one_bit_for_bit(train, model, path, privacy):
     own, built_in = (train(UNEQUAL, privacy | {"model": model, "algorithm": name}) for name in (FedAvg, "fedopt"))
     assert own.settings["resources"]["path"] == path
@@ -369,7 +370,13 @@ def test_a_metric_with_a_taken_name_is_renamed_in_every_round(train, name):
         def train_client(self, client, state):
             return raysim.ClientUpdate(client.train(), metrics={name: 0.125, "train_steps": 2})
 
-    overrides = {"privacy.noise_multiplier": 0.1, "diagnostics.every": 0, "server.cohort": 5, "rounds": 3}
+    overrides = {
+        "privacy.noise_multiplier": 0.1,
+        "privacy.seed": 0,
+        "diagnostics.every": 0,
+        "server.cohort": 5,
+        "rounds": 3,
+    }
     run = train(UNEQUAL, overrides | {"algorithm": Reporting})
     model, rows = outcome(run)
     assert [(row.pop(f"method_{name}"), row.pop("train_steps")) for row in rows[1:]] == [(0.125, 2)] * 3

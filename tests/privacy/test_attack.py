@@ -138,13 +138,13 @@ def test_a_cifar_image_and_its_label_are_recovered_until_the_client_adds_noise(t
         -10 * np.log10((pixels["originals"] - pixels["reconstructions"]).square().mean().item())
     )
     noisy = raysim.attack(
-        train(config, {"privacy": {"noise_multiplier": 0.1, "noise_at": "client"}}), settings, **QUIET
+        train(config, {"privacy": {"noise_multiplier": 0.1, "noise_at": "client", "seed": 1}}), settings, **QUIET
     )
     assert noisy.psnr < noisy.baseline_psnr
 
 
 def test_noise_on_the_sum_hides_nothing_and_the_command_says_so(train):
-    run = train(UNTRAINED, {"privacy.noise_multiplier": 100})
+    run = train(UNTRAINED, {"privacy.noise_multiplier": 100, "privacy.assume_public": True})
     done = command("attack", run.path, "images=1", "iterations=200")
     assert "does not hide a single update" in done.stdout, done.stderr
     record = json.loads((run.path / "attack" / "attack.json").read_text())

@@ -10,7 +10,8 @@ from raysim.config.parts import SLOTS
 from tests.support import StopAfter, outcome
 from tests.tuning.test_plans import plan_of
 
-NOISE, BY_EXAMPLE = {"privacy.noise_multiplier": 0.1}, {"privacy.noise_multiplier": 0.1, "privacy.unit": "example"}
+NOISE = {"privacy.noise_multiplier": 0.1, "privacy.seed": 1}
+BY_EXAMPLE = NOISE | {"privacy.unit": "example"}
 PRIVACY = [
     NOISE,
     BY_EXAMPLE,
@@ -30,7 +31,7 @@ def drawn(rng):
     for section in ("compression", "adversary", "aggregation"):
         config |= sometimes(0.6, ({section: name} for name in SLOTS[section][1]))
     config |= sometimes(0.25, [{"aggregation.clip": 1}, {"aggregation.bucketing": 2}, {"aggregation.nnm": True}])
-    return config | sometimes(0.5, PRIVACY) | sometimes(0.15, [{"secure": True}])
+    return config | sometimes(0.5, PRIVACY) | sometimes(0.15, [{"secure.range": 8}])
 
 
 @pytest.mark.parametrize(("seed", "count"), [(1, 5), pytest.param(0, 25, marks=pytest.mark.slow)])

@@ -21,6 +21,8 @@ from raysim.training.workload import Workload, batch_size, most_epochs
 from raysim.updates.stages.accounting import Releases, client_releases, epsilon_of, multiplier_for, rounded_up
 from raysim.updates.stages.example_privacy import sampling_rate
 
+# A trial visit ends after so many calls of `client.train`.
+_MOST_REQUESTS = 256
 # The chance that FedBuff's draws bring some client more often than planned, which would stop the run at its budget.
 _CHANCE_OF_MORE_VISITS = 1e-6
 
@@ -94,8 +96,8 @@ def _most_visits(config: Config, population: int, trace: Trace | None) -> int:
 def _steps_in_a_visit(experiment: Experiment, size: int) -> Counter[float]:
     """Count the steps that the method asks of a client of this size, in the longer of its first two visits."""
     trial = replace(experiment, largest_client=size)
-    first_visit = _charged_steps(rehearse(trial).requests)
-    both_visits = _charged_steps(rehearse(trial, twice=True).requests)
+    first_visit = _charged_steps(rehearse(trial, most_requests=_MOST_REQUESTS).requests)
+    both_visits = _charged_steps(rehearse(trial, twice=True, most_requests=2 * _MOST_REQUESTS).requests)
     if both_visits:
         return first_visit | (both_visits - first_visit)
     # The method failed in the trial, or trains only in later rounds, so the config is the best guess.
@@ -108,5 +110,6 @@ def _steps_in_a_visit(experiment: Experiment, size: int) -> Counter[float]:
 def _charged_steps(requests: list[Request]) -> Counter[float]:
     steps: Counter[float] = Counter()
     for request in requests:
-        steps[sampling_rate(request.batch_size, len(request.data))] += request.steps
+        if not request.data.is_public:
+            steps[sampling_rate(request.batch_size, len(request.data))] += request.steps
     return steps

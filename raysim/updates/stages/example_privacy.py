@@ -77,6 +77,9 @@ class ExamplePrivacy(Stage):
         return data
 
     def on_request(self, request: Request, at: Context) -> Request:
+        """Steps on public data need no noise and cost nothing. All others become DP-SGD's, and are charged."""
+        if request.data.is_public:
+            return request
         if request.slopes or not request.solver:
             check({"example privacy": "privacy.unit", "own gradients": "the method"})
         if at.note:  # a trial visit has no ledger
