@@ -73,10 +73,12 @@ def partial_likelihood(run, rows):
     return np.mean(terms * rows.event)
 
 
-@pytest.mark.parametrize("batch_size", [3, 256])
-def test_a_coupled_loss_is_of_the_whole_split_and_of_each_whole_client(train, survival, batch_size):
+@pytest.mark.parametrize(("batch_size", "workers"), [(3, 0), (256, 0), pytest.param(5, 2, id="ray")])
+def test_a_coupled_loss_is_of_the_whole_split_and_of_each_whole_client(request, train, survival, batch_size, workers):
+    if workers:
+        request.getfixturevalue("warm_ray")
     config, table = survival
-    run = train(config, {"evaluation.batch_size": batch_size, "resources.path": "auto"})
+    run = train(config, {"evaluation.batch_size": batch_size, "resources.path": "auto"}, workers)
     tested = table.iloc[run.test_rows]
     assert run.final["test_loss"] == pytest.approx(partial_likelihood(run, tested), rel=1e-5)
     by_site = {site: partial_likelihood(run, rows) for site, rows in tested.groupby("site")}

@@ -21,6 +21,7 @@ from raysim.models import lora
 from raysim.models.anatomy import is_hub_module, layer_of
 from raysim.models.building import tensors_of
 from raysim.runs.guarantee import guarantee_of
+from raysim.runs.lineage import shareable_origins
 from raysim.runs.outcomes.choosing import JudgedModel, load_judged_model
 from raysim.runs.outcomes.provenance import EXPORT_RECORD, METADATA_KEY
 from raysim.runs.recorded import PathLike
@@ -87,8 +88,11 @@ def _describe_use(run: "Run", model: JudgedModel) -> dict[str, Any]:
 
 
 def _describe_provenance(run: "Run") -> dict[str, Any]:
+    """A private export has no digest of its data, since that would tell one data set from its neighbour."""
     guarantee = guarantee_of(run)
-    return {"privacy": guarantee.to_dict()} if guarantee else {}
+    if guarantee:
+        return {"privacy": guarantee.to_dict()}
+    return {"trained_on": shareable_origins(run.directory)}
 
 
 def _replaceable(folder: Path, shown: PathLike, overwrite: bool) -> list[str]:
