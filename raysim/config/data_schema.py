@@ -130,8 +130,6 @@ class DataConfig(Settings):
     """How many of labelled text's commonest words get an id (10,000 by default), or how many token ids there are."""
     words: Annotated[list[str], Field(min_length=1)] | None = None
     """Labelled text's vocabulary of words or characters, in place of the training rows' commonest."""
-    reading: Literal[1, 2] = 2
-    """1 reads files as raysim 0.2 did, faults included. What was stored by then resumes with it."""
 
     @property
     def size(self) -> tuple[int, int] | None:

@@ -32,6 +32,8 @@ def load_config(source: ConfigLike, overrides: Overrides = None) -> Config:
 
 def merge(layers: Sequence[Layer], notify: Callable[[str], None] = log.warning) -> Config:
     given = _flattened(layers)
+    if given.get("data.reading") == 2:  # every stored best.yaml and config.yaml of 0.3 says so, and must still run
+        del given["data.reading"]
     set_in = {_holder(key): index for index, layer in enumerate(layers) for key in layer if _holder(key) in given}
     method = find_method(given.get("algorithm.name", "fedopt"))
     named = applicability.with_defaults(given, method.traits)

@@ -22,7 +22,7 @@ from raysim.storage.tables import Source
 
 log = logging.getLogger("raysim")
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 _CHECKSUMS = "checksums.json"
 
 
