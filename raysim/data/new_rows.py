@@ -19,12 +19,16 @@ from raysim.data.description import Description
 from raysim.data.encoding import words
 from raysim.data.encoding.decode import FORMATS, as_images
 from raysim.data.encoding.text import LabelledTokenizer
-from raysim.data.new_tables import column_of_values, input_column, part_of, table_rows  # noqa: F401
+from raysim.data.new_tables import column_of_values, in_the_runs_precision, part_of, table_rows
+from raysim.data.readers.sources import Inferred
 from raysim.storage.tables import Place, Source, folded
 
 
-def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
-    """Images with a framing have had it, whether or not the cache's had."""
+def as_stored(raw: Any, data: Description, settings: DataConfig, inferred: Inferred) -> Tensor:
+    """Return a batch as the cache held the run's rows, read as `inferred` says that those were.
+
+    Images with a framing have had it, whether or not the cache's had.
+    """
     if data.tokenizer:
         return _tokenised(raw, data, settings)
     if data.columns and _is_table(raw):
@@ -33,11 +37,12 @@ def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
         if not (isinstance(raw, list | tuple) and len(raw) == len(data.parts)):
             raise DataError(f"this model takes {len(data.parts)} inputs. Give a list with a batch of each.")
         return torch.cat(
-            [as_stored(*pair, settings).flatten(1).double() for pair in zip(raw, data.parts, strict=True)], dim=1
+            [as_stored(*pair, settings, inferred).flatten(1).double() for pair in zip(raw, data.parts, strict=True)],
+            dim=1,
         )
     if data.features:
         return torch.from_numpy(
-            np.concatenate(list(table_rows(Source({"train": [part_of(raw)]}), data.features, settings)))
+            np.concatenate(list(table_rows(Source({"train": [part_of(raw)]}), data.features, settings, inferred)))
         )
     if data.words is not None:
         return _word_ids(_split_texts(raw, data, settings), data)
@@ -48,7 +53,8 @@ def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
                 for one in raw
             ]
         )
-    values = raw if isinstance(raw, Tensor) else torch.tensor(np.array(raw))
+    values = raw if isinstance(raw, Tensor) else _numbers(raw, inferred)
+    _refuse_infinite(values)
     if (
         settings.shape
         and values.shape[1:].numel() == math.prod(settings.shape)
@@ -67,10 +73,27 @@ def as_stored(raw: Any, data: Description, settings: DataConfig) -> Tensor:
     return values
 
 
-def stored_pieces(raw: Any, data: Description, settings: DataConfig) -> Iterator[Tensor]:
+def _numbers(raw: Any, inferred: Inferred) -> Tensor:
+    values = np.array(raw)
+    if values.dtype.kind not in "biuf":
+        raise DataError("the model reads numbers, and the batch holds text or missing values.")
+    with np.errstate(over="ignore"):  # what overflows is refused as infinite
+        return torch.tensor(in_the_runs_precision(values, inferred))
+
+
+def _refuse_infinite(values: Tensor) -> None:
+    if not values.is_floating_point():
+        return
+    is_finite = values.detach().float().isfinite()
+    if not is_finite.all():
+        row = int(torch.atleast_1d(~is_finite).nonzero()[0, 0])
+        raise DataError(f"the batch, row {row} (from 0): a value is missing or not finite.")
+
+
+def stored_pieces(raw: Any, data: Description, settings: DataConfig, inferred: Inferred) -> Iterator[Tensor]:
     """Yield `as_stored`'s rows in order, in pieces whose texts are padded as they would be alone."""
     if data.words is None:
-        yield as_stored(raw, data, settings)
+        yield as_stored(raw, data, settings, inferred)
         return
     if data.columns and _is_table(raw):
         raw = _inputs_of(raw, data.columns, are_several=False)

@@ -1,7 +1,9 @@
 """A source that a trained model is to be used on. It needs no labels, and nothing is inferred from it."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,25 @@ from torch import Tensor
 
 from raysim.config.data_schema import DataConfig, as_place
 from raysim.core.errors import DataError
-from raysim.core.notices import notify
+from raysim.core.files import UNICODE
+from raysim.core.notices import notify, silenced
 from raysim.data.caching.writing import Cells
 from raysim.data.description import Description
-from raysim.data.encoding.cells import Roles, typed
+from raysim.data.encoding.cells import GAPS, Roles, typed
 from raysim.data.encoding.columns import is_array, is_image, is_text
 from raysim.data.encoding.decode import ColumnDecoder, Form, Storage, as_arrays
-from raysim.data.new_rows import as_stored, input_column, part_of, table_rows, tokenizer_of
+from raysim.data.new_rows import as_stored, stored_pieces, tokenizer_of
+from raysim.data.new_tables import input_column, part_of, table_rows, typed_like_the_run
 from raysim.data.readers import image_folders
-from raysim.data.readers.sources import FORMAT_KEYS, open_source
+from raysim.data.readers.sources import FORMAT_KEYS, Inferred, open_source
 from raysim.storage import formats
 from raysim.storage.tables import WHERE, Part, Place, Source, folded
 
+# With more than 15 digits, a whole number is a code that a float would damage.
+_PLAIN_NUMBER = r"-?(0|[1-9]\d{{0,14}})({mark}\d+)?([eE][-+]?\d{{1,2}})?"
 
-def opened(given: Any, data: Description, settings: DataConfig) -> Source | None:
+
+def opened(given: Any, data: Description, settings: DataConfig, inferred: Inferred) -> Source | None:
     """None for a bare batch of arrays, images or texts."""
     is_rows = isinstance(given, list) and bool(given) and isinstance(given[0], Mapping)
     if is_rows or hasattr(given, "iloc") or (isinstance(given, Mapping) and "train" not in given):
@@ -42,21 +49,41 @@ def opened(given: Any, data: Description, settings: DataConfig) -> Source | None
     # A single row would leave that open.
     header = not all(name.startswith("column") and name[6:].isdigit() for name in names)
     changes = {"source": place, "client": None, "header": header if settings.header is None else settings.header}
-    return open_source(settings.model_copy(update=changes), unsuited=FORMAT_KEYS)
+    settings = settings.model_copy(update=changes)
+    settings = _with_the_runs_dialect(settings, names, inferred.get("dialects", []))
+    return open_source(settings, unsuited=FORMAT_KEYS)
 
 
-def stored_batches(source: Source, data: Description, settings: DataConfig) -> Iterator[Tensor]:
+def _with_the_runs_dialect(settings: DataConfig, names: list[str], dialects: list[Inferred]) -> DataConfig:
+    """Prefer the run's encoding and delimiter to a guess, which a few new rows give little to go on."""
+    code_pages = {dialect["encoding"] for dialect in dialects if dialect} - set(UNICODE)
+    delimiters = {dialect["delimiter"] for dialect in dialects if "delimiter" in dialect}
+    if len(code_pages) == 1 and not settings.encoding:
+        with silenced(), suppress(DataError):
+            parts = open_source(settings, unsuited=FORMAT_KEYS).parts
+            if all(part.dialect().get("encoding") not in (None, *UNICODE) for part in parts):
+                settings = settings.model_copy(update={"encoding": code_pages.pop()})
+    if len(delimiters) == 1 and not settings.delimiter:
+        as_before = settings.model_copy(update={"delimiter": delimiters.pop()})
+        with silenced(), suppress(DataError):
+            header = open_source(as_before, unsuited=FORMAT_KEYS).header
+            if all(header.spellings_of(name) for name in names):
+                return as_before
+    return settings
+
+
+def stored_batches(source: Source, data: Description, settings: DataConfig, inferred: Inferred) -> Iterator[Tensor]:
     """The rows in order, as the cache held the run's own."""
     if data.features:
-        yield from map(torch.from_numpy, table_rows(source, data.features, settings))
+        yield from map(torch.from_numpy, table_rows(source, data.features, settings, inferred))
         return
-    names = data.columns or [settings.input if isinstance(settings.input, str) else ""]  # up to format 3
+    names = data.columns or [""]
     tokenizer = tokenizer_of(data, settings) if data.tokenizer else None
-    if tokenizer:
+    if tokenizer or data.words is not None:
         texts = Roles(frozenset(), texts=frozenset(map(folded, names)))
         source = typed(source, texts, settings) if source.format == "csv" else source
     elif len(names) > 1 and not data.parts:
-        source = typed(source, Roles(frozenset(map(folded, names))), settings)
+        source = typed_like_the_run(source, names, settings, inferred)
     for part in source.parts:
         spellings, row = {name: _spelled(part, name, len(names) == 1, data) for name in names}, 0
         for batch in filter(len, part.batches(list(spellings.values()))):
@@ -65,12 +92,14 @@ def stored_batches(source: Source, data: Description, settings: DataConfig) -> I
                 yield torch.from_numpy(tokenizer.rows([cells[name] for name in names]))
             elif data.parts:
                 pieces = (
-                    torch.cat(list(_stored(*cells[name], own, settings)))
+                    torch.cat(list(_stored(*cells[name], own, settings, inferred)))
                     for name, own in zip(names, data.parts, strict=True)
                 )
                 yield torch.cat([piece.flatten(1).double() for piece in pieces], dim=1)
             else:
-                yield from _stored(*(cells.stacked(names) if len(names) > 1 else cells[names[0]]), data, settings)
+                yield from _stored(
+                    *(cells.stacked(names) if len(names) > 1 else cells[names[0]]), data, settings, inferred
+                )
     if tokenizer:
         tokenizer.finish()
 
@@ -88,7 +117,25 @@ def copied_columns(source: Source, names: list[str]) -> dict[str, list[Any]]:
                 own |= {"file": batch[WHERE].to_pylist()} if "images" in source.format else {}
                 for name, cells in (own | {name: batch[at].to_pylist() for name, at in spellings.items()}).items():
                     columns.setdefault(name, []).extend(cells)
+    if source.format == "csv":
+        has_decimal_commas = all(part.has_decimal_commas() for part in source.parts)
+        columns |= {name: _as_numbers(columns[name], has_decimal_commas) for name in names if name in columns}
     return columns
+
+
+def _as_numbers(cells: list[str], has_decimal_commas: bool) -> list[Any]:
+    """Return a column of text as numbers if all its cells are plain ones. Codes such as 007 or +4930 stay text."""
+    texts = [cell.strip() for cell in cells]
+    filled = [text for text in texts if text and text not in GAPS]
+    pattern = _PLAIN_NUMBER.format(mark="," if has_decimal_commas else r"\.")
+    if not filled or not all(re.fullmatch(pattern, text) for text in filled):
+        # In a file with semicolons, 1.5 is as plain as 1,5. Only 1.500 is not.
+        is_plain = has_decimal_commas and not any(re.fullmatch(r"-?\d{1,3}\.\d{3}", text) for text in filled)
+        return _as_numbers(cells, has_decimal_commas=False) if is_plain else list(cells)
+    is_whole = len(filled) == len(texts) and all(text.lstrip("-").isdecimal() for text in filled)
+    if is_whole:
+        return [int(text) for text in texts]
+    return [float(text.replace(",", ".")) if text and text not in GAPS else None for text in texts]
 
 
 def _spelled(part: Part, name: str, is_only: bool, data: Description) -> str:
@@ -101,17 +148,19 @@ def _spelled(part: Part, name: str, is_only: bool, data: Description) -> str:
     return input_column(part, name)
 
 
-def _stored(cells: pa.Array, place: Place, data: Description, settings: DataConfig) -> Iterator[Tensor]:
+def _stored(
+    cells: pa.Array, place: Place, data: Description, settings: DataConfig, inferred: Inferred
+) -> Iterator[Tensor]:
     place.refuse_missing(cells)
     if data.words is not None:
         if not is_text(cells.type):
             raise place.error(0, f"it holds {cells.type}, and the model reads text")
-        yield as_stored(cells.to_pylist(), data, settings)
+        yield from stored_pieces(cells.to_pylist(), data, settings, inferred)
     elif is_image(cells.type) and data.is_image:
         for row in range(len(cells)):  # they may differ in size
-            yield as_stored(_pixels(cells[row : row + 1], place, row, data, settings), data, settings)
+            yield as_stored(_pixels(cells[row : row + 1], place, row, data, settings), data, settings, inferred)
     else:
-        yield as_stored(as_arrays(cells, place), data, settings)
+        yield as_stored(as_arrays(cells, place), data, settings, inferred)
 
 
 def _pixels(cell: pa.Array, place: Place, row: int, data: Description, settings: DataConfig) -> np.ndarray:

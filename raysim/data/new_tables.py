@@ -1,8 +1,8 @@
 """New rows of a table, read and encoded as a run's own were."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,63 +12,190 @@ import pyarrow.compute as pc
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
+from raysim.data.caching.writing import Cells
+from raysim.data.encoding.categories import plain_spelling
+from raysim.data.encoding.cell_types import CellTypes
 from raysim.data.encoding.cells import GAPS, Roles, typed
-from raysim.data.encoding.columns import find_column, is_text
-from raysim.data.encoding.features import Feature
+from raysim.data.encoding.columns import find_column, is_number, is_scalar
+from raysim.data.encoding.features import MISSING, Feature
+from raysim.data.readers.sources import Inferred
 from raysim.storage.arrays import column_of_cells
-from raysim.storage.tables import Part, Source, folded
+from raysim.storage.tables import Part, Place, Source, folded
+
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_CODE = re.compile(r"0\d")
 
 
-def table_rows(source: Source, features: Sequence[Feature], settings: DataConfig) -> Iterator[np.ndarray]:
-    """Batch by batch."""
+def table_rows(
+    source: Source, features: Sequence[Feature], settings: DataConfig, inferred: Inferred
+) -> Iterator[np.ndarray]:
+    """Yield the rows' features, batch by batch."""
     by_column: dict[str, list[Feature]] = {}
     for feature in features:
         by_column.setdefault(feature.column, []).append(feature)
-    categories = {feature.category for feature in features}
-    missing = [word for word in (GAPS if settings.missing is None else settings.missing) if word not in categories]
-    forced = [name for name, own in by_column.items() if own[0].category is not None]
-    for part, name in product(source.parts, by_column):
-        input_column(part, name)
-    rules = settings.model_copy(update={"missing": missing, "categorical": forced, "reading": 2})
-    for part in typed(source, Roles(frozenset(map(folded, by_column))), rules).parts:
-        spelled = {input_column(part, name): own for name, own in by_column.items()}
-        for batch in filter(len, part.batches(list(spelled))):
-            yield _encoded(batch, spelled, part.origin)
+    categories = {
+        name: [str(feature.category) for feature in of_column]
+        for name, of_column in by_column.items()
+        if of_column[0].category is not None
+    }
+    missing_words = GAPS if settings.missing is None else settings.missing
+    matchers = {name: _CategoryMatcher(name, of_column, missing_words) for name, of_column in categories.items()}
+    _check_columns(source, list(by_column))
+    rules = settings.model_copy(update={"categorical": [], "categories": categories})
+    for part in typed_like_the_run(source, list(by_column), rules, inferred).parts:
+        spellings = {name: spelling for name in by_column if (spelling := find_column(part, name))}
+        first_row = 0
+        for batch in filter(len, part.batches(list(spellings.values()))):
+            cells = Cells(batch, spellings, part.origin, first_row)
+            first_row += len(batch)
+            encoded = [_encode(*cells.or_missing(name), by_column[name], matchers.get(name)) for name in by_column]
+            yield in_the_runs_precision(np.concatenate(encoded, axis=1), inferred)
+
+
+def in_the_runs_precision(values: np.ndarray, inferred: Inferred) -> np.ndarray:
+    """Round floats to float32 if the run's own were."""
+    if values.dtype == np.float64 and inferred.get("has_float64") is False:
+        return values.astype(np.float32)
+    return values
+
+
+def typed_like_the_run(source: Source, names: list[str], settings: DataConfig, inferred: Inferred) -> Source:
+    """Read these columns' text with the run's decimal marks, and refuse numbers in another unit than the run's."""
+    roles = Roles(frozenset(map(folded, names)))
+    if not inferred.get("cell_types"):
+        return typed(source, roles, settings)
+    run_types = CellTypes.from_stored(inferred["cell_types"], list(roles.features))
+    marks = run_types.decimal_marks()
+    had_semicolons = any(dialect.get("delimiter") == ";" for dialect in inferred["dialects"])
+    if not had_semicolons and any(part.has_decimal_commas() for part in source.parts):
+        marks = {name: mark for name, mark in marks.items() if mark == ","}  # a spreadsheet has saved them anew
+    source = typed(source, roles, settings, marks)
+    assert source.cell_types
+    for name, unit in source.cell_types["units"].items():
+        run_unit = run_types.units.get(name)
+        if unit != run_unit and (run_unit or unit == "%"):
+            before = f"in {run_unit}" if run_unit else "plain numbers"
+            raise DataError(f"{source.parts[0].origin}, column {name!r}: it is in {unit}, and the run's were {before}.")
+    return source
+
+
+def _check_columns(source: Source, names: list[str]) -> None:
+    """One site's file may lack a column, as in training. One that no file has is more likely a mistake."""
+    for name in names:
+        if not any(part.spellings_of(name) for part in source.parts):
+            input_column(source.parts[0], name)
+    for part in source.parts:
+        if not any(part.spellings_of(name) for name in names):
+            input_column(part, names[0])
 
 
 def input_column(part: Part, name: str) -> str:
-    """As this file spells it."""
-    if (found := find_column(part, name)) is None:
+    """Return the name as this file spells it."""
+    spelling = find_column(part, name)
+    if spelling is None:
         raise DataError(
             f"{part.origin} has no column {name!r}, which the model reads. It has {some(part.schema.names, 40)}."
         )
-    return found
+    return spelling
 
 
-def _encoded(batch: pa.RecordBatch, by_column: dict[str, list[Feature]], origin: str) -> np.ndarray:
-    encoded = []
-    for name, own in by_column.items():
-        cells = batch[name] if name in batch.schema.names else pa.nulls(len(batch))
-        cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
-        if own[0].category is not None:
-            values = _one_hot(cells, own)
-        elif is_text(cells.type) and cells.null_count < len(cells):
-            raise DataError(f"{origin}: the column {name!r} held numbers in the run, and holds text here.")
-        else:
-            values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)[:, None]
-        is_gap = pc.is_null(cells, nan_is_null=True).to_numpy(zero_copy_only=False)
-        encoded.append(np.where(is_gap[:, None], [feature.fill for feature in own], values))
-    return np.concatenate(encoded, axis=1).astype(np.float32)
+def _encode(cells: pa.Array, place: Place, features: list[Feature], matcher: "_CategoryMatcher | None") -> np.ndarray:
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    fills = [feature.fill for feature in features]
+    is_missing = pc.is_null(cells, nan_is_null=True).to_numpy(zero_copy_only=False)
+    if is_missing.all():
+        return np.tile(np.array(fills, np.float64), (len(cells), 1))
+    if matcher and is_scalar(cells.type):
+        return matcher.one_hot(cells, place, fills)
+    if not is_number(cells.type):
+        held = "categories" if matcher else "numbers"
+        raise DataError(f"{place.origin}: the column {place.column!r} held {held} in the run, and holds text here.")
+    numbers = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    place.refuse_any(np.abs(numbers) > np.finfo(np.float32).max, "the number is infinite or too large")
+    return np.where(is_missing, fills[0], numbers)[:, None]
+
+
+class _CategoryMatcher:
+    """Finds a cell among a column's categories, however it is spelled or stored.
+
+    A value that is none of them has no feature, exactly as in the held-out rows that the run's scores come from.
+    """
+
+    def __init__(self, column: str, categories: list[str], missing_words: Sequence[str]) -> None:
+        self._column = column
+        self._categories = categories
+        self._missing_words = missing_words
+        self._by_spelling: dict[str, list[int]] = {}
+        self._by_number: dict[float | None, list[int]] = {}
+        for position, category in enumerate(categories):
+            if category != MISSING:
+                self._by_spelling.setdefault(plain_spelling(category), []).append(position)
+                self._by_number.setdefault(_as_number(category), []).append(position)
+        self._by_number.pop(None, None)
+
+    def one_hot(self, cells: pa.Array, place: Place, fills: list[float]) -> np.ndarray:
+        distinct = cells.unique()
+        codes = pc.index_in(cells, distinct, skip_nulls=False).to_numpy()
+        encodings = np.zeros((len(distinct), len(self._categories)))
+        unknown = []
+        for code, value in enumerate(distinct.to_pylist()):
+            if self._is_missing(value):
+                encodings[code] = fills
+                continue
+            positions = self._positions_of(value)
+            if len(positions) > 1:
+                options = " or ".join(repr(self._categories[position]) for position in positions)
+                raise place.error(
+                    int(np.argmax(codes == code)), f"{value!r} may be {options}. Write it as one of those"
+                )
+            if not positions:
+                unknown.append(repr(value))
+            encodings[code, positions] = 1
+        if unknown:
+            notify(
+                f"The column {self._column!r} has categories that training lacked, encoded as zeros: {some(unknown)}."
+            )
+        return encodings[codes]
+
+    def _is_missing(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return not value.strip() or (value.strip() in self._missing_words and value not in self._categories)
+        return value is None or value != value
+
+    def _positions_of(self, value: Any) -> list[int]:
+        """A frame may hold as a number or a truth what the run's file spelled as 01, 1.0 or TRUE."""
+        if not isinstance(value, str):
+            return self._by_number.get(float(value), [])
+        if value in self._categories:
+            return [self._categories.index(value)]
+        if positions := self._by_spelling.get(plain_spelling(value)):
+            return positions
+        return [] if _CODE.match(value) else self._by_number.get(_as_number(value), [])
+
+
+def _as_number(text: str) -> float | None:
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    with contextlib.suppress(ValueError):
+        number = float(text.replace(",", "."))
+        if abs(number) < 2**53:  # longer codes would pass for each other
+            return number
+    return None
 
 
 def part_of(raw: Any) -> Part:
+    """Return a frame, an Arrow table, a mapping of columns or a list of rows as a table to read."""
     if isinstance(raw, list):
         raw = {key: [row.get(key) for row in raw] for key in dict.fromkeys(key for row in raw for key in row)}
     if isinstance(raw, Mapping) or hasattr(raw, "iloc"):
+        keys = list(raw)
         # pandas numbers the columns of a file without a header from 0.
-        names = [f"column{name + 1}" if list(raw) == list(range(len(list(raw)))) else str(name) for name in raw]
+        has_no_header = keys == list(range(len(keys)))
+        names = [f"column{key + 1}" if has_no_header else str(key) for key in keys]
         raw = pa.table([column_of_values(cells, name) for name, cells in raw.items()], names)
-    if not (batches := pa.table(raw).combine_chunks().to_batches()):
+    batches = pa.table(raw).combine_chunks().to_batches()
+    if not batches:
         raise DataError("the table has no rows.")
     return Part("the table", lambda _: iter(batches), str)
 
@@ -78,27 +205,3 @@ def column_of_values(cells: Any, name: object) -> pa.Array:
         return pa.array(cells, from_pandas=True)
     except pa.ArrowException:
         return column_of_cells(list(cells), f"the column {name!r}")
-
-
-def _one_hot(cells: pa.Array, features: list[Feature]) -> np.ndarray:
-    """A frame may hold as a number or a truth what the run's file spelled as 01, 1.0 or TRUE."""
-    places: dict[Any, list[int]] = {}
-    for place, feature in enumerate(features):
-        places.setdefault(text := str(feature.category), []).append(place)
-        with contextlib.suppress(ValueError):
-            value = (
-                {"true": 1, "false": 0}[text.lower()]
-                if text.lower() in ("true", "false")
-                else float(text.replace(",", "."))
-            )
-            places.setdefault(value, []).append(place)
-    values, name = cells.to_pylist(), features[0].column
-    encoded = np.zeros((len(values), len(features)))
-    for row, value in enumerate(values):
-        if len(found := places.get(value, [])) > 1:
-            spellings = " or ".join(repr(features[place].category) for place in found)
-            raise DataError(f"the column {name!r} holds {value!r}, which may be {spellings}. Read it as text.")
-        encoded[row, found] = 1
-    if unknown := [repr(value) for value in dict.fromkeys(values) if value == value and value not in (None, *places)]:
-        notify(f"The column {name!r} has categories that training lacked, encoded as zeros: {some(unknown)}.")
-    return encoded

@@ -1,30 +1,37 @@
-"""From a config to decoded data: which columns, of which kind, and how to say so."""
+"""From a config to decoded data: which columns, of which kind, and how to say so.
 
+A run stores every choice that is made here, as `inferred` in its `run.json`, and a resume makes the same ones.
+"""
+
+import json
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
 from raysim.config.schema import Config
-from raysim.core.catalog import CHAT_TOKENS, is_hub_model
+from raysim.core.catalog import is_hub_model
 from raysim.core.errors import ConfigError, DataError
-from raysim.core.notices import notify, some
+from raysim.core.notices import notify, silenced, some
 from raysim.data.caching import cache
 from raysim.data.caching.decoded import Decoded
 from raysim.data.caching.recipe import Recipe
 from raysim.data.description import Description
-from raysim.data.encoding.columns import Columns, choose_columns, is_text
+from raysim.data.encoding.columns import Columns, choose_columns, is_text, require_column
 from raysim.data.encoding.decode import ColumnDecoder, Form, Storage
 from raysim.data.encoding.kinds import forms_of
 from raysim.data.encoding.processors import as_processed
-from raysim.data.readers.sources import open_source
+from raysim.data.readers.sources import Inferred, open_source
 from raysim.data.replay import Replay
 from raysim.storage.hub_models import configuration_of, positions_of
 from raysim.storage.tables import Source
 
 Choose = Callable[[list[Description]], int]
 """Which of these inputs the model takes."""
+_Outcome = tuple[Config, Decoded, Columns]
 _MOST_READINGS = 32
 _NAMES = {"image": "an image", "series": "a series", "tokens": "token ids", "vector": "a vector"}
 
@@ -32,35 +39,11 @@ _NAMES = {"image": "an image", "series": "a series", "tokens": "token ids", "vec
 def read(
     config: Config, regression: bool, needs_client: bool, choose: Choose | None, replay: Replay | None
 ) -> tuple[Config, Decoded, Columns]:
-    """The config comes back with what was inferred."""
-    source = open_source(config.data)
-    configuration = configuration_of(config.model.name) if is_hub_model(config.model.name) else None
-    columns = choose_columns(source, config.data, needs_client, config.model.name, config.task != "next_token")
-    _check_settings(config, columns)
-    config, framing = _with_limits_of_text(config, columns), None
-    if configuration and not config.data.tokenizer:
-        if columns.kind not in ("array", "stacked") or (columns.kind == "array" and len(columns.inputs) > 1):
-            raise DataError(
-                f"model.name: {config.model.name} takes images, and {some(columns.inputs)} is no column of them."
-            )
-        config, framing = as_processed(config)
-    readings = list(islice(product(*forms_of(source, columns, config)), _MOST_READINGS))
-    task = "multilabel" if config.task == "multilabel" else "regression" if regression else "classification"
-    recipe = Recipe(columns, readings[0], task, config.data, _text_unit(source, columns, config), framing)
-    if configuration and columns.kind in ("chat", "tokenised"):
-        recipe = replace(recipe, positions=positions_of(configuration))
-    data = cache.decoded(source, recipe)
-    if (
-        choose
-        and len(readings) > 1
-        and (chosen := choose([_sketch(source, recipe, forms, data) for forms in readings]))
-    ):
-        data = cache.decoded(source, replace(recipe, forms=readings[chosen]))
-    if len(readings) > 1 and any(len(part["shape"]) > 1 or part["kind"] == "tokens" for part in data.parts):
-        found = " and ".join(
-            f"{name!r} as {_NAMES[part['kind']]}" for name, part in zip(columns.inputs, data.parts, strict=True)
-        )
-        notify(f"The file does not say what its arrays are, so the run reads {found}. See data.kind.")
+    """Decode the source, as a stored run did if there is a `replay`. The config comes back with what was inferred."""
+    decode = partial(_decode, config, regression, needs_client, choose)
+    config, data, columns = _decode_as_before(decode, replay, config.data.source) if replay else decode(None)
+    if not replay and not config.data.input:
+        _refuse_columns_that_follow_the_label(data)
     _check_settings_suit_data(config, data, columns)
     if data.tags and not regression:
         if config.task != "classification":
@@ -76,14 +59,105 @@ def read(
     return config.filled("data", **named, label=label, client=columns.client), data, columns
 
 
-def _with_limits_of_text(config: Config, columns: Columns) -> Config:
-    if config.task != "next_token":
-        return config
-    data, of_chats = config.data, {"max_tokens": CHAT_TOKENS, "max_sentences": None}
-    is_open = of_chats.keys() - data.model_fields_set
-    return config.filled(
-        "data", **{key: of_chats[key] if columns.kind == "chat" else getattr(data, key) for key in is_open}
-    )
+def _decode_as_before(decode: Callable[[Inferred], _Outcome], replay: Replay, source: str) -> _Outcome:
+    """Return the run's own data, or refuse.
+
+    Inferring afresh finds the cache's entry from the run's start, and it copes with files that have been saved in
+    another form. Wherever it arrives at anything but the stored reading, that reading is applied instead.
+    """
+    stored = replay.reading
+    afresh = None
+    if "columns" in stored:
+        with silenced(), suppress(DataError):
+            afresh = decode({})
+    is_same_data = afresh is not None and afresh[1].fingerprint == replay.fingerprint
+    if afresh and is_same_data and afresh[1].inferred == stored:
+        return afresh
+    try:
+        replayed = decode(stored)
+    except DataError:
+        if afresh is None:
+            raise
+        replayed = afresh
+    if replayed[1].fingerprint == replay.fingerprint:
+        return replayed
+    if afresh and is_same_data:
+        return afresh
+    raise replay.refusal(replayed[1], source)
+
+
+def _decode(
+    config: Config, regression: bool, needs_client: bool, choose: Choose | None, stored: Inferred | None
+) -> _Outcome:
+    """Infer whatever `stored` does not say. It is None for a new run."""
+    source = open_source(config.data, stored=stored)
+    stored = stored or {}
+    if "columns" in stored:
+        columns = Columns.from_stored(stored["columns"])
+        for name in columns.names:
+            require_column(source.header, "source", name)
+    else:
+        columns = choose_columns(source, config.data, needs_client, config.model.name, config.task != "next_token")
+    _check_settings(config, columns)
+    configuration = configuration_of(config.model.name) if is_hub_model(config.model.name) else None
+    framing = None
+    if configuration and not config.data.tokenizer:
+        if columns.kind not in ("array", "stacked") or (columns.kind == "array" and len(columns.inputs) > 1):
+            raise DataError(
+                f"model.name: {config.model.name} takes images, and {some(columns.inputs)} is no column of them."
+            )
+        config, framing = as_processed(config)
+    readings = _possible_forms(source, columns, config, stored)
+    task = "multilabel" if config.task == "multilabel" else "regression" if regression else "classification"
+    text_unit = stored.get("text_unit") or _text_unit(source, columns, config)
+    replayed = {key: stored[key] for key in ("dialects", "cell_types", "has_float64") if key in stored}
+    recipe = Recipe(columns, readings[0], task, config.data, text_unit, framing, replayed=replayed)
+    has_windows = columns.kind == "text" and config.data.max_tokens is None
+    if configuration and (has_windows or columns.kind in ("chat", "tokenised")):
+        recipe = replace(recipe, positions=positions_of(configuration))
+    data = cache.decoded(source, recipe)
+    if len(readings) > 1:
+        chosen = choose([_sketch(source, recipe, forms, data) for forms in readings]) if choose else 0
+        if chosen:
+            recipe = replace(recipe, forms=readings[chosen])
+            data = cache.decoded(source, recipe)
+        _tell_of_guessed_kinds(data, columns)
+    return config, replace(data, inferred=_inferred(source, recipe, data)), columns
+
+
+def _possible_forms(source: Source, columns: Columns, config: Config, stored: Inferred) -> list[tuple[Form, ...]]:
+    """Return the ways to read the inputs, the likeliest first."""
+    if columns.kind == "array" and len(stored.get("forms", ())) == len(columns.inputs):
+        return [tuple(Form(**form) for form in stored["forms"])]
+    return list(islice(product(*forms_of(source, columns, config)), _MOST_READINGS))
+
+
+def _inferred(source: Source, recipe: Recipe, data: Decoded) -> dict[str, Any]:
+    """Return every choice that led from the files to the decoded data, as JSON holds it."""
+    choices = {
+        "format": source.format,
+        "files": source.files,
+        "columns": asdict(recipe.columns),
+        "forms": [asdict(form) for form in recipe.forms],
+        "text_unit": recipe.text_unit,
+    }
+    return dict(json.loads(json.dumps(choices | (data.inferred or {}))))
+
+
+def _tell_of_guessed_kinds(data: Decoded, columns: Columns) -> None:
+    if any(len(part["shape"]) > 1 or part["kind"] == "tokens" for part in data.parts):
+        kinds = [f"{name!r} as {_NAMES[part['kind']]}" for name, part in zip(columns.inputs, data.parts, strict=True)]
+        notify(f"The file does not say what its arrays are, so the run reads {' and '.join(kinds)}. See data.kind.")
+
+
+def _refuse_columns_that_follow_the_label(data: Decoded) -> None:
+    for column in data.table or ():
+        if column["follows_label"]:
+            raise DataError(
+                f"data.exclude: the table is sorted by its label and by the column {column['name']!r}, whose whole "
+                "numbers never repeat. If those are identifiers, they would give the label away: exclude the column. "
+                "If they are measurements, list the features in data.input."
+            )
 
 
 def summary(data: Description, columns: Columns, is_normalised: bool) -> str:
@@ -120,7 +194,7 @@ def _text_unit(source: Source, columns: Columns, config: Config) -> str | None:
         return None
     if config.data.text_unit or config.model.name in ("char_lstm", "word_lstm"):
         return config.data.text_unit or ("characters" if config.model.name == "char_lstm" else "words")
-    texts, labels = (source.parts[0].sample(name)[0].drop_null() for name in (columns.inputs[0], columns.labels[0]))
+    texts, labels = (source.sample(name)[0].drop_null() for name in (columns.inputs[0], columns.labels[0]))
     is_next_character = is_text(labels.type) and set(map(len, labels.to_pylist())) == {1}
     return "characters" if is_next_character and len(set(map(len, texts.to_pylist()))) == 1 else "words"
 
@@ -132,7 +206,7 @@ def _sketch(source: Source, recipe: Recipe, forms: tuple[Form, ...], data: Decod
     for name, form, stored in zip(recipe.columns.inputs, forms, data.parts, strict=True):
         shape, top = tuple(stored["shape"]), stored["top"]
         if form.kind != stored["kind"]:
-            values = next(ColumnDecoder(Storage(), form, None, recipe.data.shape).decode(*source.parts[0].sample(name)))
+            values = next(ColumnDecoder(Storage(), form, None, recipe.data.shape).decode(*source.sample(name)))
             shape, top = values.shape[1:], int(values.max())
         parts.append(
             replace(plain, input_shape=shape, kind=form.kind, vocabulary=top + 1 if form.kind == "tokens" else None)

@@ -28,6 +28,7 @@ Values = dict[str, Any]
 _OLD_PRIVACY = {"privacy.assume_public": True, "privacy.seed": 0}
 _OLD_TEXT_LIMITS = {"data.max_tokens": 64, "data.max_sentences": 200}
 _RULES_THAT_COUNT_ATTACKERS = ("krum", "multi_krum", "bulyan")
+_RULES_THAT_IGNORE_ATTACKERS = ("mean", "median", "trimmed_mean", "geometric_median", "centered_clipping")
 _FAULTS_OF_0_2 = (
     "raysim 0.2 took arrays of small counts for pixels, amounts and quoted numbers for categories, and the labels 01 "
     "and 1 for one class. It garbled some encodings, joined train_1k to train, and left out files named val or dev."
@@ -60,7 +61,7 @@ def migrated_record(kind: str, record: Values, read_settings: Callable[[], Value
 def _complete_run(record: Values, read_settings: Callable[[], Values]) -> None:
     absent: Values = dict.fromkeys(("init", "model_configuration", "base", "assignment", "trace", "watched"))
     absent |= {"habits": {}, "modes": {}, "events": {}, "adversaries": [], "notices": [], "reading": ""}
-    absent |= {"input_type": "float32", "global_model": True, "chooses_evaluated_models": False, "couples_batch": False}
+    absent |= {"input_type": "float32", "global_model": True, "scores_other_weights": False, "couples_batch": False}
     for key, value in absent.items():
         record.setdefault(key, value)
     if "incomplete_global_model" not in record:
@@ -146,8 +147,7 @@ def _migrate_config(settings: Values) -> None:
         for key, value in _OLD_PRIVACY.items():
             privacy.setdefault(key.removeprefix("privacy."), value)
     aggregation = _section(settings, "aggregation")
-    rule = str(aggregation.get("rule"))
-    counts_attackers = rule in _RULES_THAT_COUNT_ATTACKERS or ":" in rule or aggregation.get("nnm")
+    counts_attackers = aggregation.get("nnm") or aggregation.get("rule") not in _RULES_THAT_IGNORE_ATTACKERS
     if _section(settings, "adversary") and counts_attackers and aggregation.get("byzantine", 0) is None:
         aggregation["byzantine"] = 1
 

@@ -187,7 +187,7 @@ class Run(Stored[RunDirectory]):
         if self.data.is_text:
             raise ConfigError(f"This model reads token ids. Its tokenizer is {self.settings['data']['tokenizer']}.")
         description = self.data.of_client(None if client is None else str(client))
-        stored = as_stored(raw, description, self.data_settings)
+        stored = as_stored(raw, description, self.data_settings, self.record["inferred"])
         dtype = getattr(torch, self.record["input_type"])
         preprocessor = Preprocessor.of_new_rows(description, dtype)
         return preprocessor.apart(preprocessor.normalize(stored))

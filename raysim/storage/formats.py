@@ -1,16 +1,19 @@
-"""Which format a file or a folder holds, and which files are which split. Only names are looked at."""
+"""Which format a file or a folder holds, and which of its files are the data. Only names are looked at."""
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from raysim.core.errors import DataError
+from raysim.storage.split_names import SHARD_NUMBER, SPLITS, Name, Role, roles_of, split_of_folder
 
-SPLITS = ("train", "validation", "test")
 BY_CLIENT = ("leaf", "hdf5", "sqlite", "client_images")
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+TABLES = ("csv", "jsonl", "parquet", "arrow", "npz")
+"""The formats in which a file is one table."""
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 COMPRESSED = (".gz", ".xz", ".lzma", ".bz2")
 
 _BY_SUFFIX = {
@@ -23,59 +26,50 @@ _BY_SUFFIX = {
     **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
     **dict.fromkeys((".sqlite", ".db"), "sqlite"),
 }
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev", "heldout", "held_out"), "validation"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+# Text with these suffixes is the data only where the folder has nothing else that could be.
+_TEXT_GROUPS = {
+    **dict.fromkeys((".data", ".train", ".test"), "data"),
+    **dict.fromkeys((".txt", ".dat", ".tab"), "text"),
 }
-_SPLIT_WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(_SPLIT_WORDS)})(?![a-z])")
-_SHARD_NAME = re.compile(r"(train|validation|test|valid|val|dev)(?:-.*|_\d+.*)?")
-_SHARD_NUMBER = re.compile(r"\d*(-of-\d+.*)?")
-_TABLES = ("csv", "jsonl", "parquet", "arrow")
-# These hold a table only where the folder has nothing else that could be the data.
-_TEXT_SUFFIXES = ((".data", ".train", ".test"), (".txt", ".dat", ".tab"))
+_UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".sav", ".dta", ".sas7bdat", ".rds")
 _NOTES = ("readme", "license", "licence", "citation", "changelog", "requirements", "dataset_info", "dataset_dict")
+_LITTER = ("thumbs.db", "desktop.ini", "state.json")
+_RESULTS = ("run.json", "search.json", "study.json")
 _IDX_NAME = re.compile(r"idx\d?[-._]?ubyte|\.idx\d?$")
+_DEEPEST_FOLDER = 4
 
 
 @dataclass(frozen=True)
 class Found:
     format: str
-    splits: dict[str, list[Path]]
-    """Files; for images, one folder."""
+    files: dict[Path, Role]
+    """The data, each with a split. For images, these are folders."""
+    others: dict[Path, Role] = field(default_factory=dict)
+    """Tables that may hold more of the data, which only their content can tell."""
+    may_join_others: bool = False
+    """Whether the folder has a table for each site, so that one more with the same columns is one more site."""
+    doubts: tuple[str, ...] = ()
+    """Where the names allow another reading, in which data would be lost."""
+
+    @property
+    def splits(self) -> dict[str, list[Path]]:
+        by_split = {split: sorted(file for file, role in self.files.items() if role.split == split) for split in SPLITS}
+        return {split: files for split, files in by_split.items() if files}
 
 
 def format_of(path: PurePath) -> str | None:
-    name = (path.stem if path.suffix.lower() in COMPRESSED else path.name).lower()
+    name = _unpacked_name(path).name.lower()
     return "idx" if _IDX_NAME.search(name) else _BY_SUFFIX.get(PurePath(name).suffix)
 
 
-def split_in(name: str) -> tuple[str | None, str]:
-    """The split that a name like `x_train` mentions, and the rest of the name."""
-    # The last mention, since LEAF's names record how the data was made before they say which part this is.
-    if not (matches := list(_SPLIT_WORD.finditer(name.lower()))):
-        return None, name
-    return _SPLIT_WORDS[matches[-1][1]], (name[: matches[-1].start()] + name[matches[-1].end() :]).strip("_-. ")
-
-
-def shard_split(path: PurePath) -> str | None:
-    """The split of `train.parquet`, `train-00000-of-00002.parquet` or `train/0000.parquet`."""
-    if path.suffix.lower() != ".parquet" or path.name.startswith("."):
-        return None
-    match = _SHARD_NAME.fullmatch(path.stem.lower()) or _SHARD_NAME.fullmatch(path.parent.name.lower())
-    return _SPLIT_WORDS[match[1]] if match else None
+def format_of_file(path: PurePath) -> str:
+    """Return the format in which a file is read when it is named as the source."""
+    return format_of(path) or ("csv" if _suffix(path) in _TEXT_GROUPS else "parquet")
 
 
 def plain_name(path: PurePath) -> str:
     """Without the suffixes of the format and the compression."""
-    return PurePath(path.stem).stem if path.suffix.lower() in COMPRESSED else path.stem
-
-
-def without_subsets(files: list[Path]) -> list[Path]:
-    """Beside `train` or its numbered shards, `train_1k` or `train_old` is another version of the same rows."""
-    named = {file: rest for file in files for split, rest in [split_in(plain_name(file))] if split}
-    whole = [file for file, rest in named.items() if _SHARD_NUMBER.fullmatch(rest)]
-    return [file for file in files if not whole or file in whole or file not in named]
+    return _unpacked_name(path).stem
 
 
 def left_out(folder: Path, used: set[Path]) -> Iterator[Path]:
@@ -86,7 +80,7 @@ def left_out(folder: Path, used: set[Path]) -> Iterator[Path]:
         for path in visible(pending.pop(0)):
             if path in entered:
                 pending.append(path)
-            elif path not in used and not _is_note(path):
+            elif path not in used and not is_note(path):
                 yield path
 
 
@@ -97,94 +91,255 @@ def has_own_clients(path: Path) -> bool:
         return False
 
 
-def discover(path: Path, reading: int = 2) -> Found:
+def discover(path: Path, are_clients: bool = False) -> Found:
+    """Return the data at a path. `are_clients` means that each file is a client's."""
     if not path.is_dir():
-        is_text = any(_suffix(path) in suffixes for suffixes in _TEXT_SUFFIXES)
-        return Found(format_of(path) or ("csv" if is_text else "parquet"), {"train": [path]})
-    top = visible(path)
-    folders = {child: split for child in top if child.is_dir() and (split := _folder_split(child.name))}
-    files = [(child, split_in(child.name)[0]) for child in top if child.is_file()]
-    files += [(file, split) for folder, split in folders.items() for file in visible(folder) if file.is_file()]
-    shards = _by_split([(file, shard_split(file.relative_to(path))) for file, _ in files])
-    if "train" in shards:
-        if reading == 1:  # which knew no short name for the validation split
-            shards = _by_split(
-                [(f, s) for s, own in shards.items() for f in own if s in str(f.relative_to(path)).lower()]
-            )
-        return Found("parquet", shards)
-    by_format = {
-        kind: [entry for entry in files if format_of(entry[0]) == kind]
-        for kind in sorted({format_of(file) or "" for file, _ in files} - {""})
+        role = roles_of([_name_of(path, path.parent)], are_clients=False)[0]
+        return Found(format_of_file(path), {path: replace(role, split="train", is_doubtful=False)})
+    folder = _Folder(path, are_clients)
+    found = folder.named_training_data() or folder.images() or folder.unnamed_data() or folder.data_in_subfolders()
+    if found is None:
+        raise DataError(
+            f"data.source: {path} holds no training data: no table, no file named like train.parquet, and no "
+            "folders of images by class."
+        )
+    return found
+
+
+class _Folder:
+    """The ways in which a folder can hold data."""
+
+    def __init__(self, path: Path, are_clients: bool) -> None:
+        self._path = path
+        self._are_clients = are_clients
+        self._children = visible(path)
+        self._subfolders = [child for child in self._children if child.is_dir()]
+        self._split_folders = {folder: split for folder in self._subfolders if (split := split_of_folder(folder.name))}
+        inner = [file for folder in self._split_folders for file in visible(folder)]
+        self._files = [file for file in (*self._children, *inner) if _group_of(file) and file.is_file()]
+        self._groups = _by_group(self._files)
+        if "arrow" in self._groups:  # Hugging Face keeps JSON notes beside these
+            self._groups.pop("leaf", None)
+
+    def named_training_data(self) -> Found | None:
+        """Return the one format that has a file named as training data."""
+        named = {}
+        for group, files in self._groups.items():
+            training = [file for file, role in self._roles(files).items() if role.split == "train"]
+            if training and group not in _TEXT_GROUPS.values():
+                named[group] = training[0]
+        if len(named) > 1 and "parquet" not in named:
+            raise DataError(f"data.source: {two_formats(self._path, list(named.values()))}")
+        if not named:
+            return None
+        return self._found(self._groups["parquet" if "parquet" in named else next(iter(named))])
+
+    def images(self) -> Found | None:
+        has_tables = any(group in TABLES for group in self._groups)
+        roots = self._split_folders
+        training = [folder for folder, split in roots.items() if split == "train"]
+        # A class may be called train, too.
+        if not (training and _image_depth(training[0])):
+            roots = {self._path: "train"}
+            training = [self._path]
+        depth = _image_depth(training[0])
+        # Beside tables, a single folder of pictures is more likely figures than a class.
+        has_one_folder = len(self._subfolders) == 1 and not self._split_folders
+        if not depth or (has_tables and (self._are_clients or has_one_folder)):
+            return None
+        outside = [] if self._path in roots else [folder for folder in self._subfolders if folder not in roots]
+        classes = {folder.name for folder in visible(training[0])}
+        doubts = [
+            f"{folder} holds images as the splits beside it do, but its name gives no split. Move its folders into "
+            f"{training[0].name}/, or move it out of {self._path}."
+            for folder in outside
+            if _image_depth(folder) and classes & {inner.name for inner in visible(folder)}
+        ]
+        files = {folder: Role(split, "") for folder, split in roots.items()}
+        return Found("images" if depth == 1 else "client_images", files, doubts=tuple(doubts))
+
+    def unnamed_data(self) -> Found | None:
+        """Return the files of the likeliest format, where none is named as training data."""
+        table_count = sum(len(files) for group, files in self._groups.items() if group in TABLES and group != "npz")
+        for group in ("idx", "sqlite", "npz", "hdf5", "leaf"):
+            files = self._groups.get(group, [])
+            if files and (len(files) >= table_count or group == "idx"):
+                return self._found(files)
+        tables = self._tables_among(self._files)
+        if self._are_clients and len(tables) == 1:  # it may only describe the sites, whose folders are beside it
+            return self.data_in_subfolders() or self._found(tables)
+        return self._found(tables) if tables else None
+
+    def data_in_subfolders(self) -> Found | None:
+        """Return the tables of the least deep subfolders that have any, as in `north/data.csv`."""
+        by_depth = defaultdict(list)
+        for file in self._nested_files():
+            folders = file.relative_to(self._path).parts[:-1]
+            by_depth[sum(not split_of_folder(folder) for folder in folders)].append(file)
+        for depth in sorted(by_depth):
+            if tables := self._tables_among(by_depth[depth]):
+                return self._found(tables)
+        return None
+
+    def _tables_among(self, files: list[Path]) -> list[Path]:
+        groups = _by_group(files)
+        tables = [groups[group] for group in TABLES if group in groups and group != "npz"]
+        if len(tables) > 1:
+            raise DataError(f"data.source: {two_formats(self._path, [of_format[0] for of_format in tables])}")
+        return next(iter(tables), None) or groups.get("npz") or groups.get("data") or groups.get("text") or []
+
+    def _nested_files(self) -> list[Path]:
+        nested = [file for folder in self._subfolders for file in _files_below(folder, _DEEPEST_FOLDER)]
+        return sorted(set(nested) - set(self._files))
+
+    def _roles(self, files: list[Path]) -> dict[Path, Role]:
+        names = [_name_of(file, self._path) for file in files]
+        return dict(zip(files, roles_of(names, self._are_clients), strict=True))
+
+    def _found(self, candidates: list[Path]) -> Found:
+        kind = format_of_file(candidates[0])
+        roles = self._roles(candidates)
+        training = [role for role in roles.values() if role.split == "train"]
+        files = {file: _with_a_split(role) for file, role in roles.items() if role.split or not training}
+        if kind in TABLES:
+            files = _without_other_versions(files, self._are_clients)
+        doubts = [_split_or_site(file, role) for file, role in files.items() if role.is_doubtful]
+        if len({role.split for role in files.values()}) == 1:
+            files = {file: replace(role, split="train") for file, role in files.items()}
+        is_declared = not self._are_clients and any(role.is_split_alone for role in training)
+        if kind not in TABLES:
+            unnamed = [] if is_declared else [file for file in candidates if file not in files]
+            doubts += [unplaced_file(file) for file in unnamed]
+            return Found(kind, files, doubts=tuple(doubts))
+        # Beside train.csv, a subfolder such as raw/ is no part of the data.
+        nested = [] if is_declared and candidates[0] in self._files else self._nested_files()
+        others = [file for file in (*self._files, *nested) if file not in files]
+        all_roles = self._roles([*files, *others])
+        if not is_declared:
+            doubts += self._unread_tables(list(files))
+        may_join_others = self._are_clients or not training
+        other_roles = {file: _with_a_split(all_roles[file]) for file in others}
+        return Found(kind, files, other_roles, may_join_others, tuple(doubts))
+
+    def _unread_tables(self, files: list[Path]) -> list[str]:
+        """Name the workbooks among the sites' tables that have not been saved in a readable format as well."""
+        if len(files) < 2:
+            return []
+        names = {plain_name(file).casefold() for file in files}
+        return [
+            f"{child} may be a site's table, but raysim does not read {child.suffix} files. Save it like "
+            f"{files[0].name}, or move it out of the folder."
+            for child in self._children
+            if child.suffix.lower() in _UNREAD_TABLES and child.stem.casefold().removeprefix("~$") not in names
+        ]
+
+
+def _with_a_split(role: Role) -> Role:
+    return replace(role, split=role.split or "train")
+
+
+def _without_other_versions(files: dict[Path, Role], are_clients: bool) -> dict[Path, Role]:
+    """Drop what may only repeat another file: `train.csv.gz` beside `train.csv`, and `train_1k` beside `train`."""
+    whole = {
+        role.split
+        for file, role in files.items()
+        if role.is_split_alone and not are_clients and split_of_folder(plain_name(file))
     }
-    if "arrow" in by_format:  # Hugging Face keeps JSON notes beside these
-        by_format.pop("leaf", None)
-    named = {kind: splits for kind, own in by_format.items() if (splits := _by_split(own))}
-    with_training = {kind: splits for kind, splits in named.items() if "train" in splits}
-    if len(with_training) > 1:
-        raise _two_formats(path, [splits["train"][0] for splits in with_training.values()])
-    for kind, splits in with_training.items():
-        return Found(kind, splits)
-    for kind, splits in named.items():
-        if len(named) == len(splits) == 1 and (reading == 1 or all(split for _, split in by_format[kind])):
-            return Found(kind, {"train": next(iter(splits.values()))})
-    roots = _by_split(list(folders.items()))
-    roots = roots if "train" in roots else {"train": [path]}
-    if depth := _image_depth(roots["train"][0]):
-        return Found("images" if depth == 1 else "client_images", roots)
-    has_tables = reading > 1 and sum(len(by_format.get(kind, [])) for kind in _TABLES) > len(by_format.get("leaf", []))
-    for kind in ("idx", "sqlite", "npz", *["leaf"] * (not has_tables)):
-        if own := by_format.get(kind):
-            return Found(kind, _by_split([(file, (reading > 1 and split) or "train") for file, split in own]))
-    in_sites = [
-        (f, split_in(f.name)[0]) for site in top if site.is_dir() and site not in folders for f in visible(site)
-    ]
-    if found := _tables(path, files) or _tables(path, in_sites):
-        return found
-    raise DataError(
-        f"data.source: {path} holds no training data: no table, no file named like train.parquet, and no "
-        "folders of images by class."
+    return {
+        file: role
+        for file, role in files.items()
+        if (role.is_split_alone or role.split not in whole)
+        and not (file.suffix.lower() in COMPRESSED and file.with_suffix("") in files)
+    }
+
+
+def is_published_split(path: Path) -> bool:
+    """Whether it is a shard such as `unsupervised-00000-of-00001.parquet`, of a split that has a name of its own."""
+    _, _, number = plain_name(path).partition("-")
+    return "-of-" in number and bool(SHARD_NUMBER.fullmatch(number))
+
+
+def _split_or_site(file: Path, role: Role) -> str:
+    return (
+        f"{file} could be the {role.split} split, or training data with such a name. Move it into a subfolder named "
+        f"{role.split}, or take that word out of its name."
     )
 
 
-def _tables(path: Path, files: list[tuple[Path, str | None]]) -> Found | None:
-    """Those whose names give no split are training data, as one table for each site is."""
-    files = [(file, split or "train") for file, split in files if not _is_note(file) and file.is_file()]
-    kinds = {kind: own for kind in _TABLES if (own := [entry for entry in files if format_of(entry[0]) == kind])}
-    if len(kinds) > 1:
-        raise _two_formats(path, [own[0][0] for own in kinds.values()])
-    texts = (("csv", [entry for entry in files if _suffix(entry[0]) in suffixes]) for suffixes in _TEXT_SUFFIXES)
-    return next((Found(kind, _by_split(own)) for kind, own in (*kinds.items(), *texts) if own), None)
+def unplaced_file(file: Path) -> str:
+    return (
+        f"{file} looks like more of the data, but its name would leave it out. To use it, put it with the other files "
+        "of its split into a subfolder named train, validation or test. Otherwise move it out of the folder."
+    )
 
 
-def _two_formats(path: Path, examples: list[Path]) -> DataError:
+def two_formats(path: Path, examples: list[Path]) -> str:
     names = " and ".join(file.name for file in examples)
-    return DataError(f"data.source: {path} holds both {names}. Keep one format in the folder, or name a file.")
+    return f"{path} holds both {names}. Keep one format in the folder, or name a file."
 
 
-def _suffix(path: Path) -> str:
-    return PurePath(path.stem if path.suffix.lower() in COMPRESSED else path.name).suffix.lower()
+def _group_of(path: Path) -> str | None:
+    """Return its format, or the kind of text that it is, or None for a file that cannot be data."""
+    if path.name.lower() in _LITTER:
+        return None
+    return format_of(path) or _TEXT_GROUPS.get(_suffix(path))
 
 
-def _is_note(path: Path) -> bool:
-    return path.name.lower().startswith(_NOTES) or path.name.lower() in ("thumbs.db", "desktop.ini", "state.json")
+def _by_group(files: list[Path]) -> dict[str, list[Path]]:
+    groups = defaultdict(list)
+    for file in files:
+        if not is_note(file):
+            groups[str(_group_of(file))].append(file)
+    return dict(groups)
+
+
+def _files_below(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield the files that could be data, but none of raysim's own results."""
+    with os.scandir(folder) as listing:
+        entries = [entry for entry in listing if _is_visible(entry.name)]
+    if any(entry.name in _RESULTS for entry in entries):
+        return
+    for entry in entries:
+        if entry.is_dir():
+            if depth > 1:
+                yield from _files_below(Path(entry.path), depth - 1)
+        elif not entry.name.lower().endswith(IMAGE_SUFFIXES) and _group_of(Path(entry.path)):
+            yield Path(entry.path)
+
+
+def _name_of(file: Path, root: Path) -> Name:
+    has_split_as_suffix = _suffix(file) in (".train", ".test")
+    name = _unpacked_name(file).name if has_split_as_suffix else plain_name(file)
+    return (*file.relative_to(root).parts[:-1], name)
+
+
+def _unpacked_name(path: PurePath) -> PurePath:
+    return PurePath(path.stem if path.suffix.lower() in COMPRESSED else path.name)
+
+
+def _suffix(path: PurePath) -> str:
+    return _unpacked_name(path).suffix.lower()
+
+
+def is_note(path: Path) -> bool:
+    """Whether its name is that of a README or the like. Tables such as `license_bureau.csv` are none."""
+    name = path.name.lower()
+    if format_of(path) in TABLES:
+        return plain_name(path).lower() in _NOTES
+    return name.startswith(_NOTES) or name in _LITTER
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
 
 
 def visible(folder: Path) -> list[Path]:
     """In order, without what operating systems and archivers leave behind."""
-    return sorted(folder / name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))  # noqa: PTH208
+    return sorted(folder / name for name in os.listdir(folder) if _is_visible(name))  # noqa: PTH208
 
 
 def images_in(folder: Path) -> Iterator[Path]:
     return (path for path in visible(folder) if path.suffix.lower() in IMAGE_SUFFIXES)
-
-
-def _folder_split(name: str) -> str | None:
-    shard = _SHARD_NAME.fullmatch(name)
-    return _SPLIT_WORDS.get(name.lower()) or (_SPLIT_WORDS[shard[1]] if shard else None)
-
-
-def _by_split(files: list[tuple[Path, str | None]]) -> dict[str, list[Path]]:
-    return {split: own for split in SPLITS if (own := sorted(file for file, named in files if named == split))}
 
 
 def _image_depth(root: Path) -> int:

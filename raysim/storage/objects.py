@@ -3,6 +3,7 @@
 So a resume, a search's trials and a submitted job all find it as they would any other folder.
 """
 
+import filecmp
 import hashlib
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ import pyarrow as pa
 from raysim.core.errors import DataError
 from raysim.core.files import cache_folder
 from raysim.storage.arrays import column_of, column_of_cells
-from raysim.storage.formats import split_in
+from raysim.storage.split_names import split_in
 from raysim.storage.tables import BATCH_ROWS
 
 _EXPECTED = "an Arrow table, a pandas frame, a Hugging Face data set or a torch Dataset"
@@ -31,6 +32,8 @@ def spooled(source: Any) -> Path:
     splits = {split_in(str(key))[0]: table for key, table in source.items()} if isinstance(source, Mapping) else {}
     if isinstance(source, Mapping) and (None in splits or "train" not in splits):
         raise DataError(f"data.source: a mapping has the keys train, test and validation (got {list(source)!r:.80}).")
+    if isinstance(source, Mapping) and len(splits) < len(source):
+        raise DataError(f"data.source: several of the keys {list(source)!r:.80} name one split. Join their tables.")
     root, total = cache_folder() / "tables", hashlib.sha256()
     root.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(dir=root))
@@ -42,8 +45,9 @@ def spooled(source: Any) -> Path:
         folder = root / total.hexdigest()[:32]
         folder.mkdir(exist_ok=True)
         for written in staging.iterdir():
-            if not (folder / written.name).exists():
-                written.replace(folder / written.name)
+            kept = folder / written.name
+            if not (kept.exists() and filecmp.cmp(written, kept, shallow=False)):
+                written.replace(kept)
     finally:
         shutil.rmtree(staging)
     return folder
@@ -73,7 +77,8 @@ def _tables(source: Any) -> Iterator[pa.Table]:
     elif "torch" in library and hasattr(source, "__add__") and not hasattr(source, "shape"):
         items = iter(source) if hasattr(source, "__iter__") else map(source.__getitem__, range(len(source)))
         while rows := list(map(_named, islice(items, _ITEMS_AT_ONCE))):
-            yield pa.table({name: _column([row.get(name) for row in rows], name) for name in rows[0]})
+            names = dict.fromkeys(name for row in rows for name in row)
+            yield pa.table({name: _column([row.get(name) for row in rows], name) for name in names})
     else:
         raise DataError(f"data.source: should be a name, a path, {_EXPECTED} (got {source!r:.80}).")
 
@@ -88,6 +93,8 @@ def _named(item: Any) -> Mapping[str, Any]:
 
 def _column(cells: list[Any], name: str) -> pa.Array:
     origin = f"data.source, column {name!r}"
+    if any(cell is None for cell in cells):
+        return column_of_cells([cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells], origin)
     if hasattr(cells[0], "save"):  # Pillow's images, which may differ in size
         return pa.array(map(_encoded, cells), pa.large_binary())
     if not hasattr(cells[0], "shape"):

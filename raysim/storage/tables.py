@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysim.core.errors import DataError
+from raysim.storage.formats import TABLES
 
 BATCH_ROWS = 1024
 WHERE = "\0where"
@@ -33,6 +35,8 @@ class Part:
     """None for a format that declares none. Its first batch then stands for it."""
     has_decimal_commas: Callable[[], bool] = bool
     """Whether they are likely, as where semicolons part the cells."""
+    dialect: Callable[[], dict[str, Any]] = dict
+    """Of a text file: its encoding, and for CSV its delimiter and header."""
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -78,10 +82,36 @@ class Source:
     client: str | None = None
     """The column of clients, in a format that is laid out by client."""
     format: str = "parquet"
+    files: list[dict[str, Any]] | None = None
+    """Of a file or a folder: each data file's path within it, its split and its site."""
+    cell_types: dict[str, Any] | None = None
+    """Once text cells have been given types: which those are."""
 
     @property
     def parts(self) -> list[Part]:
         return [part for parts in self.splits.values() for part in parts]
+
+    @cached_property
+    def header(self) -> Part:
+        """A table without rows that has the columns of all training files, so that their order decides nothing."""
+        first = self.parts[0]
+        if len(self.splits["train"]) == 1 or self.format not in TABLES:
+            return first
+        fields: dict[str | int, pa.Field] = {}
+        for position, column in enumerate(first.schema):  # which may name two alike
+            fields[folded(column.name) if folded(column.name) not in fields else position] = column
+        for part in self.splits["train"][1:]:
+            for column in part.schema:
+                known = fields.setdefault(folded(column.name), column)
+                if pa.types.is_null(known.type):
+                    fields[folded(column.name)] = known.with_type(column.type)
+        schema = pa.schema(list(fields.values()), first.schema.metadata)
+        return Part(first.origin, lambda _: iter(()), first.digest, read_schema=lambda: schema)
+
+    def sample(self, column: str) -> tuple[pa.Array, "Place"]:
+        """Return the column's first cells in the first file that has it."""
+        part = next(part for part in self.parts if part.spellings_of(column))
+        return part.sample(part.spellings_of(column)[0])
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,10 @@ def test_sites_have_their_own_test_files_and_a_column_named_file_wins(tmp_path):
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
 @pytest.mark.parametrize("word", ["val", "valid", "dev"])
 def test_no_file_is_dropped_or_merged_in_silence(tmp_path, suffix, word):
-    for name, size in (("train", 30), (word, 6), ("test", 9), ("train_1k", 12), ("extra", 3), ("old/train", 3)):
+    for name, size in (("train", 30), (word, 6), ("test", 9), ("old/train", 3)):
         save(table(size), tmp_path / f"{name}{suffix}")
+    save(table(30)[:12], tmp_path / f"train_1k{suffix}")
+    save(pd.DataFrame({"label": [0, 1, 2], "meaning": ["ill", "well", "unclear"]}), tmp_path / f"extra{suffix}")
     data = prepared(tmp_path)
     assert data.clients.data.splits == {"train": (0, 30), "validation": (30, 36), "test": (36, 45)}
     assert data.notices == (f"Not read from {tmp_path}: extra{suffix}, old/, train_1k{suffix}.",)
@@ -152,13 +154,19 @@ def test_a_cell_means_the_same_in_every_format(train, tmp_path, suffix):
         *((name, None) for name in ("age", "income", "smoker")),
         ("ward", "east"),
         ("ward", "west"),
+        ("ward", ""),
     ]
     age, _, smoker, *_ = (feature.fill for feature in run.data.features)
-    expected = [[49, -3.5, 1, 1, 0], [age, 5285.77, 0, 1, 0], [51, 5385.77, smoker, 0, 1], [age, 5485.77, 1, 1, 0]]
+    expected = [
+        [49, -3.5, 1, 1, 0, 0],
+        [age, 5285.77, 0, 0, 0, 1],
+        [51, 5385.77, smoker, 0, 1, 0],
+        [age, 5485.77, 1, 1, 0, 0],
+    ]
     inputs, labels, classes = content(prepare_data(run.config))
     np.testing.assert_allclose(inputs[:4], expected, rtol=1e-6)
     assert (inputs[4][0], labels[:3], classes) == (1020.5, [1, 0, 2], ["001", "01", "1"])
-    assert run.preprocess(SPELLED).tolist() == inputs
+    assert run.preprocess(SPELLED).equal(torch.tensor(inputs))
 
 
 def test_json_may_mix_numbers_with_their_texts_in_any_row(tmp_path):

@@ -1,7 +1,6 @@
 """Stores runs on files that 0.2.0 misread. Run it with that release first on the path."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -40,10 +39,7 @@ if __name__ == "__main__":
         write(folder / "data")
         config = {"data": folder / "data", "model": "linear", "partition.clients": 2, "resources.workers": 0}
         config |= {"diagnostics.every": 0, "checkpoint.keep": 1}
-        for name, rounds in (("run", 1), ("longer", 2)):
-            raysim.run(config, {"rounds": rounds}, out=folder / name, report=False)
-        (folder / "longer" / "model.safetensors").rename(folder / "round-2.safetensors")
-        shutil.rmtree(folder / "longer")
+        raysim.run(config, {"rounds": 1}, out=folder / "run", report=False)
         for path in (folder / "run").glob(".*"):
             path.unlink()
         settings = folder / "run" / "config.yaml"

@@ -1,23 +1,44 @@
 """What earlier releases stored must open and resume. The files in tests/stored are never rewritten."""
 
+import json
 import shutil
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch.nn import functional
 
 import raysim
+from raysim.api.tuning import stored_spec
+from raysim.config import yaml_io
+from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.specs import load_spec
 from raysim.engine.experiment import prepare_data
+from raysim.runs.migrations import searched_fingerprint
+from raysim.runs.recorded import FORMAT_VERSION
+from raysim.tuning.search_plan import SearchPlan
+from raysim.tuning.study_plan import cells_of
 from tests.support import ROOT, flat
 
-VERSIONS = sorted(path.name for path in (ROOT / "tests" / "stored").glob("version-*"))
+STORED = ROOT / "tests" / "stored"
+VERSIONS = sorted(path.name for path in STORED.glob("version-*"))
+MISREAD = {
+    "readings/csv_cells": "The column 'fee' holds numbers, and the run took it for categories",
+    "readings/json_cells": "The column 'age' holds numbers, and the run took it for categories",
+    "readings/series": "of the kind series, and the run took it for the kind image",
+    "readings/splits": "joined train_1k to train",
+    "version-4/tables/first_site_lacks_a_column": "The run has no feature from the column 'age'",
+    "version-4/tables/site_named_like_a_split": "sites with names such as val_de_grace",
+}
+TABLES = sorted({path.relative_to(STORED).as_posix() for path in STORED.glob("version-*/tables/*")} - set(MISREAD))
 QUIET = {"progress": False, "report": False}
 
 
 @pytest.fixture(params=VERSIONS)
 def stored(request, tmp_path):
-    shutil.copy(ROOT / "tests" / "stored" / "stateful_parts.py", tmp_path)
-    return shutil.copytree(ROOT / "tests" / "stored" / request.param, tmp_path / "stored")
+    shutil.copy(STORED / "stateful_parts.py", tmp_path)
+    return shutil.copytree(STORED / request.param, tmp_path / "stored")
 
 
 @pytest.mark.parametrize("name", ["run", "stateful", "parts"])
@@ -52,3 +73,83 @@ def test_a_stored_search_goes_on(warm_ray, stored):
     after = raysim.resume(stored / "search", ["trials=4"], progress=False).trials["score"]
     assert len(after) == 4
     assert after[:3].equals(before)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_run_on_a_table_predicts_and_resumes_as_under_the_release_that_stored_it(tmp_path, name):
+    folder = shutil.copytree(STORED / name, tmp_path / "stored")
+    expected = json.loads((folder / "expected.json").read_text())
+    run = raysim.load(folder / "run")
+    predictions = run.predict(max((folder / "data").iterdir()))["probability_1"]
+    np.testing.assert_allclose(predictions, expected["predictions"], atol=1e-5)
+    raysim.resume(run.path, {"rounds": 3}, **QUIET)
+    resumed = raysim.resume(run.path, {"rounds": 4}, **QUIET)
+    weights = {key: torch.tensor(values) for key, values in expected["weights"].items()}
+    torch.testing.assert_close(dict(resumed.model().state_dict()), weights, rtol=1e-4, atol=1e-4)
+    assert resumed.record["format_version"] == FORMAT_VERSION
+    if "private" in name:
+        assert resumed.final["epsilon"] == pytest.approx(expected["epsilon"], rel=1e-3)
+        assert (resumed.config.privacy.assume_public, resumed.config.privacy.seed) == (True, 0)
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_a_run_on_a_misread_file_opens_and_its_resume_is_refused_with_the_reason(tmp_path, name):
+    folder = shutil.copytree(STORED / name, tmp_path / "stored")
+    run = raysim.load(folder / "run")
+    stored_weights = safetensors.torch.load_file(run.path / "model.safetensors")
+    torch.testing.assert_close(dict(run.model().state_dict()), stored_weights)
+    before = (run.path / "run.json").read_bytes()
+    with pytest.raises(raysim.DataError, match=MISREAD[name]):
+        raysim.resume(run.path, {"rounds": 4}, **QUIET)
+    assert (run.path / "run.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["version-1/run", "readings/json_cells/run", "version-4/tables/private_clients/run"])
+def test_an_old_run_is_exported_and_reported(tmp_path, name):
+    run = raysim.load(shutil.copytree((STORED / name).parent, tmp_path / "stored") / "run")
+    exported = safetensors.torch.load_file(run.export(tmp_path / "export") / "model.safetensors")
+    torch.testing.assert_close(exported, safetensors.torch.load_file(run.path / "model.safetensors"))
+    assert "linear" in raysim.report(run.path).read_text()
+
+
+def test_an_old_search_knows_its_table_by_the_fingerprint_of_float32():
+    run = raysim.load(STORED / "version-4/tables/fine_numbers/run")
+    data = prepare_data(run.config).clients.data
+    assert data.fingerprint != run.record["data_fingerprint"]
+    assert searched_fingerprint(data, raysim.load(STORED / "version-4/search").record) == run.record["data_fingerprint"]
+
+
+def edited_spec(tmp_path, kind, **changes):
+    """What a search or a study of format 4 with these keys would go on with."""
+    folder = shutil.copytree(STORED / "version-4" / kind, tmp_path / kind)
+    file = folder / f"{kind}.yaml"
+    file.write_text(yaml_io.dump(yaml_io.read_mapping(file) | changes))
+    return stored_spec(raysim.load(folder).directory)
+
+
+def test_the_cells_of_an_old_study_keep_the_defaults_of_their_time(tmp_path):
+    base = {"data.reading": 2, "resources.path": "low_rank_head", "partition.clients": 20, "server.cohort": 20}
+    cells = {
+        "plain": {},
+        "private": {"privacy.epsilon": 2},
+        "attacked": {"adversary.kind": "sign_flip", "aggregation.rule": "krum"},
+    }
+    spec = load_spec(StudySpec, edited_spec(tmp_path, "study", base=[base], axes={"cell": cells}))
+    plain, private, attacked = (cell.run_config(0, {}) for cell in cells_of(spec))
+    assert (plain.resources.path, plain.privacy.is_on) == ("auto", False)
+    assert (private.privacy.assume_public, private.privacy.seed) == (True, 0)
+    assert attacked.to_dict()["aggregation"]["byzantine"] == 1
+
+
+def test_an_old_search_over_the_noise_keeps_it_repeatable(tmp_path):
+    spec = load_spec(SearchSpec, edited_spec(tmp_path, "search", space={"privacy.noise_multiplier": {"log": [1, 4]}}))
+    privacy = SearchPlan.checked(spec, spec.base, {}).trial_config({"privacy.noise_multiplier": 3})[0].privacy
+    assert (privacy.noise_multiplier, privacy.assume_public, privacy.seed) == (3, True, 0)
+
+
+@pytest.mark.parametrize(("columns", "limits"), [("text,site", (64, 200)), ("prompt,completion", (None, None))])
+def test_an_old_search_of_a_language_model_keeps_its_random_start_and_its_limits(tmp_path, columns, limits):
+    (tmp_path / "texts.csv").write_text(f"{columns}\nsome words,more words\nother words,yet more\n")
+    base = {"model.name": str(ROOT / "configs/small/tiny_gpt2"), "data.source": str(tmp_path / "texts.csv")}
+    config = raysim.load_config(edited_spec(tmp_path, "search", base=[base])["base"])
+    assert (config.model.init, config.data.max_tokens, config.data.max_sentences) == ("random", *limits)

@@ -1,20 +1,21 @@
 """All besides the files that decides the decoded content."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from raysim.config.data_schema import DataConfig
-from raysim.core.catalog import LABELLED_TEXT_TOKENS
-from raysim.data.encoding.cells import Roles, typed
+from raysim.data.encoding.cells import Roles, typed, typed_as_stored
 from raysim.data.encoding.chats import ChatTokenizer
 from raysim.data.encoding.columns import Columns
 from raysim.data.encoding.decode import Form
 from raysim.data.encoding.framing import Framing
 from raysim.data.encoding.text import LabelledTokenizer, Tokenizer
+from raysim.data.encoding.words import text_limit
 from raysim.storage.tables import Source, folded
 
-_SETTINGS = ("resize", "shape", "categorical", "missing", "delimiter", "decimal", "header", "encoding", "reading")
+_SETTINGS = ("resize", "shape", "categorical", "missing", "delimiter", "decimal", "header", "encoding", "categories")
 _TOKENIZERS = {"text": Tokenizer, "chat": ChatTokenizer, "tokenised": LabelledTokenizer}
 
 
@@ -29,34 +30,38 @@ class Recipe:
     framing: Framing | None = None
     positions: int | None = None
     """The most tokens that a row may have for the model."""
+    replayed: Mapping[str, Any] = field(default_factory=dict)
+    """Those choices of decoding that a stored run has made already: `dialects`, `cell_types` and `has_float64`."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        name = self.data.tokenizer
-        return _TOKENIZERS[self.columns.kind](name, self.data.max_tokens, self.positions) if name else None
-
-    @property
-    def max_tokens(self) -> int:
-        return self.data.max_tokens if "max_tokens" in self.data.model_fields_set else LABELLED_TEXT_TOKENS
+        data = self.data
+        if not data.tokenizer:
+            return None
+        return _TOKENIZERS[self.columns.kind](data.tokenizer, data.max_tokens, self.positions, data.window)
 
     def key(self) -> list[Any]:
-        text = [self.tokenizer and self.tokenizer.digest(), self.max_tokens, self.text_unit, self.positions]
+        tokenizer = self.tokenizer
+        if tokenizer:
+            text = [tokenizer.digest(), tokenizer.limit, self.data.max_tokens is None]
+        else:
+            text = [text_limit(self.data), self.text_unit]
         settings = [getattr(self.data, name) for name in _SETTINGS] + [self.framing and asdict(self.framing)]
-        return [vars(self.columns), list(map(asdict, self.forms)), self.task, settings, text]
+        return [vars(self.columns), list(map(asdict, self.forms)), self.task, settings, text, self.replayed]
 
     def with_cells_read(self, source: Source) -> Source:
         """Outside a table, a format that stores types is taken at its word."""
-        columns, is_text = self.columns, self.columns.kind in ("words", *_TOKENIZERS)
-        if source.format != "csv" and (columns.kind not in ("table", "stacked") or self.data.reading == 1):
+        if source.format != "csv" and self.columns.kind not in ("table", "stacked"):
             return source
-        inputs, labels = (frozenset(map(folded, names)) for names in (columns.inputs, columns.labels))
-        none, is_class = frozenset[str](), self.task != "regression"
-        client = folded(columns.client) if columns.client and not source.client else None
-        roles = Roles(
-            none if is_text else inputs,
-            labels if is_class else none,
-            none if is_class else labels,
-            client,
-            inputs if is_text else none,
-        )
-        return typed(source, roles, self.data)
+        if stored_types := self.replayed.get("cell_types"):
+            return typed_as_stored(source, self._roles(source), self.data, stored_types)
+        return typed(source, self._roles(source), self.data)
+
+    def _roles(self, source: Source) -> Roles:
+        columns = self.columns
+        inputs = frozenset(map(folded, columns.inputs))
+        labels = frozenset(map(folded, columns.labels))
+        is_text = columns.kind in ("words", *_TOKENIZERS)
+        roles = Roles(frozenset(), texts=inputs) if is_text else Roles(features=inputs)
+        roles = replace(roles, targets=labels) if self.task == "regression" else replace(roles, classes=labels)
+        return replace(roles, client=folded(columns.client) if columns.client and not source.client else None)

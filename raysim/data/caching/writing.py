@@ -13,17 +13,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raysim.core.errors import DataError
-from raysim.core.notices import notify, some
 from raysim.data.caching.decoded import NO_CLIENT
 from raysim.data.caching.recipe import Recipe
+from raysim.data.caching.windows import WindowWriter
 from raysim.data.encoding import categories
 from raysim.data.encoding.columns import class_names, find_column, is_number, require_column
-from raysim.data.encoding.decode import ColumnDecoder, Storage
+from raysim.data.encoding.decode import ColumnDecoder, StartAgainError, Storage
+from raysim.data.encoding.file_columns import check_columns_of_files
 from raysim.data.encoding.labels import LabelDecoder, Labels
 from raysim.data.encoding.raw_table import RawTable
 from raysim.data.encoding.text import targets_in
-from raysim.data.encoding.words import WordDecoder
-from raysim.storage.tables import WHERE, Part, Place, Source, folded
+from raysim.data.encoding.words import WordDecoder, text_limit
+from raysim.storage.tables import WHERE, Part, Place, Source
 
 # Several inputs share a row of float32, which holds whole numbers exactly up to here.
 _LARGEST_PACKED_ID = 1 << 24
@@ -32,9 +33,16 @@ _LARGEST_PACKED_ID = 1 << 24
 def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage) -> dict[str, Any]:
     """Returns the fields of a `Decoded`."""
     columns = recipe.columns
+    has_float64 = recipe.replayed.get("has_float64")
+    if has_float64 or (has_float64 is None and columns.kind == "table"):
+        storage = replace(storage, float64=True)
+    check_columns_of_files(source, columns)
     with (folder / "inputs.bin").open("wb") as file:
-        stream = _Stream(file, recipe, source, storage)
+        stream = _Stream(folder, file, recipe, source, storage)
         splits = {split: stream.add_split(parts, split) for split, parts in source.splits.items()}
+        if has_float64 is None and any(decoder.rounding.loses_differences for decoder in stream.arrays):
+            raise StartAgainError(replace(storage, float64=True))
+        further_windows = stream.windows.append_to(file)
         file.flush()
         os.fsync(file.fileno())
     labels = stream.labels.finish() if columns.labels else Labels(np.concatenate(stream.lengths))
@@ -48,7 +56,7 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
         pq.write_table(pa.table({"client": distinct}), folder / "clients.parquet")
         stream.content.update(clients.tobytes())
     stream.content.update(json.dumps([splits, stream.shape]).encode())
-    if table := stream.table and stream.table.summary(len(source.parts)):
+    if table := stream.table and stream.table.summary(len(source.parts), labels.values):
         stream.content.update(json.dumps([column["categories"] for column in table]).encode())
     if stream.words:
         stream.words.finish()
@@ -71,8 +79,10 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
         "dtype": stream.dtype,
         "pixel_max": source.pixel_max if stream.dtype == "uint8" else None,
         "splits": splits,
-        "classes": labels.classes,
-        "tags": labels.tags,
+        **labels.facts(),
+        # Folders that all clients share name their classes, as metadata does.
+        "has_named_classes": labels.has_named_classes or source.format == "images",
+        "further_windows": further_windows,
         "has_clients": bool(columns.client),
         "parts": parts,
         "is_resized": stream.arrays[0].storage.resized,
@@ -80,29 +90,40 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
         **(recipe.tokenizer.facts() if recipe.tokenizer else {}),
         "table": table,
         "text": stream.words and {"unit": stream.words.unit, "longest": stream.words.longest},
+        "inferred": {
+            "dialects": [part.dialect() for part in source.parts],
+            "cell_types": source.cell_types,
+            "has_float64": stream.dtype == "float64",
+        },
     }
 
 
 class _Stream:
     """Sends inputs to the file as they are decoded, and gathers the small columns."""
 
-    def __init__(self, file: BinaryIO, recipe: Recipe, source: Source, storage: Storage) -> None:
-        data, columns, first = recipe.data, recipe.columns, source.parts[0]
-        self.table = RawTable(columns.inputs, data.categorical, data.reading) if columns.kind == "table" else None
-        self.words = WordDecoder(recipe.text_unit, recipe.max_tokens, storage) if recipe.text_unit else None
+    def __init__(self, folder: Path, file: BinaryIO, recipe: Recipe, source: Source, storage: Storage) -> None:
+        data = recipe.data
+        columns = recipe.columns
+        self.table = (
+            RawTable(columns.inputs, [*data.categorical, *data.categories]) if columns.kind == "table" else None
+        )
+        self.words = WordDecoder(recipe.text_unit, text_limit(data), storage) if recipe.text_unit else None
         if len(recipe.forms) > 1:  # a packed row cannot be resized later
             storage = replace(storage, resized=bool(data.size))
         self.arrays = [ColumnDecoder(storage, form, data.size, data.shape, recipe.framing) for form in recipe.forms]
         self.largest_ids = [0] * len(recipe.forms)
-        self.labels = LabelDecoder(columns.labels, recipe.task, class_names(first.schema).get(columns.label or ""))
+        self.labels = LabelDecoder(
+            columns.labels, recipe.task, class_names(source.header.schema).get(columns.label or "")
+        )
         self.lengths: list[np.ndarray] = []
         self.clients: list[pa.Array] = []
         self.has_client: list[np.ndarray] = []
         self.content = hashlib.sha256()
+        self.windows = WindowWriter(folder, self.content)
         self.shape: tuple[int, ...] = ()
         self.dtype = ""
         self._file, self._recipe, self._columns = file, recipe, columns
-        self._known = set(map(folded, first.schema.names))
+        self._float_type = np.float64 if storage.float64 else np.float32
         self._count = 0
 
     def add_split(self, parts: list[Part], split: str) -> tuple[int, int]:
@@ -119,12 +140,13 @@ class _Stream:
         return start, self._count
 
     def _spellings(self, part: Part, split: str) -> dict[str, str]:
+        """Return how this file spells the columns. It may lack a table's features, and if held out the client."""
         columns = self._columns
-        if extra := [repr(name) for name in part.schema.names if folded(name) not in self._known]:
-            notify(f"{Path(part.origin).name} has columns that the first file lacks, left out: {some(extra)}.")
         keys = dict.fromkeys(columns.inputs, "input") | dict.fromkeys(columns.labels, "label")
-        is_left_out = columns.client and split != "train" and not find_column(part, columns.client)
-        wanted = [name for name in columns.names if not (is_left_out and name == columns.client)]
+        optional: set[str | None] = set(columns.inputs) if self.table else set()
+        if split != "train":
+            optional.add(columns.client)
+        wanted = [name for name in columns.names if name not in optional or find_column(part, name)]
         return {name: require_column(part, keys.get(name, "client"), name) for name in wanted}
 
     def _add(self, cells: "Cells") -> None:
@@ -145,9 +167,10 @@ class _Stream:
     def _inputs(self, cells: "Cells") -> Iterator[np.ndarray]:
         names = self._columns.inputs
         if self.table:
-            yield self.table.decode(cells.__getitem__, cells.rows)
+            yield self.table.decode(cells.or_missing, cells.rows).astype(self._float_type, copy=False)
         elif tokenizer := self._recipe.tokenizer:
             yield tokenizer.rows([cells[name] for name in names])
+            self.windows.add(*tokenizer.take_further_windows())
         elif self.words:
             yield self.words.decode(*cells[names[0]])
         elif len(self.arrays) == 1:
@@ -158,7 +181,7 @@ class _Stream:
                 raise DataError(
                     f"{cells.origin}: among several inputs, the limit for a token id is {_LARGEST_PACKED_ID:,}."
                 )
-            yield np.concatenate([part.reshape(cells.rows, -1).astype(np.float32) for part in parts], axis=1)
+            yield np.concatenate([part.reshape(cells.rows, -1).astype(self._float_type) for part in parts], axis=1)
 
     def _arrays(self, at: int, cells: pa.Array, place: Place) -> Iterator[np.ndarray]:
         for values in self.arrays[at].decode(cells, place):
@@ -168,7 +191,7 @@ class _Stream:
 
 
 class Cells:
-    """One batch, by the names that the first file gave its columns."""
+    """One batch, by the names that the source gives its columns."""
 
     def __init__(self, batch: pa.RecordBatch, spellings: dict[str, str], origin: str, first_row: int) -> None:
         self.spellings, self.origin, self.rows, self._first_row = spellings, origin, batch.num_rows, first_row
@@ -179,6 +202,12 @@ class Cells:
         if own not in self._columns:
             raise place.error(0, "the value is missing")
         return self._columns[own], place
+
+    def or_missing(self, name: str) -> tuple[pa.Array, Place]:
+        """Return a column's cells, which are all missing where this file lacks it."""
+        if name in self.spellings:
+            return self[name]
+        return pa.nulls(self.rows), Place(self.origin, name, self._first_row)
 
     def stacked(self, names: Sequence[str]) -> tuple[pa.Array, Place]:
         """A column for each value, as one column of arrays."""

@@ -4,12 +4,11 @@ One pass settles what each column holds, and a second converts it. Both take all
 since a table may have tens of thousands.
 """
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,7 @@ import pyarrow.compute as pc
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
+from raysim.data.encoding.cell_types import AS_STORED, MARKS, TEXT, TRUTH, WHOLE, CellTypes, agreed_marks, convert_cells
 from raysim.data.encoding.columns import is_number
 from raysim.storage.tables import WHERE, Part, Source, folded
 
@@ -26,20 +26,19 @@ _UNIT = "[$€£¥₹₽₩%]"
 _TEXT_TYPES = [kind.id for kind in (pa.large_string(), pa.string(), pa.string_view())]
 # Not 1.250, which may be a thousand.
 _PLAIN_NUMBER = r"^-?(\d+(\.(\d\d?|\d{4,}))?|0\.\d+)$"
-_MARKS = (".", ",")
 # A column of few values, such as 0, 1, 2 and 3+, may well be categories.
 _FEW_VALUES = 10
 _Cell = tuple[str, str]
 """Where it is, and its text."""
 
 
-def _number_pattern(decimal: str, has_units: bool) -> str:
+def _number_pattern(decimal: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}([{'.,'.replace(decimal, '')} '’\x{{a0}}\x{{202f}}]\d{{3}})+)"
     digits = rf"({whole}([{decimal}]\d*)?|[{decimal}]\d+)"
     plain, space = rf"[-+−]?{digits}([eE][-+]?\d+)?", r"[ \x{a0}\x{202f}]?"
     before, after = rf"{_UNIT}{space}", rf"{space}{_UNIT}"
     amounts = rf"|[-+−]?{before}{digits}|{before}[-−]{digits}|[-+−]?{digits}{after}|\({before}{digits}\)"
-    return rf"^({plain}{amounts * has_units})$"
+    return rf"^({plain}{amounts})$"
 
 
 @dataclass(frozen=True)
@@ -67,16 +66,33 @@ class _Rules:
 
     @cached_property
     def stay_text(self) -> frozenset[str]:
-        return self.roles.texts | frozenset(map(folded, self.data.categorical))
+        return self.roles.texts | frozenset(map(folded, (*self.data.categorical, *self.data.categories)))
+
+    @cached_property
+    def missing_words(self) -> Sequence[str]:
+        return GAPS if self.data.missing is None else self.data.missing
+
+    @cached_property
+    def own_missing_words(self) -> dict[str, list[str]]:
+        """Those of the columns that have such a word among their categories, as a region has NA."""
+        return {
+            folded(name): [word for word in self.missing_words if word not in categories]
+            for name, categories in self.data.categories.items()
+            if set(categories) & set(self.missing_words)
+        }
 
     def cleaned(self, columns: dict[str, pa.Array], names: list[str]) -> tuple[pa.Array, np.ndarray]:
         """The cells, column after column, with null for a gap; and which gaps were spelled out."""
         cells = pc.utf8_trim_whitespace(pa.concat_arrays([_as_text(columns[name]) for name in names]))
         # A client may be called NA, and a sentence may be a question mark. So may a class, in a format with nulls.
         exempt = {self.roles.client, *self.roles.texts, *(() if self.is_csv else self.roles.classes)}
-        has_words = np.repeat([folded(name) not in exempt for name in names], len(cells) // len(names))
-        words = pa.array(GAPS if self.data.missing is None else self.data.missing, pa.large_string())
-        is_spelled = _mask(pc.is_in(cells, words)) & has_words
+        rows = len(cells) // len(names)
+        has_words = np.repeat([folded(name) not in exempt for name in names], rows)
+        is_spelled = _is_among(cells, self.missing_words) & has_words
+        for at, name in enumerate(map(folded, names)):
+            if name in self.own_missing_words:
+                column = slice(at * rows, (at + 1) * rows)
+                is_spelled[column] &= _is_among(cells[column], self.own_missing_words[name])
         return pc.if_else(is_spelled | _mask(pc.equal(cells, "")), None, cells), is_spelled
 
 
@@ -89,9 +105,9 @@ class _Evidence:
         asked = (entry for entry in part.types.items() if folded(entry[0]) in rules.names)
         self.names = [name for name, kind in asked if rules.is_json or _is_plain_text(kind)]
         self._counts = {
-            key: np.zeros(len(self.names), np.int64) for key in ("filled", "text", "truths", "spelled", *_MARKS)
+            key: np.zeros(len(self.names), np.int64) for key in ("filled", "text", "truths", "spelled", *MARKS)
         }
-        self._firsts: dict[str, dict[int, _Cell]] = {key: {} for key in (*_MARKS, "twofold", "code", "not a count")}
+        self._firsts: dict[str, dict[int, _Cell]] = {key: {} for key in (*MARKS, "twofold", "code", "not a count")}
         self._units: dict[int, set[str]] = {}
         self._values: dict[int, set[str]] = {}
         start = 0
@@ -106,15 +122,19 @@ class _Evidence:
         numbers = [
             0 if plain else len(cells) - cells.null_count for cells, plain in zip(columns, is_plain, strict=True)
         ]
-        for key in ("filled", *_MARKS):
+        for key in ("filled", *MARKS):
             self._counts[key] += numbers
+        for place in np.flatnonzero(numbers).tolist():
+            if is_number(columns[place].type):
+                self._note_values(place, columns[place])
         if not (places := np.flatnonzero(is_plain).tolist()):
             return
         cells, is_spelled = self._rules.cleaned(by_name, [self.names[place] for place in places])
-        is_filled, has_units, roles = _mask(cells.is_valid()), self._rules.data.reading > 1, self._rules.roles
+        is_filled = _mask(cells.is_valid())
+        roles = self._rules.roles
         # Most cells of a large table are plain numbers, which one pattern settles.
         is_odd = is_filled & ~_matching(cells, _PLAIN_NUMBER)
-        fits = {mark: _matching(cells, _number_pattern(mark, has_units), is_odd) for mark in _MARKS}
+        fits = {mark: _matching(cells, _number_pattern(mark), is_odd) for mark in MARKS}
         twofold = _matching(cells, "[.,]", fits["."] & fits[","])
         with_units = _matching(cells, _UNIT, fits["."] | fits[","])
         fits["."] |= is_filled & ~is_odd
@@ -124,7 +144,7 @@ class _Evidence:
             self._counts[key][places] += mask.reshape(len(places), -1).sum(axis=1)
         self._counts["text"][places] += 1
         names_things = np.repeat([folded(self.names[p]) in (roles.client, *roles.classes) for p in places], len(batch))
-        firsts = {mark: is_filled & ~fits[mark] for mark in _MARKS} | {"twofold": twofold}
+        firsts = {mark: is_filled & ~fits[mark] for mark in MARKS} | {"twofold": twofold}
         firsts["code"] = _matching(cells, rf"^[-+]?0\d|\d{{16}}|{_UNIT}", names_things)
         firsts["not a count"] = _matching(cells, r"\D", names_things)
         rows = by_name[WHERE].to_pylist() if WHERE in by_name else [f"{start + r} (from 0)" for r in range(len(batch))]
@@ -139,8 +159,25 @@ class _Evidence:
             signs = pc.extract_regex(cells.slice(at * len(batch), len(batch)), f"(?P<unit>{_UNIT})").drop_null()
             self._units.setdefault(places[at], set()).update(pc.unique(signs.field(0)).to_pylist())
         for at, place in enumerate(() if self._rules.is_csv else places):
-            if len(values := self._values.setdefault(place, set())) <= _FEW_VALUES:
-                values.update(pc.unique(cells.slice(at * len(batch), len(batch))).drop_null().to_pylist())
+            self._note_values(place, cells.slice(at * len(batch), len(batch)))
+
+    def _note_values(self, place: int, cells: pa.Array) -> None:
+        values = self._values.setdefault(place, set())
+        if len(values) <= _FEW_VALUES:
+            values.update(pc.unique(_as_text(cells)).drop_null().to_pylist())
+
+    def with_many_values(self) -> set[str]:
+        """Return the folded names of the columns that have more than a few different values."""
+        return {folded(self.names[place]) for place, values in self._values.items() if len(values) > _FEW_VALUES}
+
+    def units(self) -> dict[str, set[str]]:
+        return {folded(self.names[place]): units for place, units in self._units.items() if units}
+
+    @cached_property
+    def proven_marks(self) -> dict[str, str]:
+        """By folded name, the decimal mark of each column whose cells are numbers under only one."""
+        marks = {folded(name): self._marks(place) for place, name in enumerate(self.names)}
+        return {name: possible[0] for name, possible in marks.items() if len(possible) == 1}
 
     def texts(self) -> set[str]:
         """The folded names of the columns that are no numbers here."""
@@ -154,34 +191,45 @@ class _Evidence:
         """For those folded names: the numbers in the column, less its other cells."""
         for place, name in enumerate(map(folded, self.names)):
             if name in names:
-                yield name, int(2 * max(self._counts[mark][place] for mark in _MARKS) - self._counts["filled"][place])
+                yield name, int(2 * max(self._counts[mark][place] for mark in MARKS) - self._counts["filled"][place])
 
-    def kinds(self, texts: set[str]) -> dict[str, str]:
-        """By column: text, truth, or the decimal mark of its numbers. Those that need no change are left out."""
-        is_text = {name: folded(name) in texts for name in self.names}
-        places = [place for place, name in enumerate(self.names) if self._counts["text"][place] or is_text[name]]
-        kinds = {self.names[place]: "text" if is_text[self.names[place]] else self._kind(place) for place in places}
+    def types(self, texts: set[str], marks_elsewhere: Mapping[str, str]) -> dict[str, str]:
+        """Return each column's type, by its folded name. `marks_elsewhere` settle numbers such as 8.500."""
+        if any(marks_elsewhere.get(name, mark) != mark for name, mark in self.proven_marks.items()):
+            marks_elsewhere = {}  # this file is written in another style
+        types = dict.fromkeys(self._rules.names.intersection(map(folded, self._part.schema.names)), AS_STORED)
+        with_units = []
+        with_missing_words = []
+        for place, name in enumerate(self.names):
+            if folded(name) in texts:
+                types[folded(name)] = TEXT
+                if self._counts["spelled"][place]:
+                    with_missing_words.append(repr(name))
+            elif self._counts["text"][place]:
+                types[folded(name)] = self._number_type(place, marks_elsewhere.get(folded(name)))
+                if self._units.get(place):
+                    with_units.append(repr(name))
         file = self._part.origin.rpartition("/")[2]
-        if with_units := [repr(self.names[p]) for p in places if self._units.get(p) and not is_text[self.names[p]]]:
+        if with_units:
             notify(f"{file}: numbers are read without their currency or % sign in {some(with_units)}.")
-        if spelled := [repr(self.names[p]) for p in places if self._counts["spelled"][p] and is_text[self.names[p]]]:
-            notify(f"{file}: words such as NA are read as gaps in {some(spelled)}. See data.missing.")
-        return kinds
+        if with_missing_words:
+            notify(f"{file}: words such as NA mean a missing value in {some(with_missing_words)}. See data.missing.")
+        return dict(sorted(types.items()))
 
     def _marks(self, place: int) -> list[str]:
         """Those under which every cell is a number."""
-        return [mark for mark in _MARKS if place not in self._firsts[mark]]
+        return [mark for mark in MARKS if place not in self._firsts[mark]]
 
     def _is_text(self, place: int) -> bool:
         name, rules, counts = folded(self.names[place]), self._rules, self._counts
         is_code, filled = place in self._firsts["code"], counts["filled"][place]
         if name == rules.roles.client:
             return is_code or place in self._firsts["not a count"]
-        if name in rules.stay_text or (name in rules.roles.classes and is_code and rules.data.reading > 1):
+        if name in rules.stay_text or (name in rules.roles.classes and is_code):
             return True
         if counts["truths"][place] == filled or any(rules.data.decimal in (None, mark) for mark in self._marks(place)):
             return False
-        if max(counts[mark][place] for mark in _MARKS) <= filled / 2:
+        if max(counts[mark][place] for mark in MARKS) <= filled / 2:
             return True
         is_few = not rules.is_csv and (len(self._values[place]) <= _FEW_VALUES or name in rules.roles.classes)
         if is_few and name in rules.roles.features:
@@ -189,87 +237,128 @@ class _Evidence:
         return is_few
 
     def _misfit(self, place: int) -> _Cell:
-        likeliest = max(_MARKS, key=lambda mark: self._counts[mark][place])
+        likeliest = max(MARKS, key=lambda mark: self._counts[mark][place])
         return self._firsts[self._rules.data.decimal or likeliest][place]
 
-    def _kind(self, place: int) -> str:
+    def _number_type(self, place: int, mark_elsewhere: str | None) -> str:
         if 0 < self._counts["truths"][place] == self._counts["filled"][place]:
-            return "truth"
-        if len(units := sorted(self._units.get(place, ()))) > 1:
-            raise DataError(f"{self._part.origin}, column {self.names[place]!r}: it mixes {' and '.join(units)}.")
+            return TRUTH
         if not (marks := [mark for mark in self._marks(place) if self._rules.data.decimal in (None, mark)]):
             raise self._error(
                 place,
                 self._misfit(place),
                 "{!r:.42} is not a number like the others in its column. Correct it, add it to data.missing if it "
-                "marks a gap, or add the column to data.categorical.",
+                "marks a missing value, or add the column to data.categorical.",
             )
-        if len(marks) == 1 or not (twofold := self._firsts["twofold"].get(place)):
+        if len(marks) == 1:
             return marks[0]
-        if len(self._settled_marks) == 1:
-            return self._settled_marks[0]
+        twofold = self._firsts["twofold"].get(place)
+        if twofold and mark_elsewhere:
+            return mark_elsewhere
+        if len(self._marks_of_file) == 1:
+            return self._marks_of_file[0]
+        if not twofold:
+            return WHOLE
         if "." in twofold[1] and not self._part.has_decimal_commas():
             return "."
         problem = '{} can be read as a fraction or as thousands. Name the mark with data.decimal: "." or ",".'
         raise self._error(place, twofold, problem)
 
     @cached_property
-    def _settled_marks(self) -> list[str]:
-        return list({marks[0] for place in range(len(self.names)) if len(marks := self._marks(place)) == 1})
+    def _marks_of_file(self) -> list[str]:
+        return list(set(self.proven_marks.values()))
 
     def _error(self, place: int, cell: _Cell, problem: str) -> DataError:
         return DataError(f"{self._part.origin}, row {cell[0]}, column {self.names[place]!r}: {problem.format(cell[1])}")
 
 
-def typed(source: Source, roles: Roles, data: DataConfig) -> Source:
-    """A column that is text in one file is so in all."""
-    rules = _Rules(roles, data, source.format == "csv", source.format in ("jsonl", "leaf"))
-    evidence = {split: [_Evidence(part, rules) for part in parts] for split, parts in source.splits.items()}
-    texts = {name for own in evidence.values() for each in own for name in each.texts()}
-    # One small site's stray words must not make categories of every other site's numbers.
-    majority: Counter[str] = Counter()
-    for each in chain(*evidence.values()) if rules.is_csv or rules.is_json else ():
-        majority.update(dict(each.tally(texts & (roles.features - rules.stay_text))))
-    for name in (name for name, lead in majority.items() if lead > 0):
-        if rules.is_csv:
-            texts.remove(name)
-        elif len(source.parts) > 1:
-            notify(f"The column {name!r} is read as categories, although most of its cells are numbers.")
+def typed(source: Source, roles: Roles, data: DataConfig, known_marks: Mapping[str, str] | None = None) -> Source:
+    """Give each column of text the type that its cells show. A column that is text in one file is so in all.
 
-    def converted(part: Part, found: _Evidence) -> Part:
-        batches = partial(_batches, part, kinds, rules) if (kinds := found.kinds(texts)) else part.batches
+    For new rows, `known_marks` are the decimal marks that the run read their columns with.
+    """
+    rules = _rules_for(source, roles, data)
+    evidence = [_Evidence(part, rules) for part in source.parts]
+    texts = _text_columns(evidence, rules)
+    units = _units_of(source.parts, evidence, texts)
+    marks_by_style = {}
+    for style in (False, True):
+        alike = [
+            of_part for part, of_part in zip(source.parts, evidence, strict=True) if part.has_decimal_commas() == style
+        ]
+        marks_by_style[style] = agreed_marks([of_part.proven_marks for of_part in alike]) | dict(known_marks or {})
+    by_file = [
+        of_part.types(texts, marks_by_style[part.has_decimal_commas()])
+        for part, of_part in zip(source.parts, evidence, strict=True)
+    ]
+    return _converted(source, CellTypes(by_file, units), rules)
+
+
+def typed_as_stored(source: Source, roles: Roles, data: DataConfig, stored: Mapping[str, Any]) -> Source:
+    """Give each column the type that a run gave it."""
+    rules = _rules_for(source, roles, data)
+    return _converted(source, CellTypes.from_stored(stored, sorted(rules.names)), rules)
+
+
+def _rules_for(source: Source, roles: Roles, data: DataConfig) -> _Rules:
+    return _Rules(roles, data, is_csv=source.format == "csv", is_json=source.format in ("jsonl", "leaf"))
+
+
+def _text_columns(evidence: list[_Evidence], rules: _Rules) -> set[str]:
+    texts = {name for of_part in evidence for name in of_part.texts()}
+    # One small site's stray words must not make categories of every other site's numbers.
+    candidates = texts & (rules.roles.features - rules.stay_text)
+    if not rules.is_csv:
+        candidates &= {name for of_part in evidence for name in of_part.with_many_values()}
+    majority: Counter[str] = Counter()
+    for of_part in evidence:
+        majority.update(dict(of_part.tally(candidates)))
+    return texts - {name for name, lead in majority.items() if lead > 0}
+
+
+def _units_of(parts: list[Part], evidence: list[_Evidence], texts: set[str]) -> dict[str, str]:
+    units: dict[str, set[str]] = {}
+    for part, of_part in zip(parts, evidence, strict=True):
+        for name, signs in of_part.units().items():
+            if name in texts:
+                continue
+            units.setdefault(name, set()).update(signs)
+            if len(units[name]) > 1:
+                column = part.spellings_of(name)[0]
+                raise DataError(f"{part.origin}, column {column!r}: it mixes {' and '.join(sorted(units[name]))}.")
+    return {name: signs.pop() for name, signs in units.items()}
+
+
+def _converted(source: Source, types: CellTypes, rules: _Rules) -> Source:
+    def converted_part(part: Part, of_file: Mapping[str, str]) -> Part:
+        to_convert = {name: kind for name, kind in of_file.items() if kind != AS_STORED}
+        batches = partial(_batches, part, to_convert, rules) if to_convert else part.batches
         return replace(part, batches=batches, read_schema=lambda: part.schema)
 
-    return replace(
-        source, splits={split: list(map(converted, source.splits[split], evidence[split])) for split in evidence}
-    )
+    by_file = iter(types.by_file)
+    splits = {split: [converted_part(part, next(by_file)) for part in parts] for split, parts in source.splits.items()}
+    return replace(source, splits=splits, cell_types=types.to_stored())
 
 
-def _batches(part: Part, kinds: dict[str, str], rules: _Rules, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+def _batches(part: Part, types: dict[str, str], rules: _Rules, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
     for batch in filter(len, part.batches(columns)):
         arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-        for kind in set(kinds.values()):
-            own = (name for name in columns if kinds.get(name) == kind)
-            if names := [
-                n for n in own if _is_plain_text(arrays[n].type) or (kind == "text" and is_number(arrays[n].type))
-            ]:
-                values = _converted(rules.cleaned(arrays, names)[0], kind)
-                arrays |= {name: values.slice(at * len(batch), len(batch)) for at, name in enumerate(names)}
+        by_type: dict[str, list[str]] = {}
+        for name in columns:
+            kind = types.get(folded(name))
+            if kind and name in arrays and _needs_converting(arrays[name], kind):
+                by_type.setdefault(kind, []).append(name)
+        for kind, names in by_type.items():
+            try:
+                values = convert_cells(rules.cleaned(arrays, names)[0], kind)
+            except pa.ArrowInvalid:  # the types are a stored run's, and the file has changed
+                raise DataError(f"{part.origin} has text where it had numbers.") from None
+            arrays |= {name: values.slice(at * len(batch), len(batch)) for at, name in enumerate(names)}
         yield pa.record_batch(list(arrays.values()), list(arrays))
 
 
-def _converted(cells: pa.Array, kind: str) -> pa.Array:
-    if kind == "text":
-        return pc.utf8_normalize(cells, "NFC")
-    if kind == "truth":
-        return pc.equal(pc.ascii_lower(cells), "true")
-    if kind == ".":
-        with contextlib.suppress(pa.ArrowInvalid):  # it has thousands marks or signs
-            return cells.cast(pa.float64())
-    signed = pc.replace_substring_regex(cells, r"−|\(", "-")
-    return pc.replace_substring(pc.replace_substring_regex(signed, rf"^\+|[^-+\deE{kind}]", ""), ",", ".").cast(
-        pa.float64()
-    )
+def _needs_converting(cells: pa.Array, kind: str) -> bool:
+    return _is_plain_text(cells.type) or (kind == TEXT and is_number(cells.type))
 
 
 def _is_plain_text(kind: pa.DataType) -> bool:
@@ -288,6 +377,10 @@ def _matching(cells: pa.Array, pattern: str, among: np.ndarray | None = None) ->
     if among.any():
         found[among] = _matching(cells.filter(among), pattern)
     return found
+
+
+def _is_among(cells: pa.Array, words: Sequence[str]) -> np.ndarray:
+    return _mask(pc.is_in(cells, pa.array(words, pa.large_string())))
 
 
 def _mask(truths: pa.Array) -> np.ndarray:

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
@@ -15,8 +16,9 @@ from raysim.core.notices import notify, some
 from raysim.storage.formats import IMAGE_SUFFIXES
 from raysim.storage.tables import Part, Source, folded
 
-_LABEL_NAMES = ("label", "labels", "target", "y")
+LABEL_NAMES = ("label", "labels", "target", "y")
 ROW_NUMBER_NAMES = ("id", "index", "row", "column 1", "unnamed: 0", "__index_level_0__")
+_MOST_LIKELY_CLASSES = 30
 _TEXT_NAMES = ("text", "tokens", "snippets", "sentence", "x")
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -45,6 +47,12 @@ class Columns:
     labels: tuple[str, ...]
     client: str | None
     unused: tuple[str, ...] = ()
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> "Columns":
+        return cls(
+            values["kind"], tuple(values["inputs"]), tuple(values["labels"]), values["client"], tuple(values["unused"])
+        )
 
     @property
     def label(self) -> str | None:
@@ -123,7 +131,8 @@ def choose_columns(
     source: Source, data: DataConfig, needs_client: bool, model: object = None, is_labelled: bool = False
 ) -> Columns:
     """With a tokenizer, text is a language model's unless it `is_labelled`."""
-    first, named = source.parts[0], HUB_DATASETS.get(data.source)
+    first = source.header
+    named = HUB_DATASETS.get(data.source)
 
     def spelled(key: str, given: str | list[str] | None) -> list[str]:
         return [require_column(first, key, name) for name in ([given] if isinstance(given, str) else given or [])]
@@ -153,17 +162,17 @@ def choose_columns(
         inputs = inputs or (_named_like(_PAIRS, unused(is_text)) if data.tokenizer else [])
         wants_text |= bool(data.tokenizer)
         arrays = [] if wants_text else unused(is_image, is_array)
-        others = [name for name in arrays if folded(name) not in _LABEL_NAMES]
-        if not inputs and (others or (arrays and (labels or data.reading == 1))):
+        others = [name for name in arrays if folded(name) not in LABEL_NAMES]
+        if not inputs and (others or (arrays and labels)):
             inputs = [_only("input", others or arrays, first)]
         if not labels:
             named_classes = class_names(first.schema)
             declared = [name for name in unused(is_scalar) if name in named_classes]
-            usual = [name for name in unused(is_scalar, is_array, is_list) if folded(name) in _LABEL_NAMES]
+            usual = [name for name in unused(is_scalar, is_array, is_list) if folded(name) in LABEL_NAMES]
             if not inputs and not usual and len(unused()) == 1 and unused(is_text):
                 raise _needs_language_model(first)
             if source.format == "csv" and first.schema.names[0] == "column1" and not usual and unused():
-                notify(f"The last column, {(usual := unused()[-1:])[0]}, is taken for the label. See data.label.")
+                usual = [_label_without_header(source, unused())]
             labels = [_only("label", declared or usual or unused(is_scalar), first, "labels")]
     if not clients and needs_client:
         clients = [_only("client", _preferring(("client", "client_id"), unused(is_scalar)), first, "clients")]
@@ -172,9 +181,9 @@ def choose_columns(
         content = [name for name in unused() if folded(name) not in ROW_NUMBER_NAMES]
         if wants_text:
             inputs = [
-                _only("input", _texts(first, [name for name in unused(is_text) if name in content]), first, "text")
+                _only("input", _texts(source, [name for name in unused(is_text) if name in content]), first, "text")
             ]
-        elif is_stacked or (len(content) == 1 and data.reading > 1 and _holds_text(source, content[0])):
+        elif is_stacked or (len(content) == 1 and _holds_text(source, content[0])):
             inputs = content
     inputs = inputs or unused() or [_only("input", [], first)]
     kind = _tokenised_kind(first, inputs, is_labelled) if data.tokenizer else _kind(source, inputs, data, wants_text)
@@ -210,7 +219,7 @@ def _tokenised_kind(part: Part, inputs: list[str], is_labelled: bool) -> str:
 
 
 def _kind(source: Source, inputs: list[str], data: DataConfig, wants_text: bool) -> str:
-    part = source.parts[0]
+    part = source.header
     kinds = {name: part.types[require_column(part, "input", name)] for name in inputs}
     is_one_text = len(inputs) == 1 and is_text(kinds[inputs[0]])
     if wants_text and (data.kind or not is_array(kinds[inputs[0]])):
@@ -222,8 +231,7 @@ def _kind(source: Source, inputs: list[str], data: DataConfig, wants_text: bool)
     if (
         is_one_text
         and data.kind is None
-        and data.reading > 1
-        and not data.categorical
+        and not (data.categorical or data.categories)
         and _holds_text(source, inputs[0])
     ):
         return "words"
@@ -239,21 +247,36 @@ def _kind(source: Source, inputs: list[str], data: DataConfig, wants_text: bool)
     return "table" if data.kind in (None, "vector") else "stacked"
 
 
-def _sampled_texts(part: Part, column: str) -> list[str]:
-    return part.sample(column)[0].drop_null().to_pylist() if is_text(part.schema.field(column).type) else []
+def _label_without_header(source: Source, names: list[str]) -> str:
+    """Return the last column, as is the custom, unless the first looks like classes too."""
+    first_cells = source.sample(names[0])[0]
+    distinct = len(first_cells.unique())
+    if len(names) > 1 and distinct <= min(_MOST_LIKELY_CLASSES, len(first_cells) / 5):
+        raise DataError(
+            f"data.label: {source.header.origin} has no header, and the label could be {names[0]} or {names[-1]}. "
+            "Name one."
+        )
+    notify(f"The last column, {names[-1]}, is taken for the label. See data.label.")
+    return names[-1]
+
+
+def _sampled_texts(source: Source, column: str) -> list[str]:
+    if not is_text(source.header.types[column]):
+        return []
+    return [cell for cell in source.sample(column)[0].to_pylist() if isinstance(cell, str)]
 
 
 def _holds_text(source: Source, column: str) -> bool:
-    texts = _sampled_texts(source.parts[0], column)
+    texts = _sampled_texts(source, column)
     if source.format == "leaf" and not all(text.lower().endswith(IMAGE_SUFFIXES) for text in texts):
         return any(" " in text or len(text) >= 20 for text in texts)
     return is_free_text(Counter(texts))
 
 
-def _texts(part: Part, candidates: list[str]) -> list[str]:
+def _texts(source: Source, candidates: list[str]) -> list[str]:
     if len(candidates := _preferring(_TEXT_NAMES, candidates)) == 1:
         return candidates
-    return [name for name in candidates[:40] if is_free_text(Counter(_sampled_texts(part, name)))] or candidates
+    return [name for name in candidates[:40] if is_free_text(Counter(_sampled_texts(source, name)))] or candidates
 
 
 def _needs_language_model(part: Part) -> DataError:

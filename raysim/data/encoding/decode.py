@@ -1,4 +1,4 @@
-"""From a column of images or arrays to uint8 pixels, int32 ids or float32 values."""
+"""From a column of images or arrays to uint8 pixels, int32 ids or floats."""
 
 import io
 import math
@@ -14,6 +14,7 @@ from PIL import Image, UnidentifiedImageError
 
 from raysim.data.encoding.columns import is_array, is_image, is_list, is_number
 from raysim.data.encoding.framing import Framing
+from raysim.data.encoding.precision import RoundingWatch
 from raysim.storage.tables import Place
 
 MAX_IMAGE_PIXELS = 4096 * 4096
@@ -34,6 +35,8 @@ class Storage:
     """Arrays that are not 8-bit images in disguise."""
     resized: bool = False
     """Images are resized as they are decoded, and not batch by batch in training."""
+    float64: bool = False
+    """Numbers whose differences float32 would lose."""
     tokens: int = 0
     """The room for each labelled text."""
 
@@ -69,6 +72,7 @@ class ColumnDecoder:
         resize, self._framing = (framing.height, framing.width) if framing else resize, framing
         self.shape: tuple[int, ...] | None = None
         self.has_pixels = False
+        self.rounding = RoundingWatch()
         self.storage, self._form, self._resize, self._reshape = storage, form, resize, reshape
 
     def decode(self, cells: pa.Array, place: Place) -> Iterator[np.ndarray]:
@@ -137,7 +141,7 @@ class ColumnDecoder:
             raise place.error(0, f"its {values[0].size} values do not fill data.shape, {self._reshape}")
         values = values.reshape(-1, *self._reshape) if self._reshape else values
         if self._form.kind == "tokens":
-            if values.dtype.kind == "f" and is_array(cells.type):  # as_arrays has rounded them to float32
+            if values.dtype == np.float32 and is_array(cells.type):
                 place.refuse_any(_by_row(np.abs(values) > 1 << 24), "a token id above 2²⁴ must be stored as an integer")
             place.refuse_any(
                 _by_row((values % 1 != 0) | (np.abs(values) >= 2.0**31)), "a token id is a whole number below 2³¹"
@@ -152,7 +156,8 @@ class ColumnDecoder:
                 if (pixels := as_pixels(values)) is not None:
                     return pixels
                 self._give_way(floats=True)
-        return values.astype(np.float32, copy=False)
+            return values.astype(np.float32, copy=False)
+        return values.astype(np.float64, copy=False) if self.storage.float64 else self.rounding.rounded(values)
 
 
 def as_images(values: Any) -> Any:
@@ -201,10 +206,12 @@ def as_arrays(cells: pa.Array, place: Place) -> np.ndarray:
     if len(shape := list(declared or shape or [1])) > 3:
         raise place.error(0, f"it has the shape {shape}, and the limit is 3 dimensions")
     if values.null_count or not (pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)):
-        values = values.cast(pa.float32(), safe=False)
+        is_narrow = values.type in (pa.float16(), pa.float32())
+        values = values.cast(pa.float32() if is_narrow else pa.float64(), safe=False)
     arrays: np.ndarray = values.to_numpy(zero_copy_only=False).reshape(count, *shape)
     if arrays.dtype.kind == "f":
-        place.refuse_any(~np.isfinite(arrays).reshape(count, -1).all(axis=1), "a value is missing or not finite")
+        is_finite = np.abs(arrays) <= np.finfo(np.float32).max  # as the model will get it
+        place.refuse_any(_by_row(~is_finite), "a value is missing or not finite")
     return arrays
 
 

@@ -28,8 +28,9 @@ def forms_of(source: Source, columns: Columns, config: Config) -> list[list[Form
 
 
 def _forms(source: Source, column: str, kind: str | None, config: Config) -> list[Form]:
-    part, data, model = source.parts[0], config.data, config.model
-    is_encoded = is_image(part.schema.field(column).type)
+    data = config.data
+    model = config.model
+    is_encoded = is_image(source.header.types[column])
     if kind == "text" or (is_encoded and kind not in (None, "image")):
         raise ConfigError(
             f"data.kind: the column {column!r} holds {'images' if is_encoded else 'numbers'}, not {kind}."
@@ -38,14 +39,12 @@ def _forms(source: Source, column: str, kind: str | None, config: Config) -> lis
         return [Form(kind or "image", kind in (None, "image"))]
     if source.format == "csv":
         return [Form("vector")]
-    values = as_arrays(*part.sample(column))
+    values = as_arrays(*source.sample(column))
     if data.shape and values[0].size == math.prod(data.shape):
         values = values.reshape(-1, *data.shape)
     is_flat_image = source.format in ("leaf", "sqlite") and values.ndim == 2 and values.shape[1] in FLAT_IMAGES
     may_be_image = values.ndim == 4 or (not data.shape and (values.ndim == 3 or is_flat_image))
     as_it_is = Form("vector" if values.ndim == 2 else "series")
-    if data.reading == 1:
-        return [_PIXELS if may_be_image else as_it_is]
     if model.name in TEXT_MODELS:
         return [Form("tokens")]
     as_ids = [Form("tokens")] * bool((values >= 0).all() and (values.dtype.kind != "f" or (values % 1 == 0).all()))

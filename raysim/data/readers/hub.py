@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, snapshot_download
@@ -12,15 +13,16 @@ from raysim.core.errors import DataError
 from raysim.core.files import cache_folder, write_atomically
 from raysim.core.notices import notify, some
 from raysim.data.readers.parquet import read_parquet
-from raysim.storage.formats import SPLITS, shard_split, split_in, without_subsets
+from raysim.storage.split_names import SHARD_NUMBER, SPLIT_WORDS, SPLITS, split_in
 from raysim.storage.tables import Source
 
 log = logging.getLogger("raysim")
 
 TIMEOUT_SECONDS = 15
+_SHARD_NAME = re.compile(r"(train|validation|test|valid|val|dev)(?:-.*|_\d+.*)?")
 
 
-def read_hub(address: str, reading: int = 2) -> Source:
+def read_hub(address: str) -> Source:
     """`address` is OWNER/NAME, or OWNER/NAME/FOLDER for one of a data set's several configurations."""
     pieces = address.strip("/").removeprefix("datasets/").split("/", 2)
     if len(pieces) < 2:
@@ -36,20 +38,29 @@ def read_hub(address: str, reading: int = 2) -> Source:
         ) from None
     except Exception as error:  # the hub library passes on its HTTP client's own errors
         folder, names = _downloaded_before(repository, subfolder, error)
-    found = {split: [folder / name for name in sorted(names) if shard_split(name) == split] for split in SPLITS}
-    if reading == 1:
-        files = {
-            split: [file for file in own if split in str(file.relative_to(folder)).lower()]
-            for split, own in found.items()
-        }
-    else:
-        files = {split: without_subsets(own) for split, own in found.items()}
+    found = {split: [folder / name for name in sorted(names) if _shard_split(name) == split] for split in SPLITS}
+    files = {split: _without_other_splits(own) for split, own in found.items()}
     if unused := [file.name for split, own in found.items() for file in own if file not in files[split]]:
         notify(f"Not read from hf://{address}: {some(unused)}.")
     splits = {split: list(map(read_parquet, own)) for split, own in files.items()}
     if not splits["train"]:
         raise DataError(f"data.source: hf://{address} holds no train.parquet.")
     return Source({split: parts for split, parts in splits.items() if parts})
+
+
+def _shard_split(path: PurePosixPath) -> str | None:
+    """Return the split of `train.parquet`, `train-00000-of-00002.parquet` or `train/0000.parquet`."""
+    if path.suffix.lower() != ".parquet" or path.name.startswith("."):
+        return None
+    match = _SHARD_NAME.fullmatch(path.stem.lower()) or _SHARD_NAME.fullmatch(path.parent.name.lower())
+    return SPLIT_WORDS[match[1]] if match else None
+
+
+def _without_other_splits(files: list[Path]) -> list[Path]:
+    """On the Hub, `train_1k` beside `train` or its numbered shards is a split of its own."""
+    named = {file: split_in(file.stem)[1] for file in files if split_in(file.stem)[0]}
+    whole = [file for file, rest in named.items() if SHARD_NUMBER.fullmatch(rest)]
+    return [file for file in files if not whole or file in whole or file not in named]
 
 
 def _download(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath]]:
@@ -83,7 +94,7 @@ def _receipt(repository: str, subfolder: str) -> Path:
 def _choose(names: list[PurePosixPath], repository: str, subfolder: str) -> list[PurePosixPath]:
     by_configuration: dict[PurePosixPath, list[PurePosixPath]] = {}
     for name in names:
-        if name.is_relative_to(subfolder) and (split := shard_split(name)):
+        if name.is_relative_to(subfolder) and (split := _shard_split(name)):
             folder = name.parent.parent if split_in(name.parent.name) == (split, "") else name.parent
             by_configuration.setdefault(folder, []).append(name)
     if not by_configuration:

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
-from raysim.core.notices import notify, some
-from raysim.data.readers.streams import digest_of, open_text
+from raysim.data.readers.remembered import remembered
+from raysim.data.readers.streams import digest_of, find_encoding, open_text
 from raysim.storage.arrays import as_text, column_of_cells
 from raysim.storage.tables import BATCH_ROWS, WHERE, Part
 
@@ -25,48 +25,80 @@ CLIENT = "client"
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 
 
-def read_leaf(path: Path, data: DataConfig) -> Part:
+def read_leaf(path: Path, data: DataConfig, stored_dialect: Mapping[str, Any] | None = None) -> Part:
+    dialect = _dialect_of(path, data, stored_dialect)
+
     def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        for user, lists in _users(path, data).items():
+        users = _users(path, dialect()["encoding"])
+        keys = dict.fromkeys(chain.from_iterable(users.values()))
+        wanted = [key for key in keys if key in columns or not columns]
+        for user, lists in users.items():
             count = len(next(iter(lists.values())))
-            batch = {
-                name: column_of_cells(list(map(_text_of_tweet, cells)), f"{path}, user {user!r}, {name}")
-                for name, cells in lists.items()
-                if name in columns or not columns
-            }
+            batch = {}
+            for name in wanted:
+                cells = list(map(_text_of_tweet, lists.get(name, [None] * count)))
+                batch[name] = column_of_cells(cells, f"{path}, user {user!r}, {name}")
             names = [f"user {user!r}, row {row} (from 0)" for row in range(count)]
             if count:
                 yield pa.record_batch(batch | {CLIENT: [as_text(user)] * count, WHERE: names})
 
-    return Part(str(path), batches, digest_of([path]), [path])
+    return Part(str(path), batches, digest_of([path]), [path], dialect=dialect)
 
 
-def read_json_lines(path: Path, data: DataConfig) -> Part:
-    def chunks() -> Iterator[list[tuple[int, str]]]:
-        with open_text(path, data) as file:
+def read_json_lines(path: Path, data: DataConfig, stored_dialect: Mapping[str, Any] | None = None) -> Part:
+    lines = _JsonLines(path, _dialect_of(path, data, stored_dialect))
+    return Part(str(path), lines.batches, lines.digest, [path], lines.schema, dialect=lines.dialect)
+
+
+def _dialect_of(path: Path, data: DataConfig, stored: Mapping[str, Any] | None) -> Callable[[], dict[str, Any]]:
+    return functools.cache(lambda: dict(stored) if stored else {"encoding": find_encoding(path, data)})
+
+
+class _JsonLines:
+    """A file with an object on each line. Its columns are the keys of all lines, wherever they first come."""
+
+    def __init__(self, path: Path, dialect: Callable[[], dict[str, Any]]) -> None:
+        self._path = path
+        self.dialect = dialect
+        self.digest = digest_of([path])
+
+    def schema(self) -> pa.Schema:
+        first_rows = next(self._chunks(), None)
+        if first_rows is None:
+            raise DataError(f"{self._path} has no rows.")
+        keys = list(dict.fromkeys(chain.from_iterable(first_rows.values())))
+        types = {key: self._column(first_rows, key).type for key in keys}
+        if len(first_rows) == BATCH_ROWS:
+            typed_keys = {key for key, kind in types.items() if not pa.types.is_null(kind)}
+            question = f"late keys {self.digest()} {self.dialect()}"
+            for key, value in remembered(question, lambda: self._first_values(typed_keys)).items():
+                types[key] = column_of_cells([value], f"{self._path}, column {key!r}").type
+        return pa.schema([(as_text(key), kind) for key, kind in types.items()])
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        for rows in self._chunks():
+            arrays = [self._column(rows, name) for name in columns]
+            yield pa.record_batch([*arrays, pa.array(list(rows))], [*columns, WHERE])
+
+    def _first_values(self, known_keys: set[str]) -> dict[str, Any]:
+        """Return the first value of each further key, which shows its type."""
+        values: dict[str, Any] = {}
+        for rows in self._chunks():
+            for row in rows.values():
+                if not known_keys.issuperset(row):
+                    values |= {key: row[key] for key in row if key not in known_keys and values.get(key) is None}
+        return values
+
+    def _chunks(self) -> Iterator[dict[int, dict[str, Any]]]:
+        """Yield some rows at a time, by the numbers of their lines."""
+        with open_text(self._path, self.dialect()["encoding"]) as file:
             lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-            yield from iter(lambda: list(islice(lines, BATCH_ROWS)), [])
+            while chunk := list(islice(lines, BATCH_ROWS)):
+                yield {number: _row(line, f"{self._path}, row {number}") for number, line in chunk}
 
-    def parsed(chunk: list[tuple[int, str]], columns: Sequence[str]) -> pa.RecordBatch:
-        rows = [_row(line, f"{path}, row {number}") for number, line in chunk]
-        keys, place = dict.fromkeys(chain.from_iterable(rows)), f"{path}, rows {chunk[0][0]} to {chunk[-1][0]}"
-        if columns and (late := sorted(keys.keys() - {*first()[0].schema.names})):
-            notify(f"{path.name} has keys that none of its first {BATCH_ROWS:,} rows has, left out: {some(late)}.")
-        cells = {
-            name: column_of_cells([row.get(name) for row in rows], f"{place}, column {name!r}")
-            for name in columns or keys
-        }
-        return pa.record_batch(
-            [*cells.values(), pa.array([number for number, _ in chunk])], [*map(as_text, cells), WHERE]
-        )
-
-    first = functools.cache(lambda: [parsed(chunk, []) for chunk in islice(chunks(), 1)])
-
-    def batches(columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        yield from first()
-        yield from (parsed(chunk, columns) for chunk in islice(chunks(), 1, None))
-
-    return Part(str(path), batches, digest_of([path]), [path])
+    def _column(self, rows: dict[int, dict[str, Any]], name: str) -> pa.Array:
+        origin = f"{self._path}, rows {next(iter(rows))} to {next(reversed(rows))}, column {name!r}"
+        return column_of_cells([row.get(name) for row in rows.values()], origin)
 
 
 def _text_of_tweet(cell: Any) -> Any:
@@ -95,9 +127,9 @@ def _parse(text: str, origin: str) -> Any:
         raise DataError(f"{origin}: {str(error).partition(';')[0]}.") from None
 
 
-def _users(path: Path, settings: DataConfig) -> dict[str, dict[str, list[Any]]]:
+def _users(path: Path, encoding: str) -> dict[str, dict[str, list[Any]]]:
     """Each user's lists, all of one length."""
-    with open_text(path, settings) as file:
+    with open_text(path, encoding) as file:
         text = "".join(islice(iter(functools.partial(file.read, 1 << 20), ""), (MAX_DOCUMENT_CHARACTERS >> 20) + 1))
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise DataError(f"{path} is over the limit of 2 GiB for one JSON file. Divide its users among several.")

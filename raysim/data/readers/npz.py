@@ -4,6 +4,7 @@ import math
 import tokenize
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
 from raysim.data.readers.streams import check_expansion, digest_of
 from raysim.storage.arrays import column_of, rows_at_once
-from raysim.storage.formats import split_in
+from raysim.storage.split_names import split_in
 from raysim.storage.tables import Part
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, tokenize.TokenError)
@@ -24,15 +25,36 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, Runtim
 
 def read_npz(path: Path, split: str) -> list[tuple[str, Part]]:
     """`split` is that of the arrays whose names give none."""
-    members: dict[str | None, dict[str, str]] = {}
     with _opened(path) as archive:
         for member in archive.infolist():
             check_expansion(path, member.compress_size, member.file_size)
-            own, name = split_in(member.filename.removesuffix(".npy"))
-            members.setdefault(own, {})[name] = member.filename
-    if len(members) > 1 and None in members:  # those describe the data, as a list of class names does
-        notify(f"{path.name} has arrays whose names give no split, left out: {some(list(members.pop(None)))}.")
+        members = _by_split(archive.namelist(), path)
+    if len(members) > 1 and None in members:
+        named_columns = {name for own, columns in members.items() if own for name in columns}
+        if not named_columns <= members[None].keys():  # they describe the data, as a list of class names does
+            notify(f"{path.name} has arrays whose names give no split, left out: {some(list(members.pop(None)))}.")
+        elif split in members:
+            name = min(members[split])
+            raise DataError(f"{path} has both {members[None][name]} and {members[split][name]}. Keep one of them.")
     return [(own or split, _part(path, own, columns)) for own, columns in members.items()]
+
+
+def _by_split(filenames: list[str], path: Path) -> dict[str | None, dict[str, str]]:
+    """Return the members by their split and their column. A lone `test_score` is a column, and no split."""
+    named = {filename: split_in(filename.removesuffix(".npy")) for filename in filenames}
+    splits_by_column = Counter(column for _, column in named.values())
+    real_splits = {split for split, column in named.values() if splits_by_column[column] > 1}
+    is_all_named = all(split for split, _ in named.values())
+    has_training_data = sum(split == "train" for split, _ in named.values()) > 1
+    members: dict[str | None, dict[str, str]] = {}
+    for filename, (split, column) in named.items():
+        if not (split in real_splits or is_all_named or has_training_data):
+            split = None
+            column = filename.removesuffix(".npy")
+        first = members.setdefault(split, {}).setdefault(column, filename)
+        if first != filename:
+            raise DataError(f"{path} has both {first} and {filename} for one split. Keep one of them.")
+    return members
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import hashlib
 import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.files import UNICODE, encoding_of
 from raysim.core.notices import notify
+from raysim.data.readers.remembered import remembered
 
 # Real data packs 3 to 50 times. gzip's own limit is about 1,000.
 MAX_EXPANSION = 500
@@ -72,19 +74,28 @@ def check_unpacked_size(path: Path) -> None:
             pass
 
 
+def find_encoding(path: Path, data: DataConfig) -> str:
+    """Return `data.encoding`, or else the encoding that the start of the file is in."""
+    if data.encoding:
+        return data.encoding
+    with open_bytes(path) as file:
+        start = file.read(_ENCODING_SAMPLE_BYTES)
+    if b"\0" not in start:
+        with suppress(UnicodeError):
+            codecs.getincrementaldecoder("utf-8")().decode(start, final=len(start) < _ENCODING_SAMPLE_BYTES)
+            return "utf-8"
+    encoding = str(remembered(f"encoding {hashlib.sha256(start).hexdigest()}", lambda: encoding_of(start)))
+    if encoding not in UNICODE:
+        notify(f"{path.name} is read as {encoding}. If its words come out garbled, set data.encoding.")
+    return encoding
+
+
 @contextmanager
-def open_text(path: Path, data: DataConfig) -> Iterator[IO[str]]:
-    if not (encoding := data.encoding):
-        with open_bytes(path) as file:
-            start = file.read(_ENCODING_SAMPLE_BYTES)
-        encoding = encoding_of(start, (*UNICODE, "cp1252")) if data.reading == 1 else encoding_of(start)
-        if encoding not in UNICODE:
-            notify(f"{path.name} is read as {encoding}. If its words come out garbled, set data.encoding.")
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     try:
         with open_bytes(path) as file:
-            errors = "replace" if data.reading == 1 else "strict"
             yield io.TextIOWrapper(
-                file, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding, errors, ""
+                file, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding, newline=""
             )
     except UnicodeError as error:
         raise DataError(
@@ -95,6 +106,7 @@ def open_text(path: Path, data: DataConfig) -> Iterator[IO[str]]:
 def digest_of(files: Sequence[Path], *options: object) -> Callable[[], str]:
     """By content where that is quick, and otherwise by names, sizes and times."""
 
+    @functools.cache
     def digest() -> str:
         stats = [file.stat() for file in files]
         total = hashlib.sha256(repr(options).encode())

@@ -18,7 +18,8 @@ from raysim.core.randomness import generator
 from raysim.data.readers.streams import check_expansion, digest_of, open_bytes
 from raysim.data.readers.tf_example import parse_example
 from raysim.storage.arrays import as_text, column_of, column_of_cells, rows_at_once
-from raysim.storage.formats import COMPRESSED, split_in
+from raysim.storage.formats import COMPRESSED
+from raysim.storage.split_names import split_in
 from raysim.storage.tables import BATCH_ROWS, WHERE, Part
 
 log = logging.getLogger("raysim")

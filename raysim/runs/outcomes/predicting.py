@@ -29,12 +29,17 @@ _BATCH, _LARGE_MODELS_BATCH = 256, 32
 def predict_rows(run: "Run", model: JudgedModel, given: Any, settings: DataConfig, keep: Sequence[str]) -> pd.DataFrame:
     module = model.module
     data = run.data.of_client(model.client)
+    inferred = run.record["inferred"]
     with collecting():  # so that each notice is given once
-        source = opened(given, data, settings)
+        source = opened(given, data, settings, inferred)
         if keep and not source:
             raise ConfigError("keep: a bare batch has no columns to copy.")
         columns = copied_columns(source, list(keep)) if source else {}
-        stored = stored_batches(source, data, settings) if source else stored_pieces(given, data, settings)
+        stored = (
+            stored_batches(source, data, settings, inferred)
+            if source
+            else stored_pieces(given, data, settings, inferred)
+        )
         preprocessor = Preprocessor.of_new_rows(data, getattr(torch, run.record["input_type"]))
         with torch.no_grad(), blaming("while predicting"):
             size = _LARGE_MODELS_BATCH if run.record["model_configuration"] else _BATCH
