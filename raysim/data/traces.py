@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from raysim.data.readers.csv_files import read_csv
 from raysim.data.readers.parquet import read_parquet
 from raysim.storage import uploads
 from raysim.storage.buckets import downloaded, is_url
-from raysim.storage.tables import WHERE, Part
+from raysim.storage.tables import WHERE, Part, folded
 
 KEY = "devices.trace"
 _PERIODIC = ("active", "inactive", "finish_time")
@@ -99,9 +100,7 @@ def _read(place: str) -> _Table:
         raise DataError(f"{KEY}: {path} should be CSV or Parquet. raysim opens no pickle, as FedScale's traces are.")
     part = read_parquet(path) if path.suffix.lower() == ".parquet" else read_csv(path, DataConfig(header=True))
     wanted = ("client", *DEVICE_KEYS, *_PERIODIC, "computation", "communication")
-    spelled = {name: found[0] for name in wanted if (found := part.spellings_of(name))}
-    if unread := [name for name in part.schema.names if name not in spelled.values()]:
-        notify(f"{KEY}: these columns are not read: {some(unread)}.")
+    spelled = _spellings(part, wanted)
     cells, rows = {name: list[Any]() for name in spelled}, list[int]()
     for batch in part.batches(list(spelled.values())) if spelled else ():
         rows += (
@@ -114,6 +113,27 @@ def _read(place: str) -> _Table:
     if spelled and not rows:
         raise DataError(f"{KEY}: {path} has no rows.")
     return _Table(path, part, cells, rows)
+
+
+def _spellings(part: Part, wanted: tuple[str, ...]) -> dict[str, str]:
+    """Return how the table spells the wanted columns. One that is nearly such a name is refused, and not left out."""
+    keys = {column: re.sub(r"[\s-]+", "_", folded(column)) for column in part.schema.names}
+    spelled = {name: column for name in wanted for column, key in keys.items() if key == name}
+    absent = [name for name in wanted if name not in spelled]
+    unread = [column for column in keys if column not in spelled.values()]
+    for column in unread:
+        key = keys[column]
+        alike = get_close_matches(key, absent, cutoff=0.8) or [
+            name for name in absent if re.match(rf"{name}(load|link)?(_|$)", key)
+        ]
+        if alike:
+            raise DataError(
+                f"{KEY}: {part.origin} has the column {column!r}, which would be left out. Name it {alike[0]} if it "
+                "holds that, or else remove it."
+            )
+    if unread:
+        notify(f"{KEY}: these columns are not read: {some(unread)}.")
+    return spelled
 
 
 def _periods(table: _Table) -> list[tuple[list[float], list[float], float]]:

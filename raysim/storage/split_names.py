@@ -86,7 +86,10 @@ class _Neighbours:
         self._mentions = {name: list(_mentions(name)) for name in names}
         mentions = [mention for of_name in self._mentions.values() for mention in of_name]
         self._plain_count = sum(not of_name for of_name in self._mentions.values())
-        self._training = [mention for mention in mentions if mention.role.split == "train"]
+        training = [mention for mention in mentions if mention.role.split == "train"]
+        self._training_count = len(training)
+        self._has_train_alone = any(mention.role.is_split_alone for mention in training)
+        self._places_of_train = {(mention.is_first, mention.is_last) for mention in training}
         self._mentioned_splits = {mention.role.split for mention in mentions}
         self._alone_by_level = Counter(mention.level for mention in mentions if mention.role.is_split_alone)
         self._splits_by_site: dict[str, set[str | None]] = defaultdict(set)
@@ -112,11 +115,9 @@ class _Neighbours:
         if self._follows_convention(mention):
             return mention.role
         is_among_sites = self._are_clients or self._plain_count > 1
-        if mention.role.split == "train":
-            return as_a_site if is_among_sites and not mention.is_last else mention.role
         if is_among_sites and not mention.is_last:
             return as_a_site
-        return replace(mention.role, is_doubtful=True)
+        return replace(mention.role, is_doubtful=mention.role.split != "train")
 
     def _has_partner(self, mention: _Mention) -> bool:
         """Whether another file has the same name, with another split or with none."""
@@ -131,13 +132,12 @@ class _Neighbours:
 
     def _follows_convention(self, mention: _Mention) -> bool:
         """Whether the other files show that names here say the split."""
-        if not self._are_clients and any(other.role.is_split_alone for other in self._training):
+        if not self._are_clients and self._has_train_alone:
             return True
         if self._plain_count:
             return False
-        if len(self._training) == 1:  # which would leave one client
+        if self._training_count == 1:  # which would leave one client
             return not self._are_clients
-        if not self._training:
+        if not self._training_count:
             return len(self._mentioned_splits) == 1 and not self._are_clients
-        place = (mention.is_first, mention.is_last)
-        return any((other.is_first, other.is_last) == place for other in self._training)
+        return (mention.is_first, mention.is_last) in self._places_of_train

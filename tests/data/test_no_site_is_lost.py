@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import raysim
+from raysim.engine.experiment import prepare_data
 from tests.data.test_as_people_hold_them import content, prepared, save, table
 
 
@@ -111,6 +112,30 @@ def test_the_arrays_of_an_npz_file_are_not_lost_to_their_names(tmp_path):
     assert prepared(tmp_path / "a.npz").clients.data.splits == {"train": (0, 12), "test": (12, 16)}
     np.savez(tmp_path / "b.npz", **table().rename(columns={"b": "test_score"}))
     assert [feature.column for feature in prepared(tmp_path / "b.npz").description.features] == ["a", "test_score"]
+
+
+def test_a_column_of_objects_in_an_npz_table_is_not_left_out(tmp_path):
+    np.savez(tmp_path / "t.npz", **table(), ward=np.array(["east", "west"] * 15, object))
+    with pytest.raises(raysim.DataError, match="'ward' holds pickled Python objects"):
+        prepared(tmp_path / "t.npz")
+
+
+def test_sites_whose_encodings_are_guessed_differently_are_refused(tmp_path):
+    save(table().assign(city=["Genève", "Malmö", "café"] * 10), tmp_path / "a.csv", encoding="cp1252")
+    save(table().assign(city=["Москва", "Казань", "Самара"] * 10), tmp_path / "b.csv", encoding="cp1251")
+    with pytest.raises(raysim.DataError, match=r"data\.encoding: .* a\.csv like cp1252 and b\.csv like cp1251"):
+        prepared(tmp_path, client="file")
+
+
+def test_a_column_of_a_trace_is_not_lost_to_its_spelling(tmp_path):
+    def trace_with(header):
+        (tmp_path / "devices.csv").write_text(f"down,{header},colour\n1000,2.5,red\n")
+        return prepare_data(raysim.load_config({"devices.trace": tmp_path / "devices.csv"})).trace
+
+    assert trace_with("Seconds Per Example").columns["seconds_per_example"].tolist() == [2.5]
+    for header, meant in (("second_per_example", "seconds_per_example"), ("Upload Mbps", "up")):
+        with pytest.raises(raysim.DataError, match=f"Name it {meant} if"):
+            trace_with(header)
 
 
 def test_two_tables_from_python_for_one_split_are_refused():

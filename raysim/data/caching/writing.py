@@ -36,7 +36,8 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
     has_float64 = recipe.replayed.get("has_float64")
     if has_float64 or (has_float64 is None and columns.kind == "table"):
         storage = replace(storage, float64=True)
-    check_columns_of_files(source, columns)
+    if not recipe.replayed:  # a replay is held to its fingerprint
+        check_columns_of_files(source, columns)
     with (folder / "inputs.bin").open("wb") as file:
         stream = _Stream(folder, file, recipe, source, storage)
         splits = {split: stream.add_split(parts, split) for split, parts in source.splits.items()}

@@ -1,4 +1,4 @@
-"""What a table's text cells mean, whichever format holds them: a number, a truth, a gap or a category.
+"""What a table's text cells mean, whichever format holds them: a number, a truth, a missing value or a category.
 
 One pass settles what each column holds, and a second converts it. Both take all the columns of a batch as one array,
 since a table may have tens of thousands.
@@ -82,7 +82,7 @@ class _Rules:
         }
 
     def cleaned(self, columns: dict[str, pa.Array], names: list[str]) -> tuple[pa.Array, np.ndarray]:
-        """The cells, column after column, with null for a gap; and which gaps were spelled out."""
+        """The cells, column after column, with null for a missing value; and which of those were spelled out."""
         cells = pc.utf8_trim_whitespace(pa.concat_arrays([_as_text(columns[name]) for name in names]))
         # A client may be called NA, and a sentence may be a question mark. So may a class, in a format with nulls.
         exempt = {self.roles.client, *self.roles.texts, *(() if self.is_csv else self.roles.classes)}
@@ -206,7 +206,8 @@ class _Evidence:
                 if self._counts["spelled"][place]:
                     with_missing_words.append(repr(name))
             elif self._counts["text"][place]:
-                types[folded(name)] = self._number_type(place, marks_elsewhere.get(folded(name)))
+                kind = self._number_type(place, marks_elsewhere.get(folded(name)))
+                types[folded(name)] = self._shared_type(name, kind, types[folded(name)])
                 if self._units.get(place):
                     with_units.append(repr(name))
         file = self._part.origin.rpartition("/")[2]
@@ -215,6 +216,14 @@ class _Evidence:
         if with_missing_words:
             notify(f"{file}: words such as NA mean a missing value in {some(with_missing_words)}. See data.missing.")
         return dict(sorted(types.items()))
+
+    def _shared_type(self, name: str, kind: str, kind_of_namesake: str) -> str:
+        """Return the one type of columns such as T and t, whose names differ only in letter case."""
+        if kind_of_namesake in (AS_STORED, kind) or (kind_of_namesake == WHOLE and kind in MARKS):
+            return kind
+        if kind == WHOLE and kind_of_namesake in MARKS:
+            return kind_of_namesake
+        raise DataError(f"{self._part.origin} has columns of different types named like {name!r}. Rename one.")
 
     def _marks(self, place: int) -> list[str]:
         """Those under which every cell is a number."""

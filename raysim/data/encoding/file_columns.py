@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from raysim.core.errors import DataError
+from raysim.core.files import UNICODE
 from raysim.core.notices import notify, some
 from raysim.data.encoding.columns import Columns, class_names, require_column
 from raysim.storage.tables import Part, Source, folded
@@ -12,6 +13,7 @@ def check_columns_of_files(source: Source, columns: Columns) -> None:
     """Tell of the features that some files lack, which are missing values there, and refuse what cannot be that."""
     _check_class_names(source, columns)
     _check_widths(source.parts)
+    _check_encodings(source.parts)
     known = set(map(folded, source.header.schema.names))
     for part in source.parts:
         if extra := [repr(name) for name in part.schema.names if folded(name) not in known]:
@@ -51,6 +53,16 @@ def _check_widths(parts: list[Part]) -> None:
                 f"{part.origin} has {len(part.schema)} columns and {first.origin} has {len(first.schema)}. "
                 "Give the files headers, so that their columns can be matched."
             )
+
+
+def _check_encodings(parts: list[Part]) -> None:
+    """A wrong guess for one file would make other categories of the same words."""
+    by_encoding = {part.dialect().get("encoding"): part for part in parts}
+    guesses = [f"{_file_name(part)} like {name}" for name, part in by_encoding.items() if name not in (None, *UNICODE)]
+    if len(guesses) > 1:
+        raise DataError(
+            f"data.encoding: the files look different, {' and '.join(guesses)}. Set it, or save them as UTF-8."
+        )
 
 
 def _check_class_names(source: Source, columns: Columns) -> None:

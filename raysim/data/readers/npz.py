@@ -15,10 +15,11 @@ import pyarrow as pa
 
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
+from raysim.data.encoding.columns import LABEL_NAMES
 from raysim.data.readers.streams import check_expansion, digest_of
 from raysim.storage.arrays import column_of, rows_at_once
 from raysim.storage.split_names import split_in
-from raysim.storage.tables import Part
+from raysim.storage.tables import Part, folded
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, tokenize.TokenError)
 
@@ -77,7 +78,10 @@ def _part(path: Path, split: str | None, members: dict[str, str]) -> Part:
                 if name in columns or not columns
             }
             unread = {name: arrays.pop(name).fault for name in list(arrays) if arrays[name].fault}
-            if unread and (columns or len(arrays) < 2):
+            # Beside arrays of inputs such a one is a note. In a table it is a feature, and it may be the label.
+            is_table = all(len(array.shape) < 2 for array in arrays.values())
+            is_label = any(folded(name) in LABEL_NAMES for name in unread)
+            if unread and (columns or len(arrays) < 2 or is_table or is_label):
                 raise DataError(next(iter(unread.values())))
             for fault in unread.values():
                 notify(f"{fault.replace(str(path), path.name)} It is left out.")

@@ -18,8 +18,8 @@ def by_file(source: Source, roles: Mapping[Path, Role]) -> Source:
     """Give each table a column with its site. A held-out file whose name gives only its split belongs to no client."""
     sites = _site_names(roles)
     # North_test.csv belongs to north_train.csv.
-    training_sites = [sites[part.files[0]] for part in source.splits["train"]]
-    spellings = {site.casefold(): site for site in training_sites}
+    training_sites = {sites[part.files[0]] for part in source.splits["train"]}
+    spellings = {site.casefold(): site for site in sorted(training_sites)}
 
     def named(part: Part, split: str) -> Part:
         site = sites[part.files[0]]
