@@ -127,7 +127,7 @@ def test_stackoverflow_is_read_from_its_download_with_a_subset_of_users(text, tm
 
 def test_the_shakespeare_sample_has_the_documented_counts(text, tmp_path):
     save_model(tmp_path / "model")
-    source = {"source": real_data("samples/tff_shakespeare"), "max_sentences": None}
+    source = {"source": real_data("samples/tff_shakespeare"), "max_tokens": 16}  # a row for each text
     data = prepare_data(raysim.load_config({"data": source, "model": text["model"]}))
     assert (data.clients.index.clients, len(data.clients.rows), len(data.evaluation["test"].rows)) == (715, 16068, 2356)
     with pytest.raises(raysim.DataError, match=r"model\.name=distilgpt2"):
