@@ -53,7 +53,11 @@ class TrimmedMean(raysim.Aggregator):
 
     def combine(self, updates: raysim.Updates, state: None, at: raysim.Context) -> tuple[raysim.Update, None]:
         cut = int(self.settings.share * len(updates.clients))
-        return updates.reduced(lambda rows: rows.sort(dim=0).values[cut : len(rows) - cut].mean(dim=0)), None
+
+        def trim(rows: Tensor) -> Tensor:
+            return rows.sort(dim=0).values[cut : len(rows) - cut].mean(dim=0)
+
+        return updates.reduced(trim, coordinatewise=True), None
 
 
 class RoundRobin(raysim.Schedule):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raysim.config.base import Settings
+from raysim.config.hook_names import check_hook_names
 from raysim.config.protection_schema import RuleSettings
 from raysim.config.schema import PART_KEYS, SECTIONS
 from raysim.core.errors import ConfigError, suggest
@@ -92,4 +93,5 @@ def users_class(reference: Any, key: str, interface: str, needs: str = "") -> An
     settings = getattr(candidate, "Settings", None)
     if not (isinstance(settings, type) and issubclass(settings, Settings)):
         raise ConfigError(f"{key}: {name}.Settings must be a subclass of raysim.Settings.")
+    check_hook_names(candidate, key)
     return candidate

@@ -56,7 +56,8 @@ class Client:
         self.examples = len(data)
         self.size = data.tokens if workshop.data.is_text else len(data)
         """Its examples; for text, its tokens."""
-        self.mean_weight = 1 if workload.equal_weights else self.size
+        weight_by_size = self.size if workload.weighs_tokens else self.examples
+        self.mean_weight = 1 if workload.equal_weights else weight_by_size
         """Its weight in the cohort's mean, under `server.weighting`."""
         self._weights = weights
         self.message = message

@@ -16,11 +16,20 @@ class Workload:
     augment: bool
     equal_weights: bool
     evaluation_batch: int
+    weighs_tokens: bool = True
+    """False under privacy, where a text's length must not reach the mean without noise."""
 
     @classmethod
     def of(cls, config: Config) -> "Workload":
-        is_equal, batch = config.server.weighting == "uniform", config.evaluation.batch_size
-        return cls(config.seed, config.client, config.heterogeneity, config.data.augment, is_equal, batch)
+        return cls(
+            seed=config.seed,
+            client=config.client,
+            heterogeneity=config.heterogeneity,
+            augment=config.data.augment,
+            equal_weights=config.server.weighting == "uniform",
+            evaluation_batch=config.evaluation.batch_size,
+            weighs_tokens=not config.privacy.is_strict,
+        )
 
 
 def client_rate(client: ClientConfig, round_number: int) -> float:

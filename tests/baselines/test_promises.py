@@ -162,7 +162,7 @@ def test_ifca_finds_the_rotations(train):
 def test_a_personal_model_that_needs_the_data_refuses_other_data(train, tmp_path):
     run = train(vector_clients(tmp_path / "data")[0], {"rounds": 1, "algorithm": "per_fedavg"})
     vector_clients(tmp_path / "data", sizes=(3, 8, 13, 6))
-    with pytest.raises(raysim.DataError, match="has changed"):
+    with pytest.raises(raysim.DataError, match="is not the data that this run began on"):
         run.model(client=0)
 
 

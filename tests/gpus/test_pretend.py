@@ -216,13 +216,19 @@ class Attending(nn.Module):
         self.mix, self.head = nn.Linear(8, 8), nn.Linear(64, num_classes)
 
     def forward(self, x):
-        if torch._C._functorch.is_batchedtensor(x):
-            assert not torch.backends.cuda.flash_sdp_enabled() and not torch.backends.cuda.mem_efficient_sdp_enabled()
         return self.head(functional.scaled_dot_product_attention(self.mix(x), x, x).flatten(1))
 
 
-def test_attention_is_stacked_without_its_fused_kernels(compare):
+def test_attention_is_stacked_without_its_fused_kernels(compare, monkeypatch):
+    fused = []
+
+    def note_kernels(*given):
+        fused.append(torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
+        return torch.func.functional_call(*given)
+
+    monkeypatch.setattr("raysim.training.trainers.stacked.functional_call", note_kernels)
     assert compare({"model": Attending}).settings["resources"]["path"] == "stacked"
+    assert fused and not any(fused)
 
 
 def test_a_resume_and_an_attack(train, tmp_path):

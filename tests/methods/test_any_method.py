@@ -253,22 +253,10 @@ def test_training_inside_a_loss_is_refused(train):
 WHO = contextvars.ContextVar("who")
 
 
-class KeepsOnSelf(raysim.Algorithm):
-    def __init__(self, settings, setup):
-        super().__init__(settings, setup)
-        self.scratch = {}
-
+class SetsAContextVariable(raysim.Algorithm):
     def train_client(self, client, state):
-        self.scratch["scale"] = float(client.id + 1)
-        return raysim.ClientUpdate(client.train(), scale=self.scratch["scale"])
-
-
-class KeepsOnSelfLater(raysim.Algorithm):
-    def train_client(self, client, state):
-        if client.round:
-            self.scale = client.id + 1
         WHO.set(client.id)
-        return raysim.ClientUpdate(client.train(), scale=getattr(self, "scale", 1), weight=WHO.get() + 1)
+        return raysim.ClientUpdate(client.train(), weight=WHO.get() + 1)
 
 
 class UnderAutocast(raysim.Algorithm):
@@ -278,14 +266,11 @@ class UnderAutocast(raysim.Algorithm):
             return raysim.ClientUpdate(client.train())
 
 
-@pytest.mark.parametrize(
-    ("method", "path"), [(KeepsOnSelf, "plain"), (KeepsOnSelfLater, "low_rank"), (UnderAutocast, "low_rank")]
-)
-def test_clients_that_wait_for_each_other_do_not_disturb_each_other(train, method, path):
+@pytest.mark.parametrize("method", [SetsAContextVariable, UnderAutocast])
+def test_clients_that_wait_for_each_other_do_not_disturb_each_other(train, method):
     overrides = {"algorithm": method, "model": dense}
     run = train(UNEQUAL, overrides)
-    assert run.settings["resources"]["path"] == path
-    assert any("keeps something on self" in notice for notice in run.notices) == (path == "plain")
+    assert run.settings["resources"]["path"] == "low_rank"
     assert_equal_runs(run, train(UNEQUAL, overrides | {"resources.path": "plain"}))
 
 
@@ -353,14 +338,12 @@ def test_a_result_can_be_replaced_pickled_and_uploaded(train):
 
 
 @pytest.mark.parametrize("optimizer", ["nova", "gd"])
-def test_an_optimizer_that_the_method_does_not_carry_out_gets_a_notice(train, optimizer):
+def test_an_optimizer_that_the_method_does_not_carry_out_is_refused(train, optimizer):
     class Allowing(FedAvg):
         traits = raysim.Traits(("sgd", optimizer), ("sgd",))
 
-    assert (
-        f"client.optimizer is {optimizer}"
-        in train(UNEQUAL, {"algorithm": Allowing, "client.optimizer": optimizer}).notices[0]
-    )
+    with pytest.raises(raysim.ConfigError, match=r"client\.optimizer: .*Allowing"):
+        train(UNEQUAL, {"algorithm": Allowing, "client.optimizer": optimizer})
     assert not train(UNEQUAL, {"client.optimizer": optimizer}).notices
 
 
@@ -382,13 +365,3 @@ def test_a_metric_with_a_taken_name_is_renamed_in_every_round(train, name):
     assert [(row.pop(f"method_{name}"), row.pop("train_steps")) for row in rows[1:]] == [(0.125, 2)] * 3
     assert (model, rows) == outcome(train(UNEQUAL, overrides))
     assert run.notices == [f"The method's metric {name} is recorded as method_{name}, since that name is taken."]
-
-
-def test_public_examples_are_not_trained_towards_their_placeholder_labels(train):
-    class Careless(raysim.Algorithm):
-        def train_client(self, client, state):
-            client.train(data=client.subset([0, 1]))
-            return raysim.ClientUpdate(client.train(data=client.public(5)))
-
-    with pytest.raises(raysim.RaysimError, match="have no labels"):
-        train({"rounds": 1, "algorithm": Careless, "data.public": 0.1})

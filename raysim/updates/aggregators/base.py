@@ -14,6 +14,11 @@ from raysim.updates.aggregators.rows import Updates
 from raysim.updates.update import ActsOnUpdates, Context, Update
 
 
+def count_rows(settings: RuleSettings, cohort: int) -> int:
+    """Return how many updates, or buckets of them, a rule gets from a full cohort."""
+    return math.ceil(cohort / (settings.bucketing or 1))
+
+
 class Aggregator(ActsOnUpdates, ABC):
     """`clip`, `bucketing` and `nnm` come with these `Settings`, or a subclass of them."""
 
@@ -22,24 +27,41 @@ class Aggregator(ActsOnUpdates, ABC):
     adds = False
     """It reads only `Updates.mean`, which the workers add up, so that single updates never travel."""
     selects: ClassVar[bool] = False
-    """Its result's `clients` are those that it chose, so that the hostile ones among them can be counted."""
+    """Its result's `clients` are those that it chose, so that the malicious ones among them can be counted."""
+    reads_byzantine: ClassVar[bool] = True
+    """False for a rule that makes no use of `self.byzantine`, the malicious updates to allow for."""
 
     def __init__(self, settings: Any, federation: Federation) -> None:
         super().__init__(settings, federation)
-        self._first = first = settings if isinstance(settings, RuleSettings) else RuleSettings()
+        first = settings if isinstance(settings, RuleSettings) else RuleSettings()
+        self._first = first
         self.adds = self.adds and not (first.clip or first.bucketing or first.nnm)
         self.byzantine = 1 if first.byzantine is None else first.byzantine
-        rows, needed = math.ceil(federation.cohort / (first.bucketing or 1)), self.fewest(self.byzantine)
-        if rows < max(needed, (self.byzantine + 1) * first.nnm):
+        rows = count_rows(first, federation.cohort)
+        needed = max(self.fewest(self.byzantine), self.byzantine + 1 if first.nnm else 1)
+        if rows < needed:
             raise ConfigError(
-                f"aggregation.byzantine: allowing for {self.byzantine} needs {max(needed, self.byzantine + 1)} "
-                f"{'buckets' if first.bucketing else 'updates'} a round, and server.cohort gives {rows}."
+                f"aggregation.byzantine: allowing for {self.byzantine} needs {needed} "
+                f"{'buckets' if first.bucketing else 'updates'} a round, and server.cohort gives {rows}. Raise the "
+                "cohort, choose another rule, or lower aggregation.byzantine, which by default follows adversary.share."
             )
-        if first.byzantine is not None and not (first.nnm or needed > 1):
-            notify("aggregation.byzantine has no effect: only krum, multi_krum, bulyan and nnm read it.")
+        if first.byzantine is not None and not (first.nnm or self.reads_byzantine):
+            notify("aggregation.byzantine has no effect: only krum, multi_krum, bulyan, trimmed_mean and nnm read it.")
+
+    @classmethod
+    def choose_defaults(cls, settings: Any, cohort: int, attackers: int | None) -> dict[str, Any]:
+        """Return values for settings that the config leaves open. `attackers` are those to expect in a cohort."""
+        if attackers is None or not (settings.nnm or cls.reads_byzantine):
+            return {}
+        if settings.byzantine is None:
+            notify(f"aggregation.byzantine is {attackers}: the adversary's share of a cohort of {cohort}, rounded up.")
+            return {"byzantine": attackers}
+        if settings.byzantine < attackers:
+            notify(f"aggregation.byzantine allows for {settings.byzantine}, and about {attackers} are malicious.")
+        return {}
 
     def fewest(self, byzantine: int) -> int:
-        """The updates that the rule needs, to allow for so many hostile ones."""
+        """The updates that the rule needs, to allow for so many malicious ones."""
         return 1
 
     @abstractmethod

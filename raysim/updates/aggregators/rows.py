@@ -1,14 +1,16 @@
-"""A round's updates as the rows of a matrix, which is never whole in memory."""
+"""A round's updates as the rows of a matrix, which is whole in memory only for a rule that asks for it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from raysim.core.errors import ConfigError
+from raysim.core.files import readable_size
 from raysim.updates.update import Update
 
 
@@ -40,19 +42,50 @@ class Updates:
     def members(self, rows: list[int]) -> tuple[int, ...]:
         return tuple(sorted(set().union(*(self.mixed_from[r] if self.mixed_from else {self.clients[r]} for r in rows))))
 
-    def reduced(self, reduce: Callable[[Tensor], Tensor]) -> Update:
-        """Of the deltas and the statistics alike. `reduce` makes one row of many, column by column."""
-        statistics = reduce(self.statistics) if self.statistics.numel() else self.mean.statistics
-        return replace(self.mean.with_delta(self.by_column(reduce)), statistics=statistics)
+    def reduced(self, reduce: Callable[[Tensor], Tensor], *, coordinatewise: bool = False) -> Update:
+        """Return the update that `reduce` makes of the whole rows, of the deltas and of the statistics alike.
+
+        `coordinatewise` promises that each column's result depends on that column alone, as a median's does. `reduce`
+        then gets some columns at a time, so the rows need not fit in memory.
+        """
+        delta = self.by_column(reduce) if coordinatewise else _reduce_rows(reduce, self.matrix())
+        statistics = self._reduce_statistics(reduce) if self.statistics.numel() else self.mean.statistics
+        return replace(self.mean.with_delta(delta), statistics=statistics)
+
+    def matrix(self) -> Tensor:
+        """Return all the deltas as a new matrix."""
+        like = self.mean.delta.dense()
+        needed = len(self) * like.nbytes
+        if needed > psutil.virtual_memory().total // 2:  # a rule makes at least one copy
+            raise ConfigError(
+                f"aggregation.rule: the {len(self):,} updates take {readable_size(needed)}, too much to hold as whole "
+                "rows. Lower server.cohort, or use updates.reduced(..., coordinatewise=True) or updates.blocks()."
+            )
+        rows = like.new_empty(len(self), len(like))
+        start = 0
+        for block in self.blocks():
+            rows[:, start : start + block.shape[1]] = block
+            start += block.shape[1]
+        return rows
 
     def by_column(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """Into one vector. Small results that lay between the freed blocks would keep the heap from reusing those."""
-        result, start = self.mean.delta.dense(), 0
+        """Return one vector, from what `reduce` makes of some of the deltas' columns at a time."""
+        # Small results that lay between the freed blocks would keep the heap from reusing those.
+        result = self.mean.delta.dense()
+        start = 0
         for block in self.blocks():
-            if (own := reduce(block)).shape != block.shape[1:]:
-                raise ConfigError(f"aggregation.rule: it must make one row of many, and made {tuple(own.shape)}.")
-            result[start : (start := start + len(own))] = own
+            result[start : start + block.shape[1]] = _reduce_rows(reduce, block)
+            start += block.shape[1]
         return result
+
+    def _reduce_statistics(self, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """Statistics are values and not changes, so a rule that rescales its rows would make nonsense of them.
+
+        That shows as a result outside the range of the clients' values, and the median is then taken.
+        """
+        result = _reduce_rows(reduce, self.statistics.clone())
+        within_range = result.clamp(self.statistics.amin(dim=0), self.statistics.amax(dim=0))
+        return result if torch.allclose(result, within_range) else median(self.statistics)
 
     def combined(self, factors: Tensor) -> Tensor:
         """The sum of the rows, each times its factor."""
@@ -106,6 +139,14 @@ class Updates:
         return replace(self, mean=self.result(self.combined(weights / weights.sum())))
 
 
+def _reduce_rows(reduce: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    result = reduce(rows)
+    if not (isinstance(result, Tensor) and result.shape == rows.shape[1:]):
+        shown = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ConfigError(f"aggregation.rule: it must make one row of many, and made {shown}.")
+    return result.to(rows.dtype)
+
+
 def ordered(rows: Tensor) -> Tensor:
     """Each column sorted. NumPy does that several times as fast as PyTorch, given the columns as rows."""
     columns = np.array(rows.numpy().T, order="C")
@@ -115,5 +156,8 @@ def ordered(rows: Tensor) -> Tensor:
 
 def median(rows: Tensor) -> Tensor:
     """Of an even number, the mean of the middle two. PyTorch's own gives the lower."""
-    rows = ordered(rows)
+    return median_of_ordered(ordered(rows))
+
+
+def median_of_ordered(rows: Tensor) -> Tensor:
     return rows[(len(rows) - 1) // 2] / 2 + rows[len(rows) // 2] / 2

@@ -1,6 +1,7 @@
-"""The mean, and the robust rules. Those are unweighted, since a hostile client can claim any size."""
+"""The mean, and the robust rules. Those are unweighted, since a malicious client can claim any size."""
 
 import math
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -8,15 +9,21 @@ from torch import Tensor
 
 from raysim.config.base import Positive, Repeats, share_of
 from raysim.config.protection_schema import RuleSettings
-from raysim.updates.aggregators.base import Aggregator
-from raysim.updates.aggregators.rows import Updates, median, ordered
+from raysim.core.errors import ConfigError
+from raysim.core.notices import notify
+from raysim.updates.aggregators.base import Aggregator, count_rows
+from raysim.updates.aggregators.krum_scores import choose_repeatedly, rank_by_score
+from raysim.updates.aggregators.rows import Updates, median, median_of_ordered, ordered
 from raysim.updates.update import Context, Update
+
+_USUAL_TRIMMED_SHARE = 0.2
 
 
 class Mean(Aggregator):
     """Weighted as `server.weighting` says."""
 
     adds = True
+    reads_byzantine = False
 
     def combine(self, updates: Updates, state: None, at: Context) -> tuple[Update, None]:
         return updates.mean, None
@@ -24,6 +31,8 @@ class Mean(Aggregator):
 
 class Median(Aggregator):
     """By coordinate (Yin et al. 2018)."""
+
+    reads_byzantine = False
 
     def combine(self, updates: Updates, state: None, at: Context) -> tuple[Update, None]:
         return updates.result(updates.by_column(median)), None
@@ -33,12 +42,35 @@ class TrimmedMean(Aggregator):
     """By coordinate, the mean without the extremes (Yin et al. 2018)."""
 
     class Settings(RuleSettings):
-        share: float = Field(default=0.2, ge=0, lt=0.5)
-        """The share that is dropped at each end, rounded down."""
+        share: float | None = Field(default=None, ge=0, lt=0.5)
+        """The share that is dropped at each end, rounded down. By default 0.2, or more to drop `byzantine` updates."""
+
+    @classmethod
+    def choose_defaults(cls, settings: Any, cohort: int, attackers: int | None) -> dict[str, Any]:
+        defaults = super().choose_defaults(settings, cohort, attackers) if settings.nnm else {}
+        rows = count_rows(settings, cohort)
+        if settings.share is not None:
+            cut = math.floor(share_of(settings.share, rows))
+            if attackers and cut < attackers:
+                notify(f"aggregation.share trims {cut} at each end, and about {attackers} updates are malicious.")
+            return defaults
+        cut = next(count for count in (settings.byzantine, attackers, 1) if count is not None)
+        if 2 * cut >= rows:
+            raise ConfigError(
+                f"aggregation.share: trimming {cut} at each end, as aggregation.byzantine or the adversary asks, "
+                f"leaves nothing of {rows} a round. Raise server.cohort, or set aggregation.share."
+            )
+        share = cut / rows
+        if share_of(share, rows) < cut:  # as for a third, which a float holds as a little less
+            share = math.nextafter(share, 1)
+        if share > _USUAL_TRIMMED_SHARE:
+            notify(f"aggregation.share is {share:.3g}, so that {cut} of {rows} are trimmed at each end.")
+        return defaults | {"share": max(share, _USUAL_TRIMMED_SHARE)}
 
     def combine(self, updates: Updates, state: None, at: Context) -> tuple[Update, None]:
-        cut = math.floor(share_of(self.settings.share, len(updates)))
-        if self.settings.share and not cut:
+        share = _USUAL_TRIMMED_SHARE if self.settings.share is None else self.settings.share
+        cut = math.floor(share_of(share, len(updates)))
+        if share and not cut:
             at.notices.add("aggregation.share is less than one update in some rounds, so nothing is trimmed in those.")
         return updates.result(updates.by_column(lambda rows: ordered(rows)[cut : len(rows) - cut].mean(dim=0))), None
 
@@ -63,7 +95,7 @@ class Krum(Aggregator):
         return updates.result(updates.by_column(lambda rows: self.merged(rows[chosen], allowed)), chosen), None
 
     def chosen(self, distances: Tensor, byzantine: int) -> list[int]:
-        return _by_score(distances, byzantine)[:1]
+        return rank_by_score(distances, byzantine)[:1]
 
     def merged(self, rows: Tensor, byzantine: int) -> Tensor:
         return rows.mean(dim=0)
@@ -73,7 +105,7 @@ class MultiKrum(Krum):
     """The mean of the N − f updates that Krum scores best."""
 
     def chosen(self, distances: Tensor, byzantine: int) -> list[int]:
-        return _by_score(distances, byzantine)[: len(distances) - byzantine]
+        return rank_by_score(distances, byzantine)[: len(distances) - byzantine]
 
 
 class Bulyan(Krum):
@@ -83,20 +115,23 @@ class Bulyan(Krum):
         return 4 * byzantine + 3
 
     def chosen(self, distances: Tensor, byzantine: int) -> list[int]:
-        left, taken = list(range(len(distances))), []
-        while len(left) > 2 * byzantine:
-            taken.append(left.pop(_by_score(distances[left][:, left], byzantine)[0]))
-        return taken
+        return choose_repeatedly(distances, byzantine, len(distances) - 2 * byzantine)
 
     def merged(self, rows: Tensor, byzantine: int) -> Tensor:
-        columns = rows.T.contiguous()
-        nearest = (columns - median(rows)[:, None]).abs_().argsort(stable=True)[:, : len(rows) - 2 * byzantine]
-        return columns.gather(1, nearest).mean(dim=1)
-
-
-def _by_score(distances: Tensor, byzantine: int) -> list[int]:
-    others = distances.clone().fill_diagonal_(0).sort().values[:, 1:]
-    return others[:, : max(1, len(distances) - byzantine - 2)].sum(dim=1).argsort(stable=True).tolist()
+        """In a sorted column, the values nearest the median lie side by side."""
+        count = len(rows) - 2 * byzantine
+        columns = ordered(rows).T
+        medians = median_of_ordered(columns.T)[:, None]
+        lowest = columns[:, : 2 * byzantine]
+        highest = columns[:, count:]
+        starts = (medians - lowest > highest - medians).sum(dim=1)
+        means = columns.unfold(1, count, 1)[torch.arange(len(columns)), starts].mean(dim=1)
+        # Of two values that are equally far from the median, that of the lower row counts.
+        is_tied = ((medians - lowest == highest - medians) & (lowest != highest)).any(dim=1)
+        tied = rows.T[is_tied]
+        nearest = (tied - medians[is_tied]).abs_().argsort(stable=True)[:, :count]
+        means[is_tied] = tied.gather(1, nearest).mean(dim=1)
+        return means
 
 
 class GeometricMedian(Aggregator):
@@ -105,6 +140,8 @@ class GeometricMedian(Aggregator):
     class Settings(RuleSettings):
         iterations: Repeats = 10
         """The steps."""
+
+    reads_byzantine = False
 
     def combine(self, updates: Updates, state: None, at: Context) -> tuple[Update, None]:
         distances, gram = updates.distances_to(updates.by_column(median)), updates.gram
@@ -121,6 +158,8 @@ class CenteredClipping(Aggregator):
     class Settings(RuleSettings):
         radius: Positive = 1.0
         """How far one update can pull."""
+
+    reads_byzantine = False
 
     def init_server(self, like: Tensor) -> Tensor:
         return torch.zeros_like(like)
