@@ -127,7 +127,8 @@ def test_validation_data_does_not_choose_a_private_runs_last_round(train):
 
 
 def test_fedbuff_among_many_clients_needs_no_more_noise_than_a_visit_in_every_round(train, tmp_path):
-    config = sending(tmp_path, [(1, 0)] * 200) | {"rounds": 12, "checkpoint.every": 0, "server.cohort": None}
+    config = sending(tmp_path, [(1, 0)] * 200) | {"rounds": 12, "checkpoint": {"every": 0}}
+    del config["server.cohort"]
     config |= {"privacy": {"unit": "example", "epsilon": 2, "seed": 1}, "asynchrony": {"kind": "fedbuff", "buffer": 3}}
     multiplier = train(config).config.privacy.noise_multiplier
     assert opacus_epsilon((multiplier, 1, 12)) == pytest.approx(2, rel=2e-3)
