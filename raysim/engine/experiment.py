@@ -26,6 +26,7 @@ from raysim.engine.costs import Costs
 from raysim.engine.coupling import with_coupling_detected
 from raysim.engine.parts import Parts, build_parts, federation_of, hostile_clients
 from raysim.engine.pretraining import public_start
+from raysim.engine.rule_defaults import with_rule_defaults
 from raysim.metrics.base import Metrics
 from raysim.metrics.choosing import metrics_of
 from raysim.models.building import build_seeded
@@ -154,6 +155,7 @@ def _assembled(data: FederatedData, secret: Secret) -> Experiment:
     with isolated(config.resources):  # a loader may draw from the global generators
         start = public_start(data) if config.model.init == PUBLIC_START else find_start(config)
     description = start.suited(data.description, config) if start else data.description
+    config = with_rule_defaults(config, federation_of(config, index.clients, description, task))
     sample = data.clients.gathered(
         [index.span(at % index.examples, at % index.examples + 1) for at in range(SAMPLE_EXAMPLES)]
     )
