@@ -1,5 +1,6 @@
 """From the names in a config, and the task's own, to metrics."""
 
+from raysim.config.hook_names import check_hook_names
 from raysim.config.schema import Config
 from raysim.core import metric_names
 from raysim.core.errors import ConfigError
@@ -38,6 +39,7 @@ def metrics_of(config: Config, task: Task, data: Description, most_examples: int
     for name, metric in own.items():
         if not isinstance(metric, Metric):
             raise ConfigError(f"task: merged_metrics must give {name!r} as an instance of a subclass of raysim.Metric.")
+        check_hook_names(type(metric), "task")
     names = [name for name in config.evaluation.metrics if name in metric_names.BUILT_IN and name not in own]
     metric_names.check_metrics(names, kind, "evaluation.metrics")
     metrics: Metrics = {name: built_in(name, kind == "multilabel") for name in names}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import Tensor
 from torch.nn import functional
 
+from raysim.config.hook_names import check_hook_names
 from raysim.core.errors import ConfigError
 from raysim.storage import usercode
 
@@ -100,12 +101,14 @@ def find_task(name: Any) -> Task:
         return NextToken()
     found = _BUILT_IN[name] if isinstance(name, str) and name in _BUILT_IN else usercode.resolve(name, "task")
     if isinstance(found, Task):
+        check_hook_names(type(found), "task")
         return found
     shown = usercode.describe(name)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise ConfigError(f"task: {shown} must be a subclass of raysim.Task, with a loss method.")
     if missing := sorted(found.__abstractmethods__):
         raise ConfigError(f"task: {shown} lacks the method {', '.join(missing)}.")
+    check_hook_names(found, "task")
     try:
         return found()
     except TypeError as error:

@@ -109,3 +109,11 @@ def test_example_level_privacy_is_refused_for_a_coupled_loss(train, survival):
 def test_random_draws_are_not_taken_for_coupling(train, survival):
     run = train(survival[0], {"task": NoisyError, "model": with_dropout, "client.micro_batch_size": 4})
     assert run.record["couples_batch"] is False
+
+
+def test_a_misspelled_declaration_is_refused(train, survival):
+    class Misspelled(Cox):
+        couple_batch = True
+
+    with pytest.raises(raysim.ConfigError, match="Did you mean couples_batch"):
+        train(survival[0], {"task": Misspelled})
