@@ -116,6 +116,26 @@ def test_a_client_that_never_trained_has_no_model_to_predict_with(train, tmp_pat
     assert "run.model(client=NAME)" in caplog.text
 
 
+class SendsBody(raysim.Algorithm):
+    sends = "body"
+
+    def train_client(self, client, state):
+        return raysim.ClientUpdate(client.train())
+
+
+class TrainsBody(SendsBody):
+    def train_client(self, client, state):
+        return raysim.ClientUpdate(client.train(mask=self.part("body")))
+
+
+def test_an_unsent_part_is_missing_only_if_the_clients_train_it(train, tmp_path):
+    config, table = hospitals(tmp_path, model=narrow, rounds=1)
+    with pytest.raises(raysim.ConfigError, match="part of the global model never trains"):
+        train(config, {"algorithm": SendsBody, "resources.path": "plain"}).predict(table)
+    run = train(config, {"algorithm": TrainsBody, "resources.path": "plain"})
+    assert predicted_loss(run, table) == pytest.approx(run.final["test_loss"], rel=1e-5)
+
+
 class Averaging(raysim.Algorithm):
     """FedAvg that is scored by the mean of the last two iterates."""
 

@@ -11,10 +11,12 @@ from raysim.config import yaml_io
 from raysim.core.catalog import MODELS
 from raysim.core.deltas import norm
 from raysim.core.environment import isolated
+from raysim.core.notices import silenced
 from raysim.core.versions import installed_versions
 from raysim.data.clients.summary import summarize
 from raysim.data.federated import FederatedData
 from raysim.engine.experiment import Experiment
+from raysim.engine.launch.rehearsal import rehearse
 from raysim.models.building import tensors_of
 from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.directory import EVENTS, RunDirectory
@@ -40,6 +42,17 @@ def _adversaries(experiment: Experiment, data: FederatedData) -> list[str | int]
     return [names[client] for client in sorted(experiment.parts.hostile)]
 
 
+def _is_global_model_incomplete(experiment: Experiment) -> bool:
+    """Tell whether clients train a part that they never send. One that all of them hold still is not missing."""
+    sends = experiment.parts.sends
+    unsent = (~sends).names if sends else frozenset()
+    if not unsent or experiment.is_personal:
+        return bool(unsent)
+    with isolated(experiment.config.resources), silenced():
+        requests = rehearse(experiment).requests
+    return any(request.solver and (not request.mask or unsent & request.mask.names) for request in requests)
+
+
 def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedData, overwrite: bool) -> None:
     name = experiment.algorithm.model_names()[0]
     record: dict[str, Any] = {
@@ -62,7 +75,8 @@ def create_run(directory: RunDirectory, experiment: Experiment, data: FederatedD
         "watched": experiment.watched and experiment.watched._asdict(),
         "modes": {name: metric.mode for name, metric in experiment.metrics.items()},
         "global_model": experiment.algorithm.traits.global_model,
-        "incomplete_global_model": experiment.parts.sends is not None and experiment.is_personal,
+        "incomplete_global_model": _is_global_model_incomplete(experiment),
+        "scores_other_weights": False,
         "couples_batch": experiment.setup.task.couples_batch,
         "adversaries": _adversaries(experiment, data),
         "notices": list(experiment.told),

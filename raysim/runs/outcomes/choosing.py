@@ -131,6 +131,7 @@ def _refuse_what_epsilon_does_not_cover(
 
 def _covers_personal_models(run: "Run") -> bool:
     """Only example-level noise reaches a client's own model, and only in the steps that the run has counted."""
-    if run.settings["privacy"]["unit"] != "example" or run.settings["evaluation"].get("finetune"):
+    guarantee = guarantee_of(run)
+    if not (guarantee and guarantee.unit == "example") or run.settings["evaluation"].get("finetune"):
         return False
     return not find_method(run.config.algorithm.name).load().personalizes()

@@ -57,9 +57,9 @@ class StoredRound:
         """Return a client's model as that round's evaluation made it, after any fine-tuning."""
         algorithm_class: type[Algorithm] = self._method.load()
         if not (algorithm_class.is_personal() or self._config.evaluation.finetune):
-            raise ConfigError(
-                f"client: {self._method.name} keeps no personal models. Leave it out for the global model."
-            )
+            is_incomplete = self._run.record["incomplete_global_model"]
+            cure = "Give it a personal_model method." if is_incomplete else "Leave it out for the global model."
+            raise ConfigError(f"client: {self._method.name} keeps no personal models. {cure}")
         if self._algorithm.model_names()[1] is not None:
             raise ConfigError(
                 f"client: {self._method.name}'s clients have another network than the run's, which is not rebuilt."
