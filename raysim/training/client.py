@@ -149,7 +149,7 @@ class Client:
         """The mean over the client's training data, in eval mode."""
         equipment, task, total = self._workshop.holding(at or self.weights), self._workshop.task, 0.0
         batch_size = self.examples if task.couples_batch else self._workload.evaluation_batch
-        for batch in self._start_evaluation(self._data, batch_size):
+        for batch in self._evaluation_batches(self._data, batch_size):
             outputs, targets = equipment.evaluated(batch)
             is_weighted = self._workload.client.class_weights
             mean = self._weighted(outputs, batch) if is_weighted else task.mean_loss(outputs, targets)
@@ -160,7 +160,7 @@ class Client:
     def logits(self, at: Weights | None = None, data: Examples | None = None) -> Tensor:
         """A row for each of the client's examples or of `data`, in eval mode. `Batch.indices` counts those rows."""
         equipment = self._workshop.holding(at or self.weights)
-        batches = self._start_evaluation(self._chosen(data), self._workload.evaluation_batch)
+        batches = self._evaluation_batches(self._chosen(data), self._workload.evaluation_batch)
         return torch.cat([logits_of(equipment.evaluated(batch)[0]) for batch in batches])
 
     def subset(self, rows: Tensor | Sequence[int]) -> Examples:
@@ -194,9 +194,14 @@ class Client:
         return self._weighted(outputs, batch)
 
     @property
+    def has_own_loop(self) -> bool:
+        """Whether the method has drawn batches for a loop of its own, and never called `train` or `gradient`."""
+        return self.passes.has_drawn and not self._has_requested
+
+    @property
     def ignored_class_weights(self) -> bool:
         """Whether the method has trained by a loss or a loop of its own that left `client.class_weights` out."""
-        has_own_training = self._has_own_loss or not self._has_requested
+        has_own_training = self._has_own_loss or self.has_own_loop
         return bool(self._workload.client.class_weights) and has_own_training and not self._has_weighted
 
     def solver(self, mu: float | None = None, anchor: Tensor | None = None, shift: Tensor | None = None) -> Solver:
@@ -254,10 +259,10 @@ class Client:
             raise ConfigError(f"data= holds no examples, on client {self.id} in round {self.round}.")
         return data
 
-    def _start_evaluation(self, data: Examples, batch_size: int) -> Iterator[Batch]:
+    def _evaluation_batches(self, data: Examples, batch_size: int) -> Iterator[Batch]:
         self.has_read |= data is self._data
-        self.passes.add_examples(len(data))
-        return self._in_order(data, batch_size)
+        with self.passes.counting_pass(len(data)):
+            yield from self._in_order(data, batch_size)
 
     def _in_order(self, data: Examples, batch_size: int, moves: np.ndarray | None = None) -> Iterator[Batch]:
         return self._workshop.preprocessor.batches(data, np.arange(len(data)), batch_size, moves)
@@ -306,11 +311,12 @@ class Client:
             start or self.weights,
             *rest,
         )
-        if not request.slopes:  # a direction counts its own gradients
-            self.passes.add_examples(rules.examples_in(steps, len(examples), batch_size))
+        # A direction counts its own gradients.
+        examples_seen = 0 if request.slopes else rules.examples_in(steps, len(examples), batch_size)
         self._has_requested = True
         self._trains_on_public = examples.is_public
-        trained = self._submit(request)
+        with self.passes.counting_pass(examples_seen):
+            trained = self._submit(request)
         self._trains_on_public = False
         trained.watch_for_edits(self.weights.parameters)
         return trained

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ class ForwardCounter:
 
     def __init__(self, module: nn.Module) -> None:
         self._examples_by_layer: Counter[str] = Counter()
+        self.is_paused = False
         self._depth = 0
         self._hooks: list[RemovableHandle] = []
         for name, layer in module.named_modules():
@@ -39,7 +41,7 @@ class ForwardCounter:
     def _watch_layer(self, name: str, layer: nn.Module) -> None:
         # These are functions and not methods, so that a deep copy of the module reports to this counter too.
         def enter_layer(layer: nn.Module, args: Any, kwargs: Any) -> None:
-            if not self._depth:
+            if not (self._depth or self.is_paused):
                 inputs = (leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.ndim)
                 self._examples_by_layer[name] += len(next(inputs, ()))
             self._depth += 1
@@ -62,6 +64,8 @@ class PassCounter:
         self._drawn = 0
         self._forwarded_in_losses = 0
         self._modules: list[ForwardCounter] = []
+        self.shared_model: ForwardCounter | None = None
+        """Another counter, on a model that raysim may use for the passes that this one counts."""
 
     @property
     def examples(self) -> int:
@@ -69,9 +73,21 @@ class PassCounter:
         forwarded = self._forwarded_in_losses + sum(counter.examples for counter in self._modules)
         return self._requested + max(self._drawn, forwarded)
 
-    def add_examples(self, count: int) -> None:
-        """Count a pass that raysim makes on the method's behalf."""
-        self._requested += count
+    @property
+    def has_drawn(self) -> bool:
+        return self._drawn > 0
+
+    @contextmanager
+    def counting_pass(self, examples: int) -> Iterator[None]:
+        """Count a pass that raysim makes in this block, on the method's behalf."""
+        self._requested += examples
+        if self.shared_model:
+            self.shared_model.is_paused = True
+        try:
+            yield
+        finally:
+            if self.shared_model:
+                self.shared_model.is_paused = False
 
     def count_batches(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Count batches as they are drawn, since they may go through a network that raysim does not know."""

@@ -173,6 +173,15 @@ def test_class_weights_that_a_loss_leaves_out_are_refused(small):
         small({"algorithm": careless, "client.class_weights": "balanced"})
 
 
+def test_a_backdoor_that_would_miss_a_methods_own_loop_is_refused(train):
+    def visit(client):
+        next(client.batches())
+        return build_by_hand(client)
+
+    with pytest.raises(raysim.ConfigError, match=r"adversary: Backdoor acts on calls of client\.train"):
+        train({"rounds": 1, "data.limit": 20, "algorithm": method_of(visit), "adversary": "backdoor"})
+
+
 class CountsOnSelf(FedAvg):
     def train_client(self, client, state):
         if client.round == 2:

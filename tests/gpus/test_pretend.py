@@ -11,9 +11,9 @@ from torch.nn import functional
 import raysim
 from raysim.config.methods import BUILT_IN
 from raysim.config.parts import SLOTS
-from raysim.models import zoo
 from tests.gpus.pretend import pretend_gpu
 from tests.hub import tiny
+from tests.precision import build_in_float64
 from tests.stages.test_combinations import PRIVACY
 from tests.support import StopAfter, flat, outcome
 
@@ -29,20 +29,9 @@ OWN_MODELS = {"fedgkt": {"model": "resnet8", "algorithm.server_model": "resnet11
 
 
 @pytest.fixture
-def in_float64(monkeypatch):
-    """Every model is built in float64.
+def compare(train, monkeypatch):
+    build_in_float64(monkeypatch)
 
-    Paths add in different orders, which also depend on the processor. BatchNorm on two examples, and a stage that
-    scales its update as `randk` does, magnify that rounding a thousandfold in two rounds.
-    """
-    constructor = zoo._constructor
-    hub_model = zoo.hub_model
-    monkeypatch.setattr(zoo, "_constructor", lambda *arguments: lambda: constructor(*arguments)().double())
-    monkeypatch.setattr(zoo, "hub_model", lambda *arguments: hub_model(*arguments).double())
-
-
-@pytest.fixture
-def compare(train, in_float64):
     def run(*layers):
         config = [SMALL, *layers]
         if any("privacy" in key for layer in layers for key in layer):
@@ -103,6 +92,8 @@ def test_every_method(compare, method):
 def test_every_stage_and_rule(compare, layer):
     more = {"aggregation": "median"} if layer == {"adversary": "nan"} else {}
     more |= {"model": "tiny_cnn"} if "privacy.noise_multiplier" in layer else {}
+    # A bias before BatchNorm changes by rounding alone, and in any precision the sign of that differs by path.
+    more |= {"resources.path": "plain"} if layer == {"compression": "sign"} else {}
     compare(COHORT, layer, more)
 
 
@@ -127,7 +118,6 @@ def test_every_schedule(compare, layer):
         ({"model": "small_cnn", "data.augment": True, "client.momentum": 0.9, "client.clip": 1}, "stacked"),
         ({"client.optimizer": "gd", "server.optimizer": "momentum"}, "plain"),
         ({"client.class_weights": "balanced", "evaluation.metrics": ["auc", "f1", "ece", "top5"]}, "plain"),
-        ({"model.trainable": "last_layer"}, "low_rank"),
         ({"data.test": 0.3, "evaluation.finetune": {"epochs": 1}, "data.resize": 12}, "stacked"),
         ({"model.lora": True, "client.micro_batch_size": 2}, "plain"),
         ({"partition.rotation": 4}, "stacked"),
@@ -136,6 +126,15 @@ def test_every_schedule(compare, layer):
 )
 def test_paths_and_settings(compare, layer, path):
     assert compare(layer).settings["resources"]["path"] == path
+
+
+def test_reused_features(train):
+    """Only a float32 head reuses them. Training one linear layer does not magnify rounding."""
+    config = [SMALL, {"model.trainable": "last_layer"}]
+    with pretend_gpu():
+        found = train(config, ON_GPU)
+    assert (found.settings["model"]["reuse_features"], found.settings["resources"]["path"]) == (True, "low_rank")
+    torch.testing.assert_close(flat(found.model()), flat(train(config, {"resources.path": "plain"}).model()))
 
 
 @pytest.mark.parametrize(
@@ -154,7 +153,7 @@ class Weighted(raysim.Task):
     SCALE = torch.full((10,), 2.0)
 
     def __init__(self):
-        self.criterion = nn.CrossEntropyLoss(torch.linspace(1, 2, 10), reduction="none")
+        self.criterion = nn.CrossEntropyLoss(torch.linspace(1, 2, 10).double(), reduction="none")
         self.tables = {"shift": [torch.linspace(0, 1, 10)]}
 
     def loss(self, outputs, targets):

@@ -14,6 +14,7 @@ from raysim.models.bottleneck import resnet8
 from raysim.runs import codec
 from raysim.runs.client_store import ClientStore
 from tests.methods import reference
+from tests.precision import build_in_float64
 from tests.support import flat, png, vector_clients, write_splits
 
 SIZES = (5, 9)
@@ -42,23 +43,24 @@ def problem(tmp_path):
         "algorithm": {"name": "fedgkt", "server_model": "resnet11", "server_batch_size": 4, "server_lr": 1e-4},
         "client": {"batch_size": 4, "lr": 0.01},
     }
-    return config, torch.tensor(pixels[:, None]).float() / 255, torch.tensor(labels)
+    return config, torch.tensor(pixels[:, None]).double() / 255, torch.tensor(labels)
 
 
 @pytest.mark.parametrize(("order", "server_kd"), [("shuffled", 1.0), ("by_client", 0.0)])
-def test_fedgkt_equals_a_plain_loop(train, problem, order, server_kd):
+def test_fedgkt_equals_a_plain_loop(train, problem, monkeypatch, order, server_kd):
     """Each client has its own network, and looks up its teacher's logits by example after each reshuffle."""
+    build_in_float64(monkeypatch)
     config, images, labels = problem
     settings = {"server_order": order, "server_kd_weight": server_kd, "server_ce_weight": 0.5}
     run = train(config, {"algorithm": settings})
 
     with isolated(run.config.resources):
         torch.manual_seed(derive_seed(0, "init"))
-        first = resnet8((1, 8, 8), 3, "group")
+        first = resnet8((1, 8, 8), 3, "group").double()
     networks, server = [first, copy.deepcopy(first)], run.model(0).classifier
     optimizers = [torch.optim.SGD(network.parameters(), 0.01, 0.9) for network in networks]
     server_optimizer = torch.optim.SGD(server.parameters(), 1e-4, 0.9)
-    owned, answers, terms = torch.arange(14).split(SIZES), torch.zeros(14, 3), [[], []]
+    owned, answers, terms = torch.arange(14).split(SIZES), torch.zeros(14, 3).double(), [[], []]
 
     def step(optimizer, loss):
         optimizer.zero_grad()
@@ -89,23 +91,23 @@ def test_fedgkt_equals_a_plain_loop(train, problem, order, server_kd):
     stored = [codec.decode(store.read("state", i), Network(None, None)).weights.parameters for i in range(2)]
     assert (stored[0] - stored[1]).abs().max() > 1e-2
     for i in range(2):
-        torch.testing.assert_close(stored[i], flat(networks[i]), rtol=0, atol=1e-4)
-        torch.testing.assert_close(codec.decode(store.read("reply", i), None), answers[owned[i]], rtol=0, atol=5e-3)
+        torch.testing.assert_close(stored[i], flat(networks[i]), rtol=0, atol=1e-9)
+        torch.testing.assert_close(codec.decode(store.read("reply", i), None), answers[owned[i]], rtol=0, atol=1e-8)
     moved = flat(server) - flat(run.model(0).classifier)
-    assert (flat(run.model().classifier) - flat(server)).norm() < 0.02 * moved.norm()
+    assert (flat(run.model().classifier) - flat(server)).norm() < 1e-6 * moved.norm()
 
     assert np.isnan(run.metrics.client_kd_loss[1])
     assert (
-        0 < run.final["client_kd_loss"] == pytest.approx(np.mean([torch.stack(t).mean().item() for t in terms]), 1e-2)
+        0 < run.final["client_kd_loss"] == pytest.approx(np.mean([torch.stack(t).mean().item() for t in terms]), 1e-6)
     )
     assert run.final["extractor_client"] == 0
     assert torch.equal(flat(run.model().extractor), stored[0][: len(flat(first.extractor))])
     behind_each = [cross_entropy(server(network.extractor(images)), labels).item() for network in networks]
     own = [cross_entropy(network(images), labels).item() for network in networks]
-    assert run.final["test_loss"] == pytest.approx(np.mean(behind_each), abs=2e-3)
-    assert run.final["client_test_loss"] == pytest.approx(np.mean(own), abs=1e-4)
-    assert run.metrics.bytes_up.tolist() == [0, *[14 * (16 * 64 * 4 + 3 * 4 + 8)] * 2]
-    assert run.metrics.bytes_down.tolist() == [0, 0, 14 * 3 * 4]
+    assert run.final["test_loss"] == pytest.approx(np.mean(behind_each), abs=1e-8)
+    assert run.final["client_test_loss"] == pytest.approx(np.mean(own), abs=1e-8)
+    assert run.metrics.bytes_up.tolist() == [0, *[14 * (16 * 64 * 8 + 3 * 8 + 8)] * 2]
+    assert run.metrics.bytes_down.tolist() == [0, 0, 14 * 3 * 8]
 
 
 @pytest.mark.slow

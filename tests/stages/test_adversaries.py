@@ -6,8 +6,9 @@ from torch.nn import functional
 import raysim
 from raysim.engine.experiment import prepare_data
 from raysim.runs.checkpoints import Checkpoints
+from tests.precision import build_in_float64
 from tests.stages.points import aggregates, sending
-from tests.support import MODELS, flat, vector_clients
+from tests.support import MODELS, flat, png, vector_clients, write_splits
 
 HONEST = [(0, 0), (4, 0), (2, 3)]
 
@@ -122,11 +123,27 @@ def test_a_backdoor_takes_hold_and_its_success_is_counted_on_other_classes(train
     assert run.final["test_accuracy"] > 0.85
 
 
-def test_a_backdoor_is_the_same_on_every_path(train):
+def test_a_backdoor_shows_on_a_white_background(train, tmp_path):
+    pixels = np.full((40, 8, 8), 255)
+    pixels[::2, :3] = 0
+    columns = {"image": list(map(png, pixels)), "label": np.arange(40) % 2}
+    data = {"source": write_splits(tmp_path / "data", train=columns, test=columns), "normalize": False}
+    config = {"rounds": 30, "data": data, "model": "linear", "partition.clients": 2, "client.lr": 0.1}
+    final = train(config, {"adversary": {"kind": "backdoor", "share": 0.5}, "client.batch_size": 4}).final
+    assert (final["test_attack_success"], final["test_accuracy"]) == (1, 1)
+
+
+def test_a_share_that_gives_no_attacker_is_refused(train):
+    with pytest.raises(raysim.ConfigError, match=r"adversary\.share: 0\.2 of 4 clients is less than one"):
+        train({"adversary": "sign_flip", "partition.clients": 4})
+
+
+def test_a_backdoor_is_the_same_on_every_path(train, monkeypatch):
+    build_in_float64(monkeypatch)
     config = {"rounds": 2, "data.augment": True, "data.limit": 200, "adversary": {"kind": "backdoor", "share": 0.5}}
     plain, *fast = (flat(train(config, {"resources.path": path}).model()) for path in ("plain", "auto", "compiled"))
     for model in fast:
-        torch.testing.assert_close(model, plain)
+        torch.testing.assert_close(model, plain, rtol=0, atol=1e-9)
 
 
 def test_a_users_attack_and_compressor_get_the_draw_and_the_feedback(train, tmp_path):

@@ -1,7 +1,6 @@
 """The server's step, which runs on the coordinator or, where it trains a network, on a worker."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -40,12 +39,13 @@ class UpdateServer:
         equipment = worker.run_model if worker.algorithm.server_forward_only else worker.run_workshop.plain
         public = worker.public_client(on_device.number, on_device.weights)
         job = UpdateServer(replace(on_device, model=equipment.model, public=public), state)
-        with ExitStack() as stack:
-            counters: list[Any] = [public.passes] if public else []
-            if worker.config.is_timed:
-                counters.append(stack.enter_context(ForwardCounter(equipment.model.module)))
+        if not worker.config.is_timed:
+            return Outcome((job.apply(worker.algorithm, parcels), 0))
+        with ForwardCounter(equipment.model.module) as forwards:
+            if public:
+                public.passes.shared_model = forwards
             update = job.apply(worker.algorithm, parcels)
-        return Outcome((update, sum(counter.examples for counter in counters)))
+        return Outcome((update, forwards.examples + (public.passes.examples if public else 0)))
 
     def apply(self, algorithm: Algorithm, parcels: Sequence[dict[int, Any]]) -> ServerUpdate:
         number, name = self.round.number, type(algorithm).__name__

@@ -25,6 +25,7 @@ from raysim.runs import codec
 from raysim.systems.schedule import Cost
 from raysim.training.client import Client
 from raysim.training.requests import Request, Trained
+from raysim.updates.stages.base import Stage
 from raysim.updates.update import Context, Update
 
 
@@ -62,6 +63,7 @@ class Visits:
             made = worker.algorithm.train_client(client, state)
             self._parts.check(features_of(made, client, worker.algorithm))
             check_settings_followed(made, client, worker.algorithm)
+            self._check_stages_reached(client)
             self._store("state", member, state if made.state is None else made.state, template)
             self._count(client, made)
             self._send(member, client, made, contexts)
@@ -84,6 +86,16 @@ class Visits:
                 raise ConfigError(f"{self._name}.ask_client changes the client's state, which only train_client keeps.")
             self._attributes.check_unchanged()
         return Answer(value, client.passes.examples)
+
+    def _check_stages_reached(self, client: Client) -> None:
+        if not client.has_own_loop:
+            return
+        for section, stage in self._parts.stages.items():
+            if type(stage).on_request is not Stage.on_request:
+                raise ConfigError(
+                    f"{section}: {type(stage).__name__} acts on calls of client.train, and would miss the loop that "
+                    f"{self._name} trains in."
+                )
 
     def _make_client(
         self, member: Member, data: Examples, key: tuple[Any, ...], contexts: dict[str, Context]

@@ -68,9 +68,8 @@ class TrimmedMean(Aggregator):
         return defaults | {"share": max(share, _USUAL_TRIMMED_SHARE)}
 
     def combine(self, updates: Updates, state: None, at: Context) -> tuple[Update, None]:
-        share = _USUAL_TRIMMED_SHARE if self.settings.share is None else self.settings.share
-        cut = math.floor(share_of(share, len(updates)))
-        if share and not cut:
+        cut = math.floor(share_of(self.settings.share, len(updates)))
+        if self.settings.share and not cut:
             at.notices.add("aggregation.share is less than one update in some rounds, so nothing is trimmed in those.")
         return updates.result(updates.by_column(lambda rows: ordered(rows)[cut : len(rows) - cut].mean(dim=0))), None
 

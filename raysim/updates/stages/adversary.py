@@ -8,7 +8,6 @@ from torch import Tensor
 
 from raysim.config.base import NonNegative, Settings, Share, share_of
 from raysim.core.errors import ConfigError
-from raysim.core.notices import notify
 from raysim.core.randomness import generator
 from raysim.data.clients.blocks import Examples
 from raysim.data.clients.layout import Block
@@ -32,7 +31,10 @@ class Adversary(Stage):
         count = math.floor(share_of(settings.share, federation.clients))
         self.hostile = frozenset(generator(federation.seed, "hostile").permutation(federation.clients)[:count].tolist())
         if settings.share and not count:
-            notify(f"adversary.share: {settings.share:g} of {federation.clients} clients is under one: none attacks.")
+            raise ConfigError(
+                f"adversary.share: {settings.share:g} of {federation.clients} clients is less than one, so none would "
+                "attack. Raise it, or set it to 0 for a baseline."
+            )
 
     def attack(self, change: Tensor, at: Context) -> Tensor:
         """What a hostile client sends. `change` is its Δ, followed by the like change in its statistics."""

@@ -1,9 +1,10 @@
-"""A backdoor (Bagdasaryan et al. 2020): images with a white square in a corner are taught to be one class."""
+"""A backdoor (Bagdasaryan et al. 2020): images with a square in a corner are taught to be one class."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from raysim.config.base import Count, NonNegative, Whole
@@ -14,6 +15,9 @@ from raysim.training.batches import Batch
 from raysim.training.requests import Request
 from raysim.updates.stages.adversary import Adversary, AdversarySettings
 from raysim.updates.update import Context
+
+# A white square would not show on a corner that is brighter than this, so such an image gets a black one.
+_NEARLY_WHITE = 0.9
 
 
 class Backdoor(Adversary):
@@ -51,13 +55,15 @@ class Backdoor(Adversary):
         return self._stamped(batch, (len(batch) + 1) // 2)
 
     def _stamped(self, batch: Batch, count: int) -> Batch:
-        data, side, inputs, targets = (
-            self.federation.data,
-            self.settings.trigger,
-            batch.inputs.clone(),
-            batch.targets.clone(),
-        )
-        white = [(1 - mean) / std for mean, std in zip(data.mean, data.std, strict=True)]
-        inputs[:count, :, -side:, -side:] = inputs.new_tensor(white).view(-1, 1, 1)
+        data = self.federation.data
+        side = self.settings.trigger
+        inputs = batch.inputs.clone()
+        targets = batch.targets.clone()
+        channels = list(zip(data.mean, data.std, strict=True))
+        white = inputs.new_tensor([(1 - mean) / std for mean, std in channels]).view(-1, 1, 1)
+        black = inputs.new_tensor([-mean / std for mean, std in channels]).view(-1, 1, 1)
+        corners = inputs[:count, :, -side:, -side:]
+        brightness = ((corners - black) / (white - black)).mean(dim=(1, 2, 3), keepdim=True)
+        corners.copy_(torch.where(brightness > _NEARLY_WHITE, black, white))
         targets[:count] = self.settings.target
         return replace(batch, inputs=inputs, targets=targets)
