@@ -119,6 +119,11 @@ def migrated_settings(settings: Values, record: Mapping[str, Any]) -> Values:
     model = _section(settings, "model")
     if model.get("trainable") == "last_layer":
         model.setdefault("reuse_features", False)
+    adversary = _section(settings, "adversary")
+    is_built_in = ":" not in str(adversary.get("kind"))
+    # A share that rounded down to nobody was accepted.
+    if is_built_in and adversary.get("share") and not record["adversaries"]:
+        adversary["share"] = 0.0
     _migrate_config(settings)
     return settings
 
