@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raysim.models.state.shared import SharedState
+
 Habits = dict[str, Any]
 """Plain values, as `run.json` keeps them.
 
@@ -49,7 +51,8 @@ def find_habits(module: nn.Module, losses: Sequence[Callable[[], Tensor]]) -> Ha
     before = {name: (p._version, p.detach().clone()) for name, p in frozen.items()}
     shapes = [_shapes(module)]
     module.train()
-    with contextlib.suppress(Exception):  # the run reports it, with its round and client
+    # The run reports an exception, with its round and client.
+    with SharedState(module).isolated(0), contextlib.suppress(Exception):
         for loss in losses:
             loss().backward()
             shapes.append(_shapes(module))

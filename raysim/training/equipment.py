@@ -23,6 +23,7 @@ from raysim.training.compiled.network import Network
 from raysim.training.flat_model import FlatModel
 from raysim.training.layers import guard_batch_norm
 from raysim.training.operators.kernels import Kernels, Layout
+from raysim.training.purity.hooks import is_altered
 from raysim.training.resident import Resident
 
 
@@ -51,8 +52,9 @@ class Equipment:
         self.model.load(weights)
 
     def evaluated(self, batch: Batch) -> tuple[Any, Tensor]:
-        self.model.module.eval()
-        return self.predict(self.model.module, batch)
+        with self.model.shared_state.isolated():
+            self.model.module.eval()
+            return self.predict(self.model.module, batch)
 
 
 @dataclass
@@ -149,17 +151,26 @@ class Workshop:
 
     def lend(self, weights: Weights, forward_only: bool) -> nn.Module:
         """A new module each time, so that nothing which one client does to it reaches another."""
-        frozen = {id(p): p for name, p in self._pristine.named_parameters() if name in self.frozen}
-        try:
-            module = copy.deepcopy(self._pristine, {key: nn.Parameter(p.data, False) for key, p in frozen.items()})
-        except (RuntimeError, TypeError):  # as with the old `weight_norm`, or a module that holds a lock
-            module = self._sharing_frozen()
+        module = self._copy_pristine()
         FlatModel(module, self.device).load(weights)
         guard_batch_norm(module)
         if forward_only and self.kernels:
             Kernels(module, self.kernels)
         module.eval()
         return module
+
+    def _copy_pristine(self) -> nn.Module:
+        if self._is_altered:  # a copy would lose its tensors' hooks, and its layers' would still act on the original
+            return self._sharing_frozen()
+        frozen = {id(p): p for name, p in self._pristine.named_parameters() if name in self.frozen}
+        try:
+            return copy.deepcopy(self._pristine, {key: nn.Parameter(p.data, False) for key, p in frozen.items()})
+        except (RuntimeError, TypeError):  # as for a module that holds a lock
+            return self._sharing_frozen()
+
+    @cached_property
+    def _is_altered(self) -> bool:
+        return is_altered(self._pristine)
 
     @cached_property
     def _pristine(self) -> nn.Module:

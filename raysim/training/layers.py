@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from raysim.core.randomness import derive_seed
-from raysim.models.anatomy import is_adapter_hook
 from raysim.models.freezing import FROZEN_MARK
 
 
@@ -76,14 +75,12 @@ def _may_run_again() -> bool:
     return is_in_function or is_in_backward or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def is_altered(model: nn.Module) -> bool:
-    """Whether hooks or a replaced `forward` make a layer do more than its type says."""
-    return any(parameter._backward_hooks for parameter in model.parameters()) or any(
-        not all(map(is_adapter_hook, (*part._forward_hooks.values(), *part._forward_pre_hooks.values())))
-        or part._backward_hooks
-        or "forward" in vars(part)
-        for part in model.modules()
-    )
+def set_mode(model: nn.Module, trains: bool) -> None:
+    """Switch the mode by the very calls that a run makes, since a model may override either."""
+    if trains:
+        model.train()
+    else:
+        model.eval()
 
 
 def guard_batch_norm(model: nn.Module) -> None:

@@ -27,6 +27,7 @@ class Leftovers:
         self._layers = [(name, layer, _attributes(layer), set(layer._buffers)) for name, layer in own.items()]
         seen: set[int] = set()
         self._restorers = [back for _, _, values, _ in self._layers for back in _restorers(values, seen)]
+        self._restorers += [back for layer in module.modules() for back in _script_restorers(layer, seen)]
         moving = habits_of(module)["moving"]
         self._frozen = {
             name: _Watched(parameter, compared=bool(own))
@@ -106,6 +107,18 @@ def _restorers(value: Any, seen: set[int]) -> Iterator[Callable[[], object]]:
     if isinstance(value, list | deque | dict | tuple):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _restorers(inner, seen)
+
+
+def _script_restorers(layer: nn.Module, seen: set[int]) -> Iterator[Callable[[], object]]:
+    """TorchScript keeps a layer's attributes outside Python. Each restorer puts one back."""
+    if not isinstance(layer, torch.jit.RecursiveScriptModule):
+        return
+    registered = {name for name, _ in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))}
+    for name in layer._concrete_type.get_attributes().keys() - registered - _OF_EVERY_MODULE:
+        value = getattr(layer, name)
+        if isinstance(value, int | float | list | Tensor):
+            yield partial(setattr, layer, name, value)
+            yield from _restorers(value, seen)
 
 
 def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from raysim.core.errors import ConfigError
 from raysim.core.parts import Part
 from raysim.core.weights import Weights
+from raysim.models.state.shared import SharedState
 from raysim.training.batches import Batch
 from raysim.training.buffers import as_real
 from raysim.training.flat_model import FlatModel
@@ -38,6 +39,7 @@ class Resident(FlatModel):
     ) -> None:
         super().__init__(module, device)
         self._micro_batch = micro_batch
+        self.shared_state = SharedState(module)
         self.leftovers = Leftovers(module)
         self.dropout = DropoutMasks(module, device)
         guard_batch_norm(module)

@@ -1,12 +1,8 @@
 """Which models get the compiled path, and what a user hears where it cannot be had."""
 
-import functools
-import gc
-import logging
 import random
 import shutil
-import signal
-import time
+import subprocess
 
 import pytest
 import torch
@@ -22,7 +18,6 @@ from tests.methods.test_fast_paths import ALL_TERMS, UNEQUAL, assert_equal_runs
 from tests.support import ROOT, outcome
 
 SMALL = UNEQUAL | {"model": "tiny_cnn"}
-SEEN = []
 
 
 class Usual(nn.Module):
@@ -72,7 +67,7 @@ class Calibrated(raysim.Algorithm):
         {"model.trainable": "last_layer"},
         {"algorithm": "scaffold", "algorithm.option": 1},
         {"algorithm": Calibrated},
-        {"privacy.noise_multiplier": 0.1, "model.trainable": "last_layer"},
+        {"privacy.noise_multiplier": 0.1, "privacy.seed": 0, "model.trainable": "last_layer"},
     ],
     ids=["bare", "all terms", "task", "frozen", "scaffold", "losses", "private"],
 )
@@ -85,11 +80,6 @@ def test_a_users_own_network_gets_it_and_ends_where_the_plain_path_does(train, o
 class Reversal(torch.autograd.Function):
     forward = staticmethod(lambda _, x: x.view(len(x), -1))
     backward = staticmethod(lambda _, gradient: -gradient)
-
-
-def counting(model, x):
-    model.calls = getattr(model, "calls", 0) + 1
-    return x
 
 
 def without_gradients(model, x):
@@ -105,8 +95,7 @@ def without_gradients(model, x):
         (lambda _, x: x.detach(), "calls detach"),
         (lambda _, x: x + torch.ones(50), "a constant"),
         (lambda _, x: x if x.relu() else None, "cannot be traced"),
-        (lambda _, x: x.relu() if len(x) == 13 else x, "size of the batch"),
-        (lambda _, x: x.relu() if x.shape[0] == 32 else x, "size of the batch"),
+        (lambda model, x: functional.dropout(x, min(0.5, len(x) / 100), model.training), "size of the batch"),
         (lambda _, x: x.relu() if random.random() < 1e-9 else x, "random numbers"),
         (lambda model, x: x.relu() if model.training else x, "other layers in evaluation"),
         (lambda _, x: functional.dropout(x), "during evaluation"),
@@ -115,39 +104,11 @@ def without_gradients(model, x):
         (lambda _, x: x.view(2, -1).view(-1, 50), "across examples"),
         (lambda _, x: Reversal.apply(x), "gradients of its own"),
         (without_gradients, "without gradients"),
-        (lambda _, x: print(end="") or x, r"calls \w*print"),
-        (lambda _, x: None if ROOT.is_file() else x, "calls Path.is_file"),
-        (lambda _, x: SEEN.append(1) or x, "changes a global"),
-        (counting, "its own attributes"),
     ],
 )
 def test_what_a_graph_cannot_say_is_refused(between, reason):
     with pytest.raises(UnsupportedError, match=reason):
         traced(type("Odd", (Usual,), {"between": between})(), (1, 8, 8), 32)
-
-
-def test_what_the_process_does_meanwhile_does_not_decide_the_path(tmp_path, monkeypatch):
-    """A collection, a first import and a signal all run code that reads the clock."""
-    (tmp_path / "read_late.py").write_text("import time\nLOADED = time.time()\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    gc.callbacks.append(clock := lambda *_: time.perf_counter())
-    thresholds, handler = gc.get_threshold(), signal.signal(signal.SIGUSR1, clock)
-    interrupt = functools.partial(signal.raise_signal, signal.SIGUSR1)
-
-    def between(_, x):
-        import read_late  # noqa: F401
-
-        interrupt()
-        return x
-
-    gc.set_threshold(5)
-    try:
-        graph = traced(type("Busy", (Usual,), {"between": between})(), (1, 8, 8))
-    finally:
-        gc.set_threshold(*thresholds)
-        gc.callbacks.remove(clock)
-        signal.signal(signal.SIGUSR1, handler)
-    assert graph == traced(Usual(), (1, 8, 8))
 
 
 class Smooth(Usual):
@@ -216,10 +177,26 @@ def test_on_ray_it_gives_the_same_bits_and_so_do_sums_that_travel_apart(train, w
     assert outcome(train(overrides)) == expected
 
 
-def test_a_run_of_0_2_0_on_the_low_rank_head_path_resumes_with_a_notice(tmp_path, caplog):
+def test_a_run_of_0_2_0_on_the_low_rank_head_path_resumes_on_the_path_that_auto_gives(tmp_path):
     shutil.copytree(ROOT / "tests" / "stored" / "low_rank_head", tmp_path / "run")
-    with caplog.at_level(logging.WARNING, "raysim"):
-        run = raysim.resume(tmp_path / "run", progress=False, report=False)
-    assert "low_rank_head is no longer a path, so this run takes compiled" in caplog.text
+    run = raysim.resume(tmp_path / "run", progress=False, report=False)
     assert run.settings["resources"]["path"] == "compiled"
     assert run.final["test_loss"] == pytest.approx(2.21771, rel=1e-5)  # where 0.2.0 ended
+
+
+def test_a_damaged_library_is_built_again_and_leaves_a_loaded_one_whole(cold, monkeypatch):
+    """A library of one function stands in for the kernels, which take seconds to build."""
+
+    def build(target, flags, path):
+        command = [*next(library.compilers(target)), "-shared", "-x", "c", "-", "-o", path]
+        subprocess.run(command, input=b"int answer(void) { return 42; }", check=True)
+
+    monkeypatch.setattr(library, "_compile", build)
+    first = library.loaded("float")
+    [path] = library.cache_folder().rglob("*.so")
+    content = path.read_bytes()
+    for damaged in (b"", content[: len(content) // 2], content[:4096] + bytes(len(content) - 4096)):
+        path.write_bytes(damaged)
+        assert first.answer() == 42
+        library.loaded.cache_clear()
+        assert library.loaded("float").answer() == 42

@@ -5,8 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from raysim.training.purity.inspection import Purity
 from raysim.training.trainers import replays
-from tests.methods.test_fast_paths import ALL_TERMS, UNEQUAL, Mixed
+from tests.methods.test_fast_paths import ALL_TERMS, UNEQUAL, Mixed, assert_equal_runs
 from tests.support import outcome
 
 
@@ -54,3 +55,40 @@ def test_replayed_steps_give_the_bits_of_direct_ones(train, record_on_tapes):
     tapes = record_on_tapes()
     assert outcome(train(UNEQUAL, overrides)) == direct
     assert sum(tape.replays - 1 for tape in tapes) >= 5
+
+
+class Caching(Mixed):
+    """Keeps a positional encoding from its first call. The next group's reset frees it."""
+
+    encoding = None
+
+    def forward(self, x):
+        if self.encoding is None:
+            self.encoding = torch.arange(8).to(x).sin()
+        return super().forward(x + self.encoding)
+
+
+class WarmingUp(Mixed):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return super().forward(x) * (1 if self.steps < 3 else 0.5)
+
+
+@pytest.mark.parametrize("model", [Caching, WarmingUp])
+def test_a_model_with_state_in_python_is_never_recorded(train, record_on_tapes, model):
+    tapes = record_on_tapes()
+    run = train(UNEQUAL, {"model": model, "resources.path": "stacked"})
+    assert tapes == []
+    assert outcome(run) == outcome(train(UNEQUAL, {"model": model, "resources.path": "plain"}))
+
+
+def test_no_graph_reads_a_tensor_that_a_model_caches_only_on_its_gpu(train, record_on_tapes, monkeypatch):
+    """The driver inspects a model on the CPU, where `self.table = self.table.to(x.device)` changes nothing."""
+    monkeypatch.setattr("raysim.engine.launch.suitability.inspect_model", lambda *given: Purity())
+    tapes = record_on_tapes()
+    stacked, plain = (train(UNEQUAL, {"model": Caching, "resources.path": path}) for path in ("stacked", "plain"))
+    assert stacked.settings["resources"]["path"] == "stacked"
+    assert tapes == []
+    assert_equal_runs(stacked, plain)

@@ -4,8 +4,6 @@ import gc
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import nn
-
 from raysim.cluster.plan import with_groups
 from raysim.config.schema import Config
 from raysim.core.environment import isolated
@@ -13,24 +11,12 @@ from raysim.core.errors import ConfigError
 from raysim.engine.blueprints import Blueprint
 from raysim.engine.experiment import Experiment
 from raysim.engine.launch.footprints import client_footprint
-from raysim.engine.launch.proof import Proof
 from raysim.engine.launch.rehearsal import Rehearsal, rehearse
-from raysim.models.habits import habits_of
-from raysim.models.tasks import Classification, MultiLabel, Regression
-from raysim.training.compiled import library
-from raysim.training.compiled.graph import UnsupportedError
-from raysim.training.compiled.lowering import require
-from raysim.training.compiled.network import REALS
-from raysim.training.compiled.packing import pieces_of
-from raysim.training.compiled.tracing import traced
-from raysim.training.layers import is_altered
-from raysim.training.operators import kernels
+from raysim.engine.launch.suitability import Suitability, UnsuitedError, has_built_in_task
 from raysim.training.steps import Solver
-from raysim.training.trainers.chain import PATHS
-from raysim.training.trainers.dense_networks import is_dense
+from raysim.training.trainers.chain import PATHS, gathers
 
 _PREFERRED = {"cpu": ("low_rank", "compiled", "kernels"), "cuda": ("low_rank", "stacked")}
-_RETIRED = ("low_rank_head",)
 # The values that a group's clients may hold together, where each has vectors of its own.
 _HELD_VALUES = {"cpu": 1 << 26, "cuda": 1 << 28}
 # The same where single updates travel, since several groups' are on their way to the coordinator at once.
@@ -42,27 +28,21 @@ def resolved(experiment: Experiment, config: Config) -> Experiment:
     given = config.resources
     if given.precision == "tf32" and given.device == "cpu":
         raise ConfigError("resources.precision: tf32 would be ignored on CPUs. It applies to GPUs.")
-    is_free = given.path in ("auto", *_RETIRED)
-    wanted = _PREFERRED[given.device] if is_free else () if given.path == "plain" else (given.path,)
+    wanted = _PREFERRED[given.device] if given.path == "auto" else () if given.path == "plain" else (given.path,)
     wanted, clients = tuple(path for path in wanted if _is_open(path, experiment, config)), experiment.setup.clients
     if config.asynchrony.kind and config.asynchrony.slots(clients) > config.cohort_size(clients):
-        wanted = tuple(
-            sorted(wanted, key=_gathers)
-        )  # few of a step's clients share a version, and so can step together
-    experiment, path, rehearsal, objections = experiment.with_config(config), "plain", Rehearsal(), []
+        wanted = tuple(sorted(wanted, key=gathers))  # few of a step's clients share a version, and so can step together
+    experiment = experiment.with_config(config)
+    path = "plain"
+    rehearsal = Rehearsal()
+    objections: list[str] = []
     if wanted and given.precision != "bf16":
         with isolated(given):
             rehearsal = rehearse(experiment)
-            for candidate in (each for each in wanted if _is_asked_for(each, rehearsal)):
-                if isinstance(suited := _suited(experiment, candidate, rehearsal), Experiment):
-                    experiment, path = suited, candidate
-                    break
-                objections += [f"The {candidate} path {suited}"] if suited else []
+            experiment, path, objections = _find_path(experiment, wanted, rehearsal)
     if config.is_timed:
         with isolated(given):
             trial = rehearsal if rehearsal.requests else rehearse(experiment)
-        if not trial.costs:
-            raise ConfigError(f"devices: the simulated clock needs a trial visit, and that failed. {trial.failure}")
         experiment = replace(experiment, costs=trial.costs)
         del trial
     notices = [f"{objection}. So the path is {path}." for objection in objections[-1:]]
@@ -71,7 +51,7 @@ def resolved(experiment: Experiment, config: Config) -> Experiment:
             "The compiled path trains on one of a worker's resources.threads. More workers would use the rest."
         )
     notices += _notices(type(experiment.algorithm).__name__, given.path, path, rehearsal)
-    held = _HELD_VALUES[given.device] if rehearsal.holds_copies and _gathers(path) else None
+    held = _HELD_VALUES[given.device] if rehearsal.holds_copies and gathers(path) else None
     held = held if experiment.parts.aggregator.adds else _SINGLE_VALUES
     most_clients = held and max(1, held // len(_trained(experiment).weights.parameters))
     if path == "stacked" and given.group_clients == "auto":
@@ -85,6 +65,23 @@ def resolved(experiment: Experiment, config: Config) -> Experiment:
     return replace(experiment, notices=(*experiment.notices, *notices)).with_config(config)
 
 
+def _find_path(
+    experiment: Experiment, wanted: tuple[str, ...], rehearsal: Rehearsal
+) -> tuple[Experiment, str, list[str]]:
+    """Return the experiment on the first path that suits, that path, and the objections to those before it."""
+    suitability = Suitability(experiment, rehearsal.requests)
+    objections: list[str] = []
+    for path in wanted:
+        if not any(map(PATHS[path][0].accepts, rehearsal.requests)):
+            continue
+        try:
+            return _take_path(suitability, path, rehearsal), path, objections
+        except UnsuitedError as error:
+            if str(error):
+                objections.append(f"The {path} path {error}")
+    return experiment, "plain", objections
+
+
 def _clients_in_budget(experiment: Experiment) -> int:
     return (experiment.config.resources.group_memory_mb << 20) // client_footprint(experiment, _trained(experiment))
 
@@ -94,140 +91,61 @@ def _is_open(path: str, experiment: Experiment, config: Config) -> bool:
     if config.model.gradient_checkpointing or config.model.frozen_dtype != "float32":
         return False
     return path == "kernels" or not (
-        config.client.micro_batch_size or (_trained(experiment).configuration and _gathers(path))
+        config.client.micro_batch_size or (_trained(experiment).configuration and gathers(path))
     )
-
-
-def _gathers(path: str) -> bool:
-    return any(trainer.gathers for trainer in PATHS[path])
-
-
-def _is_asked_for(path: str, rehearsal: Rehearsal) -> bool:
-    return any(map(PATHS[path][0].accepts, rehearsal.requests)) and not (_gathers(path) and rehearsal.keeps_on_self)
 
 
 def _notices(method: str, wanted: str, path: str, rehearsal: Rehearsal) -> Iterator[str]:
     if rehearsal.failure and not rehearsal.requests:
         yield f"{method} failed in a trial visit before it asked to train, so the path is plain. {rehearsal.failure}"
-    elif wanted in _RETIRED:
-        yield f"resources.path: {wanted} is no longer a path, so this run takes {path}, which rounds differently."
     elif wanted not in ("auto", path):
         yield f"resources.path: {wanted} does not suit this model, method and config, so the path is {path}."
-    if rehearsal.keeps_on_self:
-        yield (
-            f"{method}.train_client keeps something on self, so its clients train one at a time. Each worker has its "
-            "own copy, which no checkpoint holds: what must last belongs in the client's or the server's state."
-        )
-
-
-def _keeps_examples_apart(experiment: Experiment) -> bool:
-    """A user's task might mix the examples of clients that step together."""
-    return type(experiment.setup.task) in (Classification, MultiLabel, Regression)
 
 
 def _trained(experiment: Experiment) -> Blueprint:
     return experiment.client_model or experiment.model
 
 
-def _suited(experiment: Experiment, path: str, rehearsal: Rehearsal) -> Experiment | str | None:
-    """The experiment on that path; or the path's fault; or None where it has nothing to offer this model."""
-    data = experiment.setup.data
-    if _gathers(path) and (data.parts or not _keeps_examples_apart(experiment)):
-        return None
+def _take_path(suitability: Suitability, path: str, rehearsal: Rehearsal) -> Experiment:
+    """Return the experiment on that path. Raises `UnsuitedError`."""
+    experiment = suitability.experiment
+    resources = experiment.config.resources
+    if gathers(path) and (experiment.setup.data.parts or not has_built_in_task(experiment)):
+        raise UnsuitedError
     solver = next(filter(PATHS[path][0].accepts, rehearsal.requests)).solver
-    trained = _proven(experiment, _trained(experiment), path, solver)
-    if not isinstance(trained, Blueprint):
-        return trained
-    given = experiment.config.resources
-    if (
-        path == "stacked"
-        and (given.path, given.group_clients) == ("auto", "auto")
-        and _clients_in_budget(experiment) < 2
-    ):
-        return f"has no room for two clients of this model in resources.group_memory_mb, {given.group_memory_mb:,}"
+    trained = suitability.prepare(_trained(experiment), path, solver)
+    is_automatic = resources.path == "auto" and resources.group_clients == "auto"
+    if path == "stacked" and is_automatic and _clients_in_budget(experiment) < 2:
+        raise UnsuitedError(
+            f"has no room for two clients of this model in resources.group_memory_mb, {resources.group_memory_mb:,}"
+        )
     if trained.graph:
-        return _with_fallbacks(experiment, trained, solver, rehearsal)
+        return _with_fallbacks(suitability, trained, solver, rehearsal)
     if not experiment.client_model:
         return replace(experiment, model=trained)
     # The server's own network takes part only in what the kernels change.
-    model = _proven(experiment, experiment.model, "kernels", solver) if trained.kernels else experiment.model
-    return replace(experiment, model=model, client_model=trained) if isinstance(model, Blueprint) else model
+    model = experiment.model
+    if trained.kernels:
+        model = suitability.prepare(model, "kernels", solver)
+    return replace(experiment, model=model, client_model=trained)
 
 
 def _with_fallbacks(
-    experiment: Experiment, trained: Blueprint, solver: Solver | None, rehearsal: Rehearsal
+    suitability: Suitability, trained: Blueprint, solver: Solver | None, rehearsal: Rehearsal
 ) -> Experiment:
     """What needs a module, such as a loss of the method's own, gets the `kernels` path if that suits."""
 
     def improved(blueprint: Blueprint, path: str) -> Blueprint:
-        found = _proven(experiment, replace(blueprint, graph=None), path, solver)
-        return replace(found, graph=found.graph or blueprint.graph) if isinstance(found, Blueprint) else blueprint
+        try:
+            prepared = suitability.prepare(replace(blueprint, graph=None), path, solver)
+        except UnsuitedError:
+            return blueprint
+        return replace(prepared, graph=prepared.graph or blueprint.graph)
 
+    experiment = suitability.experiment
     asks_more = rehearsal.has_borrowed or not all(map(PATHS["compiled"][0].accepts, rehearsal.requests))
     if asks_more or trained.is_built_in or experiment.algorithm.server_trains:
         trained = improved(trained, "kernels")
     if not experiment.client_model:
         return replace(experiment, model=trained)
     return replace(experiment, model=improved(improved(experiment.model, "compiled"), "kernels"), client_model=trained)
-
-
-def _proven(experiment: Experiment, blueprint: Blueprint, path: str, solver: Solver | None) -> Blueprint | str | None:
-    setup = experiment.setup
-    if blueprint.is_built_in and blueprint.configuration:  # which takes seconds to build
-        return replace(blueprint, kernels=kernels.Layout()) if path == "kernels" and _is_on_cpu(experiment) else None
-    module = blueprint.module(setup)
-    candidates = (
-        _compiled(experiment, blueprint, module)
-        if path == "compiled"
-        else _laid_out(experiment, blueprint, module, path)
-    )
-    if not candidates or isinstance(candidates, str):
-        return candidates if isinstance(candidates, str) else None
-    if is_altered(module):
-        return "is not for a model with hooks, TorchScript or a replaced forward"
-    if any(p.requires_grad and p.dtype != blueprint.weights.parameters.dtype for p in module.parameters()):
-        return "is not for half-precision, complex or mixed parameters"
-    del module
-    # raysim's tests are the proof for its own models and tasks.
-    if blueprint.is_built_in and _keeps_examples_apart(experiment) and not setup.data.takes_ids:
-        return candidates[0]
-    proof, objection = Proof(experiment, blueprint, solver, _gathers(path)), None
-    return next((each for each in candidates if not (objection := proof.objection(path, each))), None) or objection
-
-
-def _is_on_cpu(experiment: Experiment) -> bool:
-    return experiment.config.resources.device == "cpu"
-
-
-def _compiled(experiment: Experiment, blueprint: Blueprint, module: nn.Module) -> list[Blueprint] | str:
-    data, config = experiment.setup.data, experiment.config
-    is_named, size = config.resources.path == "compiled", config.client.batch_size
-    if not _is_on_cpu(experiment) or data.parts or data.takes_ids or data.is_text or blueprint.input_type not in REALS:
-        return []
-    try:
-        require(not is_altered(module), "has hooks, TorchScript or a replaced forward")
-        require(not any(habits_of(module).values()), "changes frozen parameters or the shapes of buffers")
-        graph = traced(module, data.input_shape, experiment.largest_client if size == "full" else size)
-        pieces_of(graph)
-        library.loaded(REALS[blueprint.input_type])
-    except UnsupportedError as error:
-        return f"is not for this model: it {error}" if is_named else []
-    except library.UnavailableError as error:
-        if is_named:
-            raise ConfigError(f"resources.path: compiled cannot run on this machine: {error}.") from None
-        return f"cannot run on this machine: {error}"
-    return [replace(blueprint, graph=graph)]
-
-
-def _laid_out(experiment: Experiment, blueprint: Blueprint, module: nn.Module, path: str) -> list[Blueprint]:
-    """The ways in which a path through PyTorch could run the model, quickest first."""
-    if path == "stacked":  # which could not keep cuDNN's layout of a recurrent layer
-        is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
-        return [] if is_recurrent and not _is_on_cpu(experiment) else [blueprint]
-    if path == "low_rank" and is_dense(module, len(experiment.setup.data.input_shape)):
-        return [blueprint]
-    if path != "kernels" or not (_is_on_cpu(experiment) and any(map(kernels.is_quickened, module.modules()))):
-        return []
-    convolutions = tuple(name for name, layer in module.named_modules() if kernels.is_known_convolution(layer))
-    layouts = map(kernels.Layout, dict.fromkeys([(), convolutions[-1:], convolutions]))
-    return [replace(blueprint, kernels=layout) for layout in layouts]

@@ -22,6 +22,8 @@ from raysim.training.steps import Solver
 from raysim.training.trainers.chain import Chain
 
 _BATCH = 3
+# For large inputs, the fewest examples that show whether a path mixes them up.
+_SMALLEST_BATCH = 2
 # The second client has a short batch. Only a path that steps clients together needs it.
 _CLIENTS = ((0, 6), (6, 10))
 # Above these, the trial stays in the model's own type, where it is quicker and less sharp.
@@ -64,11 +66,19 @@ class Proof:
                 return f"differs from ordinary autograd on this model, in {name}"
         return None
 
+    @property
+    def _has_small_inputs(self) -> bool:
+        return math.prod(self.experiment.setup.data.input_shape) <= _FLOAT64_INPUT_VALUES
+
+    @property
+    def _batch_size(self) -> int:
+        return _BATCH if self._has_small_inputs else _SMALLEST_BATCH
+
     @cached_property
     def _reference(self) -> tuple[torch.dtype, _Result] | None:
-        parameters, shape = self.blueprint.weights.parameters, self.experiment.setup.data.input_shape
+        parameters = self.blueprint.weights.parameters
         size = len(parameters) + sum(tensor.numel() for tensor in self.blueprint.frozen.values())
-        is_small = size <= _FLOAT64_PARAMETERS and math.prod(shape) <= _FLOAT64_INPUT_VALUES
+        is_small = size <= _FLOAT64_PARAMETERS and self._has_small_inputs
         for dtype in dict.fromkeys([torch.float64] * is_small + [parameters.dtype]):
             with contextlib.suppress(Exception):  # a model may insist on its type; the run reports a real error
                 return dtype, self._tried("plain", self.blueprint, dtype)
@@ -94,7 +104,8 @@ class Proof:
         seed_globals(0, CPU)
         chain.carry_out((partial(visit, *entry) for entry in enumerate(self._requests(base))), own_streams=True)
         workshop.evaluator.load(base)
-        losses = evaluate(workshop.evaluator, Examples([self.experiment.sample.rows(0, _BATCH)]), _BATCH)["loss"]
+        examples = Examples([self.experiment.sample.rows(0, self._batch_size)])
+        losses = evaluate(workshop.evaluator, examples, self._batch_size)["loss"]
         after = next_draws()
         seed_globals(0, CPU)
         return _Result(values | {"evaluation": torch.from_numpy(losses)}, noise, after != next_draws())
@@ -108,4 +119,4 @@ class Proof:
             solver = replace(solver, lr=lr, momentum=momentum, adam=None, anchor=base.parameters, shift=None)
         for seed, rows in enumerate(_CLIENTS[: 1 + self.together]):
             examples = Examples([self.experiment.sample.rows(*rows)])
-            yield Request(examples, seed, 1 + is_sharp, _BATCH, False, base, base, solver)
+            yield Request(examples, seed, 1 + is_sharp, self._batch_size, False, base, base, solver)

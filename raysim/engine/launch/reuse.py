@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from raysim.core.environment import CPU, isolated, next_draws, seed_globals
 from raysim.core.errors import ConfigError, blaming
 from raysim.core.files import cache_folder, made_once
+from raysim.core.trees import map_tensors
 from raysim.data.caching.features import Featured
 from raysim.data.clients.blocks import Examples
 from raysim.data.clients.layout import Block, Layout
@@ -26,13 +28,15 @@ from raysim.engine.blueprints import Blueprint
 from raysim.engine.experiment import Experiment
 from raysim.engine.launch.rehearsal import rehearse
 from raysim.engine.launch.results import library_versions
+from raysim.engine.launch.suitability import has_built_in_task, inspect_blueprint
 from raysim.engine.transport.backend import Backend
 from raysim.engine.work.feature_job import BATCH, ComputeFeatures
-from raysim.models.anatomy import features, is_adapter_hook
-from raysim.models.freezing import head_of
-from raysim.models.tasks import Classification, MultiLabel, Regression, logits_of
+from raysim.models.anatomy import call, features
+from raysim.models.freezing import head_of, sample_input
+from raysim.models.tasks import logits_of
 from raysim.models.transfer import fingerprint_of
-from raysim.training.batches import Preprocessor
+from raysim.storage import usercode
+from raysim.training.batches import Batch, Preprocessor
 from raysim.training.flat_model import FlatModel
 from raysim.training.layers import guard_batch_norm
 from raysim.training.steps import OutputLoss
@@ -50,8 +54,10 @@ def decided(experiment: Experiment, data: FederatedData) -> Experiment:
     if config.model.trainable != "last_layer" or wanted is False:
         return experiment
     with isolated(config.resources), blaming("while trying the frozen body"):
-        objection = next(_objections(experiment, data, is_vouched=wanted is True), None)
-    if objection and wanted is True:
+        doubt = _find_impurity(experiment)
+        objection = doubt or next(_objections(experiment, data, is_vouched=wanted is True), None)
+    # A stored run has `true` where `auto` chose it, and goes on rightly with the whole model.
+    if objection and wanted is True and not doubt:
         raise ConfigError(f"model.reuse_features: the features cannot be reused, since {objection}.")
     notice = (
         f"The frozen body runs at every step, since {objection}."
@@ -70,14 +76,7 @@ def reusing(experiment: Experiment, data: FederatedData, backend: Backend) -> tu
     decoded = Featured.of(source.data, made_once(path, partial(_compute, experiment, data, source, backend)), rows)
     whole, model = experiment.setup.data, experiment.model
     description = Description(decoded.input_shape, whole.num_classes, whole.classes, 1.0, [0.0], [1.0], kind="vector")
-    data = replace(
-        data,
-        description=description,
-        clients=replace(data.clients, data=decoded),
-        evaluation={name: replace(layout, data=decoded) for name, layout in data.evaluation.items()},
-        personal={name: replace(layout, data=decoded) for name, layout in data.personal.items()},
-        public=data.public and replace(data.public, data=decoded),
-    )
+    data = replace(data.with_layouts(partial(replace, data=decoded)), description=description)
     slots = FlatModel(model.module(experiment.setup)).slots
     outputs = len(model.weights.parameters) // (decoded.input_shape[0] + len(slots) - 1)
     build = partial(_head_alone, slots[0].name.rpartition(".")[0], decoded.input_shape[0], outputs, len(slots) > 1)
@@ -102,6 +101,15 @@ def _head_alone(name: str, inputs: int, outputs: int, has_bias: bool) -> nn.Modu
     return module
 
 
+def _find_impurity(experiment: Experiment) -> str | None:
+    """Return why a trial on a few examples would not show all that the model does."""
+    purity = inspect_blueprint(experiment, experiment.model)
+    objection = purity.find_objection()
+    if objection is None and purity.differs_by_mode:
+        objection = "runs other operations in training than in evaluation"
+    return objection and f"the model {objection}"
+
+
 def _objections(experiment: Experiment, data: FederatedData, is_vouched: bool) -> Iterator[str]:
     config, stages = experiment.config, [type(stage) for stage in experiment.parts.stages.values()]
     if config.data.augment or config.partition.skews_inputs:
@@ -121,40 +129,85 @@ def _objections(experiment: Experiment, data: FederatedData, is_vouched: bool) -
 
 
 def _of_model(experiment: Experiment) -> Iterator[str]:
-    setup, blueprint = experiment.setup, experiment.model
+    setup = experiment.setup
+    blueprint = experiment.model
     module = blueprint.module(setup)
-    (flat := FlatModel(module)).load(blueprint.weights)
+    flat = FlatModel(module)
+    flat.load(blueprint.weights)
     guard_batch_norm(module)
-    head = dict(module.named_modules())[name := head_of(module, setup.data)]
-    hooks = (*head._forward_hooks.values(), *head._forward_pre_hooks.values())
-    is_plain = (
-        type(head) is nn.Linear and name and head.weight.dtype == torch.float32 and all(map(is_adapter_hook, hooks))
-    )
+    name = head_of(module, setup.data)
+    head = module.get_submodule(name)
+    is_plain = type(head) is nn.Linear and name and head.weight.dtype == torch.float32
     if not is_plain or len(flat.slots) != len(flat.parameters):
         yield "the head is no plain float32 linear layer, or the body has buffers that travel"
     preprocessor = Preprocessor(setup.data, CPU, blueprint.input_type)
     batch = next(preprocessor.batches(Examples([experiment.sample]), np.arange(3), 3))
-    with torch.no_grad():
-        outputs, given = features(module.eval(), batch.copied_inputs())
-        is_read_as_logits = isinstance(outputs, Tensor) or type(setup.task) in (Classification, MultiLabel, Regression)
-        if not (is_read_as_logits and given.ndim == 2 and logits_of(outputs).equal(head(given))):
-            yield "the model's outputs are not just its head's"
-        seed_globals(0, CPU)
-        in_training, draws = features(module.train(), batch.copied_inputs())[1], next_draws()
-        seed_globals(0, CPU)
-        if draws != next_draws() or not torch.allclose(in_training, given, rtol=1e-4, atol=1e-5):
-            yield "it has dropout, or differs in training in another way"
+
+    evaluated = _find_features(module.eval(), head, batch.copied_inputs(), has_built_in_task(experiment))
+    seed_globals(0, CPU)
+    in_training = _find_features(module.train(), head, batch.copied_inputs(), has_built_in_task(experiment))
+    draws = next_draws()
+    if evaluated is None or in_training is None:
+        yield "the model's outputs are not just its head's"
+        return
+    seed_globals(0, CPU)
+    if draws != next_draws() or not torch.allclose(in_training, evaluated, rtol=1e-4, atol=1e-5):
+        yield "it has dropout, or differs in training in another way"
+    if not (blueprint.is_built_in or blueprint.configuration) and _mixes_examples(module.eval(), batch):
+        yield "an example's features depend on the others in its batch"
+
+
+def _find_features(module: nn.Module, head: nn.Module, inputs: Any, may_wrap: bool) -> Tensor | None:
+    """Return what the head reads, if the model returns the very tensor that the head makes of it.
+
+    Equal values would not do, since a clamp that is idle in a trial may act later. With `may_wrap`, the model may
+    return that tensor in a dict or an object.
+    """
+    calls: list[tuple[Tensor, Tensor]] = []
+    with head.register_forward_hook(lambda layer, given, output: calls.append((given[0], output))):
+        outputs = call(module, inputs)
+    if len(calls) != 1 or not (may_wrap or isinstance(outputs, Tensor)):
+        return None
+    head_input, head_output = calls[0]
+    logits = logits_of(outputs)
+    is_untouched = logits.is_set_to(head_output) and logits.requires_grad and logits._version == 0
+    # Features with a gradient were made from the head's own weights.
+    return head_input if is_untouched and head_input.ndim == 2 and not head_input.requires_grad else None
+
+
+@torch.no_grad()
+def _mixes_examples(module: nn.Module, batch: Batch) -> bool:
+    """Return whether an example's features change when its batch has only copies of it."""
+    copies = map_tensors(lambda inputs: inputs[[0, 0]], batch.inputs)
+    among_others = features(module, batch.copied_inputs())[1][0]
+    return not torch.allclose(features(module, copies)[1], among_others, rtol=1e-4, atol=1e-5)
 
 
 def _digest(experiment: Experiment, source: Layout) -> str:
     """Without the seed, unless that decides the body, so that a study's runs share the features."""
     config, model = experiment.config, experiment.model
-    resources, code = config.resources, [source.digest for source in experiment.sources]
+    resources = config.resources
+    code = list(usercode.file_digests({"model.name": config.model.name}).values())
     # An object has no text to tell its versions apart.
     name = time.time_ns() if "model.name" in config.python_objects() else config.model.name
     numerics = [resources.device, resources.threads, resources.precision, resources.deterministic, library_versions()]
     facts = [source.index.layout, asdict(experiment.setup.data), fingerprint_of(model.frozen), model.configuration]
+    if not (model.is_built_in or model.configuration):  # its code may depend on more than its files
+        code.append(hashlib.sha256(_compute_sample_features(experiment).numpy()).hexdigest())
     return hashlib.sha256(json.dumps([facts, name, config.model.norm, code, numerics]).encode()).hexdigest()[:32]
+
+
+@torch.no_grad()
+def _compute_sample_features(experiment: Experiment) -> Tensor:
+    """Return the features of two made-up examples, which are the same whatever the seed."""
+    with isolated(experiment.config.resources):
+        module = experiment.model.module(experiment.setup).eval()
+        inputs = map_tensors(_fill_ramp, sample_input(module, experiment.setup.data))
+        return features(module, inputs)[1].contiguous()
+
+
+def _fill_ramp(zeros: Tensor) -> Tensor:
+    return torch.linspace(-1, 1, zeros.numel()).view_as(zeros).to(zeros) if zeros.is_floating_point() else zeros
 
 
 def _compute(experiment: Experiment, data: FederatedData, source: Layout, backend: Backend, target: Path) -> None:

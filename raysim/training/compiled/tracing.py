@@ -10,30 +10,36 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from raysim.core.environment import CPU, next_draws, seed_globals
 from raysim.core.errors import brief
-from raysim.training.compiled.effects import without_effects
 from raysim.training.compiled.fusing import fused, without_dropout
 from raysim.training.compiled.graph import Graph, UnsupportedError
 from raysim.training.compiled.lowering import Lowering, Memory, Parameter, Value, require
 from raysim.training.flat_model import FlatModel
+from raysim.training.layers import set_mode
+from raysim.training.purity.batch_sizes import DEPENDS_ON_SIZE
 
 _LEAVES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout, nn.GroupNorm, nn.LayerNorm)
-# A prime, so that no other size is mistaken for it.
 _LARGE_BATCH = 1_000_003
-_MOST_SIZES = 128
 
 
-def traced(module: nn.Module, input_shape: tuple[int, ...], largest_batch: int = 2) -> Graph:
-    """Raises `UnsupportedError` unless one graph is the module, in both modes and at every batch size.
+def traced(module: nn.Module, input_shape: tuple[int, ...], largest_batch: float = math.inf) -> Graph:
+    """Return the module's graph. Raises `UnsupportedError` unless it has one for both modes and every batch size.
 
-    It disturbs the global generators.
+    The module must be pure, and take the same branches for all batches of up to `largest_batch` examples, as
+    `purity/` shows. This disturbs the global generators.
     """
     slots = tuple(FlatModel(module).slots)
-    with without_effects(module):
-        evaluated, _ = _traced(module, False, input_shape, _LARGE_BATCH)
-        graph, has_counted = _traced(module, True, input_shape, _LARGE_BATCH)
-    for size in range(1, min(largest_batch, _MOST_SIZES) + 1) if has_counted else ():
-        require(_traced(module, True, input_shape, size)[0] == graph, "depends on the size of the batch")
+    large_batch = int(min(largest_batch, _LARGE_BATCH))
+    seed_globals(0, CPU)
+    graph = _trace_mode(module, True, input_shape, large_batch)
+    evaluated = _trace_mode(module, False, input_shape, large_batch)
+    # A size may still be an operation's argument, or equal one that is written in the code.
+    for trains, expected in ((True, graph), (False, evaluated)):
+        require(_trace_mode(module, trains, input_shape, 1) == expected, DEPENDS_ON_SIZE)
+    draws = next_draws()
+    seed_globals(0, CPU)
+    require(draws == next_draws(), "draws random numbers as it runs")
     require(without_dropout(graph) == without_dropout(evaluated), "has other layers in evaluation than in training")
     read = {source for layer in graph.layers for source in layer.inputs}
     require(all(layer.output in read for layer in graph.layers[:-1]), "computes something that it does not return")
@@ -43,9 +49,8 @@ def traced(module: nn.Module, input_shape: tuple[int, ...], largest_batch: int =
     return replace(graph, layers=fused(graph.layers), slots=slots)
 
 
-def _traced(module: nn.Module, trains: bool, input_shape: tuple[int, ...], batch: int) -> tuple[Graph, bool]:
-    """And whether the model took a tensor's `len`, which is a plain number whose use cannot be followed."""
-    module.train(trains)
+def _trace_mode(module: nn.Module, trains: bool, input_shape: tuple[int, ...], batch: int) -> Graph:
+    set_mode(module, trains)
     tracer = _Tracer(module, batch)
     given = _Proxy.of(Value(Memory(np.arange(math.prod(input_shape))), input_shape), tracer)
     try:
@@ -57,7 +62,7 @@ def _traced(module: nn.Module, trains: bool, input_shape: tuple[int, ...], batch
     result, layers = tracer.result, tracer.lowering.layers
     if not (isinstance(result, Value) and layers and result.memory.content is layers[-1].output):
         raise UnsupportedError("returns more than its last layer's tensor")
-    return Graph(tuple(layers), input_shape, result.shape, result.ending, ()), tracer.has_counted
+    return Graph(tuple(layers), input_shape, result.shape, result.ending, ())
 
 
 class _Call(nn.Module):
@@ -69,17 +74,6 @@ class _Call(nn.Module):
 
     def forward(self) -> None:
         self.given.tracer.result = getattr(self.model(self.given), "held", None)
-
-
-class _BatchSize(int):
-    """A model may hand it to a reshape, and do nothing else with it."""
-
-    def _refuse(self, *others: Any) -> Any:
-        raise UnsupportedError("depends on the size of the batch")
-
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __int__ = __float__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __mod__ = __rmod__ = __and__ = _refuse
-    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse
 
 
 class _Proxy(fx.Proxy):
@@ -109,8 +103,7 @@ class _Proxy(fx.Proxy):
         return self.ndim
 
     def __len__(self) -> int:
-        self.tracer.has_counted = True
-        return self.shape[0].real
+        return self.shape[0]
 
     def __iadd__(self, other: Any) -> Any:
         return self.add_(other)
@@ -123,9 +116,8 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, module: nn.Module, batch: int) -> None:
         super().__init__(autowrap_modules=())  # type: ignore[arg-type]
-        self.batch, self.lowering, self.nodes = _BatchSize(batch), Lowering(module, batch), fx.Graph()
+        self.batch, self.lowering, self.nodes = batch, Lowering(module, batch), fx.Graph()
         self.result: Any = None
-        self.has_counted = False
         self._module, self._shapes = module, {name: tuple(p.shape) for name, p in module.named_parameters()}
 
     def is_leaf_module(self, layer: nn.Module, name: str) -> bool:
@@ -157,6 +149,4 @@ def _held(argument: Any) -> Any:
     require(
         isinstance(argument, _Proxy) or not isinstance(argument, fx.Proxy | torch.Tensor), "computes with a constant"
     )
-    if isinstance(argument, _BatchSize):
-        return argument.real
     return argument.held if isinstance(argument, _Proxy) else argument

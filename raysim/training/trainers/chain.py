@@ -34,6 +34,11 @@ PATHS: dict[str, tuple[Any, ...]] = {
 _PADDING_CALLS = 32
 
 
+def gathers(path: str) -> bool:
+    """Return whether a path steps a group's clients together."""
+    return any(trainer.gathers for trainer in PATHS[path])
+
+
 class _Parkable(greenlet):
     """Runs one client's program after another, since a new greenlet costs two system calls and a page fault."""
 

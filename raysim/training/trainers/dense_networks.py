@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-from raysim.training.layers import is_altered
-
 _LAYERS = (
     nn.Linear,
     nn.Dropout,
@@ -29,7 +27,6 @@ def is_dense(module: nn.Module, input_rank: int) -> bool:
         and list(map(id, own)) == list(map(id, module.parameters()))  # none is tied
         and len(set(dropouts)) == len(dropouts)
         and all(parameter.requires_grad and parameter.dtype in (torch.float32, torch.float64) for parameter in own)
-        and not is_altered(module)
         and not list(module.buffers())
     )
 

@@ -35,7 +35,7 @@ class Plain(Trainer):
         if self._bf16:
             loss = torch.autocast(model.device.type, torch.bfloat16)(loss)
         model.load(request.start)
-        with model.masked(mask):
+        with model.masked(mask), model.shared_state.isolated(request.seed):
             if solver is None:
                 gradient, mean = mean_gradient(model, batches, loss, request.seed, defer)
                 progress = Progress(0, mean, Moments())

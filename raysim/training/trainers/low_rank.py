@@ -79,8 +79,10 @@ class GroupTraining:
         self._pushes = {} if terms.pushes is None else self._by_parameter(terms.pushes)
         self._reaches = terms.by_example(terms.reaches[:, :-1])[:, :, None]
         self._layers = dense_layers(model.module)
-        shares, targets = plan.shares(model.flat).flatten(1), plan.all_targets().flatten(1, 2)
-        inputs = plan.take(slice(None))[0].flatten(1, 2).flatten(2)
+        shares = plan.shares(model.flat).flatten(1)
+        inputs, targets = plan.take(slice(None))
+        inputs = inputs.flatten(1, 2).flatten(2)
+        targets = targets.flatten(1, 2)
         # Where the first layer is linear, its inputs are known in advance, and all steps share two products.
         is_known = isinstance(self._layers[0], nn.Linear)
         self._histories = {

@@ -46,11 +46,17 @@ class Replays:
             recording.graph = graph
         recording.graph.replay() if recording.graph else work(recording)
 
+    def stop_capturing(self) -> None:
+        """Call the work directly from now on, since it does something that a replay would not repeat."""
+        self._may_capture = False
+        for recording in self._recordings.values():
+            recording.graph = None
+
     def _first_call(self, key: Hashable, recording: Recording, work: Work) -> None:
-        if self._may_capture:
-            self._may_capture = not _waits_for_device(lambda: work(recording))
-        else:
+        if not self._may_capture:
             work(recording)
+        elif _waits_for_device(lambda: work(recording)):
+            self._may_capture = False
         if len(self._recordings) < MAX_RECORDINGS:
             self._recordings[key] = recording
 

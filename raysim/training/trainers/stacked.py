@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raysim.core.parts import Part
 from raysim.core.weights import Moments, Weights
+from raysim.models.state.snapshots import Attributes, Snapshot
 from raysim.training.equipment import Equipment, Workshop
 from raysim.training.loans import Loans
 from raysim.training.operators.kernels import is_known_convolution
@@ -77,8 +78,14 @@ class Stack:
 
         places = torch.arange(rows.stop - rows.start, device=model.device)
         buffers = {name: buffer[rows] for name, buffer in self.buffers.items()}
+        attributes = Snapshot()
+        for name, layer in model.module.named_modules():
+            attributes.add(name, Attributes(layer))
         with as_stacked(model.module):
             losses = vmap(loss, randomness="same")(places, own | buffers, *recording.arguments)
+        # A model that is pure on the CPU may still move a tensor to the GPU and keep it. The next load frees that one.
+        if attributes.find_change() is not None:
+            self._replays.stop_capturing()
         gradients = torch.autograd.grad(losses.sum(), list(own.values()), materialize_grads=True)
         for piece, gradient in zip(self._pieces(self.gradients[rows]).values(), gradients, strict=True):
             piece.copy_(gradient.detach())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysim.training.batches import Preprocessor, crop_and_flip
+from raysim.training.batches import Preprocessor
 from raysim.training.requests import Request
 
 
@@ -17,7 +17,7 @@ class GroupSteps:
     lengths: np.ndarray
     """[clients, steps]: the examples in each batch, or 0 once a client has finished."""
     _rows: Tensor
-    """[clients, steps, batch]. Padding repeats the group's first example."""
+    """[clients, steps, batch]. Padding repeats the client's first example, since another's might not be finite."""
     _raw: Tensor
     _targets: Tensor
     _moves: Tensor | None
@@ -32,7 +32,7 @@ class GroupSteps:
             own[: len(plan.lengths)] = plan.lengths
         is_real = np.arange(lengths.max()) < lengths[:, :, None]
         starts = np.cumsum([0, *(len(request.data) for request in requests)])
-        rows = np.zeros(is_real.shape, np.int64)
+        rows = np.broadcast_to(starts[:-1, None, None], is_real.shape).astype(np.int64, order="C")
         rows[is_real] = np.concatenate([start + plan.order for start, plan in zip(starts, plans, strict=False)])
         moves = None
         if plans[0].moves is not None:
@@ -53,12 +53,10 @@ class GroupSteps:
         """Inputs and targets, indexed by client, step and place in the batch."""
         rows = self._rows[where]
         raw = self._raw.index_select(0, rows.flatten())
+        targets = self._targets[rows.flatten()]
         if self._moves is not None:
-            raw = crop_and_flip(raw, self._moves[where].flatten(0, -2))
-        return self._preprocessor.normalize(raw).unflatten(0, rows.shape), self._targets[rows]
-
-    def all_targets(self) -> Tensor:
-        return self._targets[self._rows]
+            raw, targets = self._preprocessor.augment(raw, targets, self._moves[where].flatten(0, -2))
+        return self._preprocessor.normalize(raw).unflatten(0, rows.shape), targets.unflatten(0, rows.shape)
 
     def shares(self, like: Tensor) -> Tensor:
         """[clients, steps, batch]: each example's share of its batch's loss. Padding has none."""

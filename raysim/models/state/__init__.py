@@ -1,0 +1,1 @@
+"""What a model's Python can reach and change besides its weights."""

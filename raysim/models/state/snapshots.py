@@ -1,0 +1,132 @@
+"""The content of mutable objects at one moment, to notice a change and to undo it."""
+
+from collections import deque
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One name in a namespace: a global, an attribute of an object or of a class, or a cell of a closure."""
+
+    owner: Any
+    name: str
+
+    def read(self) -> Any:
+        """Return the value, or a marker if the variable is not set."""
+        if isinstance(self.owner, CellType):
+            try:
+                return self.owner.cell_contents
+            except ValueError:
+                return _MISSING
+        namespace = self.owner if isinstance(self.owner, dict) else vars(self.owner)
+        return namespace.get(self.name, _MISSING)
+
+    def write(self, value: Any) -> None:
+        """Set the variable to a value that `read` has returned."""
+        if isinstance(self.owner, CellType | type):
+            name = "cell_contents" if isinstance(self.owner, CellType) else self.name
+            if value is _MISSING:
+                delattr(self.owner, name)
+            else:
+                setattr(self.owner, name, value)
+            return
+        namespace = self.owner if isinstance(self.owner, dict) else vars(self.owner)
+        if value is _MISSING:
+            del namespace[self.name]
+        else:
+            namespace[self.name] = value
+
+    @property
+    def is_set(self) -> bool:
+        return self.read() is not _MISSING
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """All the attributes of a layer, except its mode."""
+
+    layer: nn.Module
+
+    def read(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self.layer).items() if name != "training"}
+
+
+Mutable = Variable | Attributes | dict[Any, Any] | list[Any] | set[Any] | deque[Any] | np.ndarray | Tensor
+
+
+class Snapshot:
+    """Shallow copies of variables, containers, arrays and tensors. What a container holds is added separately."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[str, Any, Any]] = []
+
+    def add(self, label: str, mutable: Mutable) -> None:
+        """Note the present content of `mutable`, which messages call `label`."""
+        self._copies.append((label, mutable, _copy_content(mutable)))
+
+    def find_change(self) -> str | None:
+        """Return the label of the first thing that has changed since it was added."""
+        return next((label for label, mutable, content in self._copies if not _has_content(mutable, content)), None)
+
+    def restore(self) -> None:
+        """Undo all changes, in place."""
+        for _, mutable, content in self._copies:
+            if not _has_content(mutable, content):
+                _put_content(mutable, content)
+
+
+def _copy_content(mutable: Any) -> Any:
+    if isinstance(mutable, Variable):
+        return [mutable.read()]
+    if isinstance(mutable, Attributes):
+        return _copy_content(mutable.read())
+    if isinstance(mutable, Tensor):
+        return mutable.detach().clone()
+    if isinstance(mutable, np.ndarray):
+        return mutable.copy()
+    if isinstance(mutable, dict):
+        return [each for pair in mutable.items() for each in pair]
+    return list(mutable)
+
+
+def _has_content(mutable: Any, content: Any) -> bool:
+    if isinstance(mutable, Tensor):
+        now = mutable.detach().to_dense()
+        return now.shape == content.shape and torch.allclose(now, content.to_dense(), 0, 0, equal_nan=True)
+    if isinstance(mutable, np.ndarray):
+        return mutable.shape == content.shape and mutable.tobytes() == content.tobytes()
+    items = _copy_content(mutable)
+    return len(items) == len(content) and all(map(_is_same, items, content))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    is_scalar = type(first) is type(second) and isinstance(first, int | float | str)
+    return first is second or (is_scalar and first == second)
+
+
+def _put_content(mutable: Any, content: Any) -> None:
+    if isinstance(mutable, Variable):
+        mutable.write(content[0])
+    elif isinstance(mutable, Attributes):
+        _put_content(vars(mutable.layer), [*content, "training", mutable.layer.training])
+    elif isinstance(mutable, Tensor):
+        mutable.data = content.clone()
+    elif isinstance(mutable, np.ndarray):
+        np.copyto(mutable, content)
+    elif isinstance(mutable, dict):
+        mutable.clear()
+        mutable.update(dict(zip(content[::2], content[1::2], strict=True)))
+    elif isinstance(mutable, set):
+        mutable.clear()
+        mutable.update(content)
+    else:
+        mutable.clear()
+        mutable.extend(content)
