@@ -184,8 +184,8 @@ class Trained:
             delta = _checked_vector(self.delta, base.parameters, "delta")
         else:
             delta = base.parameters - weights.parameters
-        # The server's own weights only stand in for the buffers.
-        has_both = has_new_weights and has_new_delta and weights.parameters is not base.parameters
+        # The server's own weights only stand in for the buffers, as beside a gradient.
+        has_both = has_new_weights and has_new_delta and not weights.parameters.equal(base.parameters)
         if has_both and not is_delta_of(delta, base.parameters, weights.parameters):
             raise ConfigError(
                 "train_client returned new weights and a new delta that contradict each other: the delta is the "

@@ -41,7 +41,6 @@ class _EnoughError(Exception):
 class Rehearsal:
     requests: list[Request] = field(default_factory=list)
     failure: str | None = None
-    keeps_on_self: bool = False
     has_borrowed: bool = False
     has_read_inputs: bool = False
     holds_copies: bool = False

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from raysim.core.errors import ConfigError
-from raysim.core.files import readable_size
 from raysim.updates.update import Update
 
 
@@ -58,7 +57,7 @@ class Updates:
         needed = len(self) * like.nbytes
         if needed > psutil.virtual_memory().total // 2:  # a rule makes at least one copy
             raise ConfigError(
-                f"aggregation.rule: the {len(self):,} updates take {readable_size(needed)}, too much to hold as whole "
+                f"aggregation.rule: the {len(self):,} updates take {needed / 1e9:,.1f} GB, too much to hold as whole "
                 "rows. Lower server.cohort, or use updates.reduced(..., coordinatewise=True) or updates.blocks()."
             )
         rows = like.new_empty(len(self), len(like))
