@@ -84,6 +84,7 @@ def test_a_resume_keeps_the_choice_and_a_run_from_before_it_has_none(train, tmp_
         written = (directory := raysim.load(tmp_path / "stopped").directory).settings()
         del written["model"]["reuse_features"]
         directory.write_settings(yaml.safe_dump(written))
+        directory.update_record(format_version=3)
     assert outcome(raysim.resume(tmp_path / "stopped", progress=False, report=False)) == outcome(
         train("quickstart", settings)
     )
