@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from raysim.training.purity.inspection import inspect_model
 from tests.methods.test_fast_paths import UNEQUAL, assert_equal_runs
-from tests.support import flat
+from tests.support import flat, outcome
 
 CALLS = 0
 SEEN = []
@@ -381,6 +381,14 @@ def test_a_models_own_generator_gives_each_client_and_round_new_numbers_that_rep
     draws = record_draws()
     assert len(set(draws)) == len(draws) >= 8
     assert record_draws() == draws
+
+
+def test_state_outside_the_model_gives_the_same_bits_on_workers(train, warm_ray):
+    rng = np.random.default_rng()
+    schedule = Schedule()
+    model = maker(lambda: Net(lambda model, x: x * (rng.random() + 1 / schedule.advance())))
+    overrides = {"model": model, "resources.group_clients": 1}
+    assert outcome(train(UNEQUAL, overrides, workers=2)) == outcome(train(UNEQUAL, overrides))
 
 
 def test_a_scripted_counter_starts_anew_for_each_client(train):

@@ -143,9 +143,11 @@ def _of_model(experiment: Experiment) -> Iterator[str]:
     preprocessor = Preprocessor(setup.data, CPU, blueprint.input_type)
     batch = next(preprocessor.batches(Examples([experiment.sample]), np.arange(3), 3))
 
-    evaluated = _find_features(module.eval(), head, batch.copied_inputs(), has_built_in_task(experiment))
+    module.eval()
+    evaluated = _find_features(module, head, batch.copied_inputs(), has_built_in_task(experiment))
     seed_globals(0, CPU)
-    in_training = _find_features(module.train(), head, batch.copied_inputs(), has_built_in_task(experiment))
+    module.train()
+    in_training = _find_features(module, head, batch.copied_inputs(), has_built_in_task(experiment))
     draws = next_draws()
     if evaluated is None or in_training is None:
         yield "the model's outputs are not just its head's"
@@ -153,7 +155,7 @@ def _of_model(experiment: Experiment) -> Iterator[str]:
     seed_globals(0, CPU)
     if draws != next_draws() or not torch.allclose(in_training, evaluated, rtol=1e-4, atol=1e-5):
         yield "it has dropout, or differs in training in another way"
-    if not (blueprint.is_built_in or blueprint.configuration) and _mixes_examples(module.eval(), batch):
+    if not (blueprint.is_built_in or blueprint.configuration) and _mixes_examples(module, batch):
         yield "an example's features depend on the others in its batch"
 
 
@@ -178,6 +180,7 @@ def _find_features(module: nn.Module, head: nn.Module, inputs: Any, may_wrap: bo
 @torch.no_grad()
 def _mixes_examples(module: nn.Module, batch: Batch) -> bool:
     """Return whether an example's features change when its batch has only copies of it."""
+    module.eval()
     copies = map_tensors(lambda inputs: inputs[[0, 0]], batch.inputs)
     among_others = features(module, batch.copied_inputs())[1][0]
     return not torch.allclose(features(module, copies)[1], among_others, rtol=1e-4, atol=1e-5)
@@ -201,7 +204,8 @@ def _digest(experiment: Experiment, source: Layout) -> str:
 def _compute_sample_features(experiment: Experiment) -> Tensor:
     """Return the features of two made-up examples, which are the same whatever the seed."""
     with isolated(experiment.config.resources):
-        module = experiment.model.module(experiment.setup).eval()
+        module = experiment.model.module(experiment.setup)
+        module.eval()
         inputs = map_tensors(_fill_ramp, sample_input(module, experiment.setup.data))
         return features(module, inputs)[1].contiguous()
 
