@@ -196,7 +196,7 @@ def _digest(experiment: Experiment, source: Layout) -> str:
     numerics = [resources.device, resources.threads, resources.precision, resources.deterministic, library_versions()]
     facts = [source.index.layout, asdict(experiment.setup.data), fingerprint_of(model.frozen), model.configuration]
     if not (model.is_built_in or model.configuration):  # its code may depend on more than its files
-        code.append(hashlib.sha256(_compute_sample_features(experiment).numpy()).hexdigest())
+        code.append(hashlib.sha256(_compute_sample_features(experiment).numpy().tobytes()).hexdigest())
     return hashlib.sha256(json.dumps([facts, name, config.model.norm, code, numerics]).encode()).hexdigest()[:32]
 
 
@@ -207,7 +207,7 @@ def _compute_sample_features(experiment: Experiment) -> Tensor:
         module = experiment.model.module(experiment.setup)
         module.eval()
         inputs = map_tensors(_fill_ramp, sample_input(module, experiment.setup.data))
-        return features(module, inputs)[1].contiguous()
+        return features(module, inputs)[1]
 
 
 def _fill_ramp(zeros: Tensor) -> Tensor:

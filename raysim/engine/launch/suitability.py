@@ -128,7 +128,7 @@ class Suitability:
             raise self._explain("compiled", "changes frozen parameters or the shapes of buffers")
         purity = self._require_pure(blueprint, "compiled", self._find_largest_batch())
         try:
-            graph = traced(module, data.input_shape, purity.largest_batch)
+            graph = traced(module, data.input_shape, purity.largest_batch, blueprint.is_built_in)
             pieces_of(graph)
             library.loaded(REALS[blueprint.input_type])
         except UnsupportedError as error:

@@ -23,7 +23,9 @@ _LEAVES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.Dropout, nn.GroupNorm, nn.LayerNor
 _LARGE_BATCH = 1_000_003
 
 
-def traced(module: nn.Module, input_shape: tuple[int, ...], largest_batch: float = math.inf) -> Graph:
+def traced(
+    module: nn.Module, input_shape: tuple[int, ...], largest_batch: float = math.inf, is_built_in: bool = False
+) -> Graph:
     """Return the module's graph. Raises `UnsupportedError` unless it has one for both modes and every batch size.
 
     The module must be pure, and take the same branches for all batches of up to `largest_batch` examples, as
@@ -35,8 +37,9 @@ def traced(module: nn.Module, input_shape: tuple[int, ...], largest_batch: float
     graph = _trace_mode(module, True, input_shape, large_batch)
     evaluated = _trace_mode(module, False, input_shape, large_batch)
     # A size may still be an operation's argument, or equal one that is written in the code.
-    for trains, expected in ((True, graph), (False, evaluated)):
-        require(_trace_mode(module, trains, input_shape, 1) == expected, DEPENDS_ON_SIZE)
+    if not is_built_in:
+        require(_trace_mode(module, True, input_shape, 1) == graph, DEPENDS_ON_SIZE)
+        require(_trace_mode(module, False, input_shape, 1) == evaluated, DEPENDS_ON_SIZE)
     draws = next_draws()
     seed_globals(0, CPU)
     require(draws == next_draws(), "draws random numbers as it runs")
