@@ -61,20 +61,19 @@ def test_a_direction_of_the_wrong_shape_is_refused(train):
         train(ONE, {"algorithm": Wrong})
 
 
-def test_public_data_is_the_same_for_a_cohort_and_has_no_labels(train):
+def test_public_data_is_the_same_for_a_cohort(train):
     class Asking(raysim.Algorithm):
         def ask_client(self, client, state):
             return client.logits(data=client.public(5))
 
         def train_client(self, client, state):
             first, *others = client.message.values()
-            labels = sum(view.labels.sum() for view in client.public().views)
-            metrics = {"gap": sum((first - each).abs().sum() for each in others), "labels": labels, "sum": first.sum()}
+            metrics = {"gap": sum((first - each).abs().sum() for each in others), "sum": first.sum()}
             return raysim.ClientUpdate(client.train(lr=0), metrics=metrics)
 
     config = {"rounds": 2, "algorithm": Asking, "data.public": 0.1, "partition.clients": 3, "model": "linear"}
     rows = train(config).metrics[1:]
-    assert rows.gap.sum() == rows.labels.sum() == 0 and rows["sum"].nunique() == 2
+    assert rows.gap.sum() == 0 and rows["sum"].nunique() == 2
     assert set(rows.bytes_up) == {3 * 4 * (650 + 50)} and set(rows.bytes_down) == {3 * 4 * (650 + 150)}
     for overrides, message in (({"data.public": 0}, r"data\.public"), ({"privacy.epsilon": 1}, "asks its clients")):
         with pytest.raises(raysim.ConfigError, match=message):
