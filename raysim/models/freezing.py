@@ -14,6 +14,7 @@ from raysim.core.trees import leaves
 from raysim.data.description import Description
 from raysim.models.anatomy import adapter_hook, call, is_hub_module, layers_with_parameters, own_tensors
 from raysim.models.habits import habits_of
+from raysim.models.state.shared import SharedState
 
 FROZEN_MARK = "_raysim_frozen"
 """An attribute of each module whose buffers are frozen too, as a norm layer's statistics are.
@@ -43,9 +44,10 @@ def sample_input(module: nn.Module, data: Description) -> Any:
 def try_out(module: nn.Module, data: Description) -> Any:
     """The outputs for two made-up examples, in eval mode."""
     was_training = module.training
-    module.eval()
-    outputs = call(module, sample_input(module, data))
-    module.train(was_training)
+    with SharedState(module).isolated(0):
+        module.eval()
+        outputs = call(module, sample_input(module, data))
+        module.train(was_training)
     return outputs
 
 

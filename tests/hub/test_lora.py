@@ -116,6 +116,7 @@ def test_a_target_that_matches_nothing_is_refused(train, tmp_path):
 
 # These need a network of their own, widths to cut, or norm layers that train.
 NO_PLAIN_MODEL = ("fedgkt", "heterofl", "fedbn")
+PRIVATE = {"privacy.noise_multiplier": 0.1, "privacy.seed": 0, "data.classes": ["no", "yes", "maybe"]}
 PARTS = [
     {
         "compression.kind": "topk",
@@ -124,8 +125,8 @@ PARTS = [
         "adversary.share": 0.34,
         "aggregation.rule": "median",
     },
-    {"privacy.noise_multiplier": 0.1, "model.lora.freeze_a": True, "secure": True},
-    {"privacy.noise_multiplier": 0.1, "privacy.unit": "example"},
+    PRIVATE | {"model.lora.freeze_a": True, "secure": True},
+    PRIVATE | {"privacy.unit": "example"},
     {"asynchrony.kind": "fedbuff", "asynchrony.buffer": 2},
     {"selection.kind": "oort", "devices.seconds_per_example": 0.1, "server.cohort": 2},
 ]

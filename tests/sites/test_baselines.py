@@ -82,7 +82,7 @@ def test_a_gradient_is_weighted_too(train, tmp_path):
 
 
 @pytest.mark.parametrize("weighs", [True, False])
-def test_a_methods_own_loss_gets_the_class_weights_or_a_notice(train, tmp_path, weighs):
+def test_a_methods_own_loss_gets_the_class_weights_or_is_refused(train, tmp_path, weighs):
     class Own(raysim.Algorithm):
         def train_client(self, client, state):
             def plain(outputs, batch):
@@ -91,9 +91,11 @@ def test_a_methods_own_loss_gets_the_class_weights_or_a_notice(train, tmp_path, 
             return raysim.ClientUpdate(client.train(output_loss=client.mean_loss if weighs else plain))
 
     config = hospitals(tmp_path, **{"client.class_weights": "balanced"})[0]
-    run = train(config, {"algorithm": Own})
-    assert any("does not reach Own's own loss" in notice for notice in run.notices) != weighs
-    assert (outcome(run)[0] == outcome(train(config))[0]) == weighs
+    if weighs:
+        assert outcome(train(config, {"algorithm": Own}))[0] == outcome(train(config))[0]
+        return
+    with pytest.raises(raysim.ConfigError, match="would be ignored by Own's own loss"):
+        train(config, {"algorithm": Own})
 
 
 def test_every_site_has_its_name_under_any_method(train, tmp_path):

@@ -103,14 +103,10 @@ def test_the_attack_sees_the_compressed_update(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("section", "base", "key"), [("compression", "Compressor", "error_feedback"), ("adversary", "Adversary", "share")]
+    ("section", "base", "hook", "key"),
+    [("compression", "Compressor", "compress", "error_feedback"), ("adversary", "Adversary", "attack", "share")],
 )
-def test_settings_that_lack_a_key_of_their_base_are_refused(section, base, key):
-    class Own(getattr(raysim, base)):
-        Settings = raysim.Settings
-
-        def compress(self, wanted, memory, at):
-            return wanted
-
+def test_settings_that_lack_a_key_of_their_base_are_refused(section, base, hook, key):
+    Own = type("Own", (getattr(raysim, base),), {"Settings": raysim.Settings, hook: lambda self, given, *rest: given})
     with pytest.raises(raysim.ConfigError, match=f"lacks {key}. Subclass {base}.Settings"):
         raysim.load_config({f"{section}.kind": Own})

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 def load_final_model(run: "Run") -> nn.Module:
     """Return the model in a finished run's `model.safetensors`."""
-    module = build_network(run).eval()
+    module = build_network(run)
+    module.eval()
     base = _put_base(run, module)
     file = run.directory.model_file
     try:
@@ -51,7 +52,8 @@ def build_network(run: "Run", seed: int | None = None) -> nn.Module:
 
 def build_with_frozen_values(run: "Run") -> nn.Module:
     """Return the network with all that checkpoints leave out, ready for `put_weights`."""
-    module = build_network(run).eval()
+    module = build_network(run)
+    module.eval()
     base = _put_base(run, module)
     if (run.record["init"] or base) and frozen_tensors(module).keys() - base:
         module.load_state_dict(read_weights(run.directory.intact(run.directory.frozen_file)), strict=False)

@@ -72,7 +72,10 @@ class StoredRound:
             else:
                 seed_globals(derive_seed(self._config.seed, "evaluate", "personal", number), CPU)
                 model = self._algorithm.personal_model(self._weights, state)
-        return model.eval() if isinstance(model, nn.Module) else put_weights(self._module, model)
+        if not isinstance(model, nn.Module):
+            return put_weights(self._module, model)
+        model.eval()
+        return model
 
     @cached_property
     def _algorithm(self) -> Algorithm:
