@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import attrgetter
+from pathlib import PurePath
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from raysim.data.protection import check_splits_are_separate
 from raysim.data.reading import Choose, read, summary
 from raysim.data.replay import Replay
 from raysim.data.traces import read_trace
+from raysim.storage.buckets import is_url
+from raysim.storage.formats import format_of
 
 log = logging.getLogger("raysim")
 
@@ -139,7 +142,13 @@ def _read(
 ) -> tuple[Config, Decoded, Columns]:
     _check_labels_suit_partition(config, regression)
     needs_client = federated and config.partition.kind == "natural"
+    may_hide_clients = federated and _may_hide_clients(config)
     config, data, columns = read(config, regression, needs_client, choose, replay)
+    if may_hide_clients and data.has_clients:
+        raise ConfigError(
+            f"partition.kind: {config.data.source} has clients of its own. Set partition.kind: natural to keep them, "
+            "or partition.clients to deal the examples out anew."
+        )
     _check_labels_suit_partition(config, regression)
     if config.data.classes:
         data = with_classes(data, config.data.classes, may_be_absent=config.privacy.is_on)
@@ -151,6 +160,14 @@ def _read(
     if data.vocabulary and not config.data.max_tokens:
         config = config.filled("data", window=data.stored_shape[0])
     return with_validation(config, data), data, columns
+
+
+def _may_hide_clients(config: Config) -> bool:
+    """A config is checked without looking into a bucket's folder, so there `iid` may be only the default."""
+    source = config.data.source
+    is_folder_in_bucket = is_url(source) and not format_of(PurePath(source.partition("?")[0]))
+    is_default = config.partition.kind == "iid" and not config.partition.clients and not config.data.client
+    return is_folder_in_bucket and is_default
 
 
 def _cut_into_clients(

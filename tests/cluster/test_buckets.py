@@ -1,6 +1,7 @@
 """Runs, searches, studies and data in a bucket, against a real S3 server."""
 
 import http.server
+import json
 import threading
 
 import pytest
@@ -99,6 +100,15 @@ def test_data_is_read_from_a_bucket_and_a_change_is_noticed(train, bucket, tmp_p
     assert not (buckets.downloaded(bucket, "data.source") / "runs").exists()
     with pytest.raises(raysim.DataError, match=f"nothing at {bucket}/other"):
         train(config, {"data.source": f"{bucket}/other"})
+
+
+def test_a_folders_own_clients_are_not_mixed_unasked(train, bucket):
+    users = {name: {"x": [[0.5, 1.5]] * 5, "y": [0, 1, 0, 1, 0]} for name in ("ann", "bo", "cy")}
+    buckets.Remote.at(bucket).write("train.json", json.dumps({"users": list(users), "user_data": users}).encode())
+    config = {"rounds": 0, "model": "linear", "data": bucket}
+    with pytest.raises(raysim.ConfigError, match=r"partition\.kind: natural"):
+        train(config)
+    assert train(config, {"partition.kind": "natural"}).partition["client_names"] == list(users)
 
 
 @pytest.mark.slow

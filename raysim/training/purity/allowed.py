@@ -61,6 +61,8 @@ def is_pure_callable(value: Any) -> bool:
 
     PyTorch's operations all count, since `tensors.py` sees what each call of one does.
     """
+    if not callable(value):  # from Python 3.12, an iterator has the `__module__` of its class
+        return False
     name = getattr(value, "__name__", "")
     if any(value is function for function in _FUNCTIONS):
         return True
