@@ -1,6 +1,6 @@
 # An image for the head and the workers. From the root of the checkout:
 #
-#   docker build --file deploy/Dockerfile --tag REGISTRY/raysim:0.3.0 .
+#   docker build --file deploy/Dockerfile --tag REGISTRY/raysim:0.4.0 .
 #
 # PyTorch's wheel brings CUDA's libraries, and the node gives the driver. Python must have the submitter's version.
 FROM python:3.11-slim-bookworm

@@ -1,5 +1,5 @@
 # A head that trains nothing, and from zero to eight GPU workers. See docs/use-a-cluster.md.
-# Put the image of deploy/Dockerfile in place of both REGISTRY/raysim:0.3.0. Then:
+# Put the image of deploy/Dockerfile in place of both REGISTRY/raysim:0.4.0. Then:
 #
 #   kubectl apply --filename deploy/kuberay.yaml
 #   export RAY_AUTH_TOKEN=$(kubectl get secret raysim --output 'jsonpath={.data.auth_token}' | base64 --decode)
@@ -21,7 +21,7 @@ spec:
       spec:
         containers:
           - name: head
-            image: REGISTRY/raysim:0.3.0
+            image: REGISTRY/raysim:0.4.0
             env:
               # raysim cannot see into the autoscaler's container. Keep this in step with workerGroupSpecs.
               - {name: RAYSIM_NODE_TYPES, value: "{gpu: {resources: {CPU: 4, GPU: 1}, max_workers: 8}}"}
@@ -40,7 +40,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: worker
-              image: REGISTRY/raysim:0.3.0
+              image: REGISTRY/raysim:0.4.0
               resources:
                 requests: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
                 limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}

@@ -58,7 +58,7 @@ class SecureSettings(Settings):
 
 class RuleSettings(Settings):
     byzantine: Whole | None = None
-    """The hostile updates f that Krum, Bulyan and `nnm` allow for; 1 by default."""
+    """The malicious updates f that Krum, Bulyan and `nnm` allow for: ⌈adversary.share·cohort⌉, or else 1."""
     clip: Positive | None = None
     """First clip each update to this norm."""
     bucketing: Count | None = None

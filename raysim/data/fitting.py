@@ -56,6 +56,7 @@ def _fit_on_public_rows(data: Decoded, config: Config, public: np.ndarray | None
     protection.check_encoding_is_public(data, settings, has_public_rows=public is not None)
     if data.table:
         features = fit_features(data.table, data.chunks(rows), settings, drops_empty=False)
+        protection.check_types_are_public(features, settings)
         protection.check_public_rows_cover(features, data, rows)
         data = data.encoded_by(Encoding.of(_filled_by_given_means(features, settings), data.table))
     if data.text:

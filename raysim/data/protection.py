@@ -1,6 +1,7 @@
 """What a private run refuses of its data, because ε would not cover it. `privacy.assume_public` lifts all of this."""
 
 import re
+from collections import defaultdict
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from raysim.core.notices import some
 from raysim.data.caching.decoded import Decoded
 from raysim.data.describing import is_fitted
 from raysim.data.encoding.features import Feature, declared_categories, reason_to_leave_out
+from raysim.storage.tables import folded
 
 _OR_ASSUME = "Or declare the encoding public, as most papers do, with privacy.assume_public: true."
 _WHOLE_OR_TRUTH = re.compile(r"-?\d+|true|false", re.IGNORECASE)
+_NUMBER_OR_TRUTH = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
 def check_splits_are_separate(config: Config, data: Decoded) -> None:
@@ -39,6 +42,12 @@ def check_encoding_is_public(data: Decoded, settings: DataConfig, has_public_row
     """Refuse an encoding that only the protected rows could give. One message lists all that is needed."""
     if data.table:
         _check_no_column_is_dropped(data, settings)
+    for part in data.parts:
+        if part["outliers"]:
+            raise ConfigError(
+                f"data.source: it has {part['outliers']}, and under privacy those may not decide how all the images "
+                f"are read. Save the images alike, or as floats. {_OR_ASSUME}"
+            )
     needs = _needs_of_config(data, settings)
     if not has_public_rows and (fitted := _needs_of_public_rows(data, settings)):
         needs.append(f"{'; '.join(fitted)}; or else public rows to take that from (data.public)")
@@ -65,6 +74,21 @@ def check_public_rows_cover(features: list[Feature], data: Decoded, public: np.n
             f"data.public: its rows have no value in {some(empty)}, so nothing can be fitted for that under privacy. "
             f"Raise the share, or use data.exclude. {_OR_ASSUME}"
         )
+
+
+def check_types_are_public(features: list[Feature], settings: DataConfig) -> None:
+    """Refuse a column whose public rows hold only numbers or truths, so that protected words made it categorical."""
+    declared = {folded(name) for name in (*settings.categorical, *settings.categories)}
+    by_column = defaultdict(list)
+    for feature in features:
+        if feature.category and folded(feature.column) not in declared:
+            by_column[feature.column].append(feature.category)
+    for name, categories in by_column.items():
+        if all(map(_NUMBER_OR_TRUTH.fullmatch, categories)):
+            raise ConfigError(
+                f"data.categorical: {name!r} holds categories only in its protected rows, which under privacy may not "
+                f"decide that. List the column there, or its stray words in data.missing. {_OR_ASSUME}"
+            )
 
 
 def _check_no_column_is_dropped(data: Decoded, settings: DataConfig) -> None:
@@ -106,4 +130,6 @@ def _needs_of_public_rows(data: Decoded, settings: DataConfig) -> list[str]:
             needs.append(f"the categories of {some(names)} (data.categories)")
     if has_numbers and is_fitted(settings):
         needs.append("a scale for its numbers (data.mean and data.std, or data.normalize: false)")
+        if any(part["kind"] == "series" for part in data.parts) and not settings.kind:
+            needs[-1] += ", or data.kind: image if the arrays are images"
     return needs

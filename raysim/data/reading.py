@@ -27,7 +27,7 @@ from raysim.data.encoding.processors import as_processed
 from raysim.data.readers.sources import Inferred, open_source
 from raysim.data.replay import Replay
 from raysim.storage.hub_models import configuration_of, positions_of
-from raysim.storage.tables import Source
+from raysim.storage.tables import Source, folded
 
 Choose = Callable[[list[Description]], int]
 """Which of these inputs the model takes."""
@@ -91,6 +91,7 @@ def _decode(
 ) -> _Outcome:
     """Infer whatever `stored` does not say. It is None for a new run."""
     source = open_source(config.data, stored=stored)
+    is_new = stored is None
     stored = stored or {}
     if "columns" in stored:
         columns = Columns.from_stored(stored["columns"])
@@ -99,6 +100,8 @@ def _decode(
     else:
         columns = choose_columns(source, config.data, needs_client, config.model.name, config.task != "next_token")
     _check_settings(config, columns)
+    if is_new:
+        _check_scales_have_one_order(source, columns, config)
     configuration = configuration_of(config.model.name) if is_hub_model(config.model.name) else None
     framing = None
     if configuration and not config.data.tokenizer:
@@ -123,6 +126,20 @@ def _decode(
             data = cache.decoded(source, recipe)
         _tell_of_guessed_kinds(data, columns)
     return config, replace(data, inferred=_inferred(source, recipe, data)), columns
+
+
+def _check_scales_have_one_order(source: Source, columns: Columns, config: Config) -> None:
+    if columns.kind != "table" or not config.data.mean or config.data.input:
+        return
+    features = set(map(folded, columns.inputs))
+    orders = {
+        tuple(name for name in map(folded, part.schema.names) if name in features) for part in source.splits["train"]
+    }
+    if len(orders) > 1:
+        raise ConfigError(
+            "data.mean: its values follow the order of the columns, and the training files differ in that. "
+            "List the columns in data.input, in the order of data.mean."
+        )
 
 
 def _possible_forms(source: Source, columns: Columns, config: Config, stored: Inferred) -> list[tuple[Form, ...]]:

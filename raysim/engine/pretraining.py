@@ -4,12 +4,11 @@ import hashlib
 import json
 import logging
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import islice
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raysim.config.schema import Config
 from raysim.core.catalog import PUBLIC_START
@@ -27,6 +26,7 @@ from raysim.models.building import build_seeded, tensors_of
 from raysim.models.freezing import input_type
 from raysim.models.starts import Start, read_weights
 from raysim.models.tasks import find_task
+from raysim.models.transfer import fingerprint_of
 from raysim.models.zoo import Builder, builder, configuration_for
 from raysim.storage import usercode
 from raysim.training.batches import Preprocessor
@@ -48,11 +48,20 @@ def public_start(data: FederatedData) -> Start:
         description = standardised(description, public.data, public.rows)
     name = config.model.name
     build = builder(name, config.model.norm, description, configuration=configuration_for(name))
-    recipe, train = _recipe(config, public, description), partial(_pretrained, config, public, description, build)
+    recipe = _recipe(config, public, description)
+
+    def train() -> dict[str, Tensor]:
+        count = f"{len(public.rows):,}"
+        log.info("Pretraining on %s public examples; later runs read the weights from the cache.", count)
+        return tensors_of(_pretrained(config, public, description, build))
+
     if config.python_objects().keys() & {"model.name", "task"}:  # an object has no text to tell its versions apart
         tensors = train()
     else:
-        path = cache_folder() / f"pretrained-{recipe[:32]}-torch-{torch.__version__}.safetensors"
+        key = recipe[:32]
+        if usercode.sources_of(name, config.task):
+            key += f"-{_behaviour_of(config, public, description, build)[:16]}"
+        path = cache_folder() / f"pretrained-{key}-torch-{torch.__version__}.safetensors"
         tensors = read_weights(made_once(path, lambda target: safetensors.torch.save_file(train(), target)))
     inputs = asdict(description)
     return Start(PUBLIC_START, tensors, inputs, description.classes, recipe, config.pretraining.keep_head)
@@ -75,9 +84,16 @@ def _recipe(config: Config, public: Layout, description: Description) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
-def _pretrained(config: Config, public: Layout, description: Description, build: Builder) -> dict[str, Tensor]:
+def _behaviour_of(config: Config, public: Layout, description: Description, build: Builder) -> str:
+    """Return a digest of the user's layers and of one trial step, since their code may read settings from anywhere."""
+    trial = Layout.pooled(public.data, public.rows[: config.pretraining.batch_size])
+    module = _pretrained(config.filled("pretraining", epochs=1), trial, description, build)
+    layers = [f"{type(layer).__name__}({layer.extra_repr()})" for layer in module.modules()]
+    return hashlib.sha256(f"{layers}{fingerprint_of(tensors_of(module))}".encode()).hexdigest()
+
+
+def _pretrained(config: Config, public: Layout, description: Description, build: Builder) -> nn.Module:
     settings, seed = config.pretraining, derive_seed(config.data.seed, "pretraining")
-    log.info("Pretraining on %s public examples; later runs read the weights from the cache.", f"{len(public.rows):,}")
     examples = Examples([public.gathered([public.index.client_span(0)])])
     with isolated(config.resources.model_copy(update={"threads": 1})), blaming("while pretraining"):
         model = Resident(build_seeded(build, seed, description), CPU)
@@ -91,4 +107,4 @@ def _pretrained(config: Config, public: Layout, description: Description, build:
             moments = descend(model, own, equipment.mean_loss, solver, derive_seed(seed, epoch), moments).moments
             if not model.flat.isfinite().all():
                 raise ConfigError(f"pretraining.lr: pretraining diverged in epoch {epoch + 1}. Try a lower rate.")
-    return tensors_of(model.module)
+    return model.module

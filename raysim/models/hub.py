@@ -54,6 +54,11 @@ def causal_model(configuration: dict[str, Any], length: int, vocabulary: int, dt
     settings = (model := _built(configuration, "causal", dtype)).config
     if getattr(settings, "is_decoder", True) is False and hasattr(settings, "type_vocab_size"):
         raise ConfigError(f"model.name: {settings.model_type} sees the whole sentence, so it is not a causal model.")
+    if getattr(settings, "output_router_logits", False) and getattr(settings, "router_aux_loss_coef", 0):
+        raise ConfigError(
+            "model.name: its configuration asks for a loss that balances the experts, which raysim would not add. "
+            "To train without that loss, set output_router_logits to false in a copy's config.json."
+        )
     _check_vocabulary(model, vocabulary)
     if length > (longest := getattr(settings, "max_position_embeddings", None) or length):
         raise ConfigError(f"data.max_tokens: the model has {longest} positions, so this is at most {longest + 1}.")

@@ -1,7 +1,7 @@
 """The differential privacy guarantee of a run, in values and in words. An ε is never shown without the rest of it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raysim.config.protection_schema import PrivacyConfig
@@ -35,6 +35,8 @@ class Guarantee:
     """Whether a search on the same data chose some of the run's settings."""
     stopped_early: bool = False
     """Whether `stopping` chose the last round."""
+    has_public_data: bool = False
+    """Whether `data.public` set some of the clients or examples aside, which get no protection."""
 
     @classmethod
     def of(cls, privacy: PrivacyConfig, epsilon: float | None, record: Mapping[str, Any] | None = None) -> "Guarantee":
@@ -59,6 +61,8 @@ class Guarantee:
             clauses.append("client sizes are public")
         if self.assume_public:
             clauses.append("assume_public: the encoding and the start count as public")
+        if self.has_public_data:
+            clauses.append("those in data.public are not protected")
         if self.known_noise:
             clauses.append("a simulation with known noise")
         if self.tuned:
@@ -88,4 +92,5 @@ def guarantee_of(run: "Run") -> Guarantee | None:
         return None
     rows = run.directory.metrics.read()
     epsilon = rows[-1].get("epsilon", 0.0) if rows else 0.0
-    return Guarantee.of(privacy, epsilon, run.record)
+    has_public_data = bool(run.settings["data"].get("public"))
+    return replace(Guarantee.of(privacy, epsilon, run.record), has_public_data=has_public_data)

@@ -2,22 +2,33 @@
 
 import filecmp
 import hashlib
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from raysim.config.data_schema import DataConfig
+from raysim.core.errors import DataError
+from raysim.core.files import cache_folder, write_atomically
+from raysim.core.notices import silenced
+from raysim.data.readers.sources import open_source
+from raysim.models.transfer import fingerprint_of
 from raysim.runs.directory import RunDirectory
 from raysim.storage import formats
+from raysim.storage.tables import WHERE
 
 Origin = dict[str, Any]
 """One data set: the `fingerprint` of its decoded content, a `source_digest`, and perhaps the `source` itself."""
 UNKNOWN_ORIGIN: Origin = {"fingerprint": None, "source_digest": None}
 """Stands for the data of an export that does not name it, as that of a private run must not."""
 
-_SAMPLED_LINES = 1000
-# Shorter lines hold so little that unrelated tables share them.
-_TELLING_LINE_BYTES = 32
+_SAMPLED_ROWS = 1000
+# Unrelated tables may well share a few rows, if those have few possible values.
+_LEAST_TELLING_ROWS = 20
 
 
 def origin_of(source: str, fingerprint: str) -> Origin:
@@ -59,8 +70,32 @@ def is_same_data(first: Origin, second: Origin) -> bool:
         return False
     if paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0]):
         return True
-    ours, theirs = map(_data_files, paths)
-    return _share_a_file(ours, theirs) or _has_most_lines(ours, theirs) or _has_most_lines(theirs, ours)
+    first_path, second_path = paths
+    if _share_a_file(_data_files(first_path), _data_files(second_path)):
+        return True
+    with silenced():
+        return _has_most_rows(first_path, second_path) or _has_most_rows(second_path, first_path)
+
+
+def remember_weights(run: RunDirectory, tensors: dict[str, Tensor]) -> None:
+    """Note in the cache what these weights were trained on, so that a copy of them is known on this machine."""
+    path = _note_of(tensors)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps(origins_of(run)))
+
+
+def origins_of_weights(tensors: dict[str, Tensor]) -> list[Origin]:
+    """List the data that `remember_weights` noted for these weights."""
+    try:
+        return list(json.loads(_note_of(tensors).read_bytes()))
+    except FileNotFoundError:
+        return []
+    except ValueError:  # the note is damaged
+        return [UNKNOWN_ORIGIN]
+
+
+def _note_of(tensors: dict[str, Tensor]) -> Path:
+    return cache_folder() / "trained-on" / f"{fingerprint_of(tensors)[:32]}.json"
 
 
 def _data_files(source: Path) -> list[Path]:
@@ -76,14 +111,15 @@ def _share_a_file(ours: list[Path], theirs: list[Path]) -> bool:
     )
 
 
-def _has_most_lines(files: list[Path], sampled_files: list[Path]) -> bool:
-    sample = set(islice(_telling_lines(sampled_files), _SAMPLED_LINES))
-    return bool(sample) and len(sample.intersection(_telling_lines(files))) > len(sample) / 2
+def _has_most_rows(source: Path, sampled_source: Path) -> bool:
+    sample = set(islice(_row_hashes(sampled_source), _SAMPLED_ROWS))
+    return len(sample) >= _LEAST_TELLING_ROWS and len(sample.intersection(_row_hashes(source))) > len(sample) / 2
 
 
-def _telling_lines(files: list[Path]) -> Iterator[bytes]:
-    """Yield the rows of the text files, without their headers."""
-    for file in files:
-        if formats.format_of(file) in ("csv", "jsonl"):
-            with file.open("rb") as lines:
-                yield from (line.strip() for line in islice(lines, 1, None) if len(line) > _TELLING_LINE_BYTES)
+def _row_hashes(source: Path) -> Iterator[int]:
+    """Yield a hash of each row that depends on neither the file's format nor the order of its columns."""
+    with suppress(DataError):  # data that needs settings to be read is known by its other marks
+        for part in open_source(DataConfig(source=str(source))).parts:
+            for batch in part.batches(part.schema.names):
+                columns = [batch[name].to_pylist() for name in batch.schema.names if name != WHERE]
+                yield from (hash(tuple(sorted(map(str, row)))) for row in zip(*columns, strict=True))

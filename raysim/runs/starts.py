@@ -15,7 +15,15 @@ from raysim.models.building import tensors_of
 from raysim.models.lora import without_adapters
 from raysim.models.starts import IMAGENET, Start, read_weights
 from raysim.runs.directory import RunDirectory, open_directory
-from raysim.runs.lineage import UNKNOWN_ORIGIN, Origin, is_same_data, origin_of, origins_of, run_holding
+from raysim.runs.lineage import (
+    UNKNOWN_ORIGIN,
+    Origin,
+    is_same_data,
+    origin_of,
+    origins_of,
+    origins_of_weights,
+    run_holding,
+)
 from raysim.runs.outcomes.provenance import provenance_of, read_export_record
 from raysim.runs.run import Run
 from raysim.storage import uploads
@@ -65,7 +73,9 @@ def start_data(config: Config) -> list[Origin]:
     provenance = provenance_of(path)
     if "trained_on" in provenance:
         return list(provenance["trained_on"])
-    return [UNKNOWN_ORIGIN] if provenance or read_export_record(path) else []
+    if provenance or read_export_record(path):
+        return [UNKNOWN_ORIGIN]
+    return origins_of_weights(read_weights(path)) if path.is_file() else []
 
 
 def check_start_is_public(config: Config, fingerprint: str) -> None:

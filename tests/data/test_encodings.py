@@ -88,6 +88,27 @@ def test_listed_classes_order_and_join_tags():
     assert data.clients.data.labels[:3].tolist() == [[0, 1], [1, 0], [1, 1]]
 
 
+def test_one_decimal_comma_does_not_make_thousands_of_a_column():
+    frame = sites().assign(km=["1,5", *["1.609"] * 119])
+    with pytest.raises(raysim.DataError, match=r"'km': 1\.609 .*data\.decimal"):
+        prepared(config_for(frame))
+
+
+def test_listed_scales_follow_data_input_where_the_files_differ_in_order(tmp_path):
+    sites()[["b", "a", "label"]].to_csv(tmp_path / "north.csv", index=False)
+    sites()[["a", "b", "label"]].to_csv(tmp_path / "south.csv", index=False)
+    settings = config_for(tmp_path, data__client="file", data__mean=[0, 5], data__std=[1, 3])
+    with pytest.raises(raysim.ConfigError, match=r"data\.mean.*data\.input"):
+        prepared(settings)
+    description = prepared(settings | {"data.input": ["a", "b"]}).description
+    assert ([feature.column for feature in description.features], description.mean) == (["a", "b"], [0, 5])
+
+
+def test_a_kept_identifier_stays_whole_beside_a_missing_one(train):
+    rows = [{"id": number, "a": 1.0, "b": 1.0} for number in (2**53 + 1, None)]
+    assert train({}, config_for(sites())).predict(rows, keep="id")["id"][0] == 2**53 + 1
+
+
 def test_large_numbers_are_standardised_in_float64():
     frame = sites().assign(time=1_700_000_000 + np.random.default_rng(1).integers(0, 60, 120))
     data = prepared(config_for(frame))
@@ -165,9 +186,10 @@ def test_a_mask_moves_with_its_image(targets_of, change):
     assert batch.targets.equal(targets_of(batch.inputs).flatten(1))
 
 
-def test_a_turned_mask_of_class_numbers_gets_no_new_class():
-    data = image_to_image(lambda x: 4 * x[:, 0].round(), **{"partition.rotation": 3})
-    assert batch_of(data, data.clients).targets.unique().tolist() == [0, 4]
+@pytest.mark.parametrize("number", [1, 4])
+def test_a_turned_mask_of_class_numbers_gets_no_new_class(number):
+    data = image_to_image(lambda x: number * x[:, 0].round(), **{"partition.rotation": 3})
+    assert batch_of(data, data.clients).targets.unique().tolist() == [0, number]
 
 
 def test_targets_that_may_be_positions_are_not_left_behind():

@@ -11,6 +11,7 @@ import torch
 import raysim
 from raysim.data.clients.subsets import hold_out_separately
 from raysim.engine.experiment import prepare_data
+from tests.support import png
 
 SITES = 12
 CLIP = 0.05
@@ -147,6 +148,30 @@ def test_protected_rows_do_not_decide_that_a_column_is_an_identifier():
     frame = federation("table", np.random.default_rng(0)).reset_index(names="id")
     with pytest.raises(raysim.ConfigError, match=r"data\.exclude.*'id'"):
         prepared(frame, {"data.public": 0.25, "data.classes": CLASSES})
+
+
+def test_one_protected_value_does_not_change_how_all_rows_are_read():
+    rng = np.random.default_rng(0)
+    settings = {"data.classes": CLASSES, "data.kind": "image"}
+    frame = federation("image", rng)
+    too_bright = frame.assign(x=[np.full((1, 4, 4), 300).tolist(), *frame.x[1:]])
+    with pytest.raises(raysim.ConfigError, match="outside 0 to 255"):
+        prepared(too_bright, settings)
+    one_colour = frame.assign(x=[png(np.zeros((4, 4, 3))), *[png(np.zeros((4, 4)))] * (len(frame) - 1)])
+    with pytest.raises(raysim.ConfigError, match="colour images among grey"):
+        prepared(one_colour, settings)
+    shades = [(np.array(image) / 255).tolist() for image in frame.x]
+    with_other_shade = [np.full((1, 4, 4), 0.123).tolist(), *shades[1:]]
+    first, second = (prepared(frame.assign(x=images), settings).description for images in (shades, with_other_shade))
+    assert first == second
+
+
+def test_a_protected_word_does_not_make_categories_of_a_column():
+    frame = federation("table", np.random.default_rng(0)).assign(ward="true")
+    settings = {"data.classes": CLASSES, "data.public": 0.25}
+    frame.loc[prepared(frame, settings).clients.rows[0], "ward"] = "maybe"
+    with pytest.raises(raysim.RaysimError, match=r"data\.categorical: 'ward'"):
+        prepared(frame, settings)
 
 
 def test_images_get_a_fixed_scale():

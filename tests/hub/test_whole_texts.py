@@ -95,3 +95,11 @@ def test_example_privacy_refuses_a_text_that_would_be_several_examples(model):
     config = config_for(model, texts([60, 4])) | {"privacy": {"unit": "example", "epsilon": 1}}
     with pytest.raises(raysim.ConfigError, match="several examples"):
         prepare_data(raysim.load_config(config))
+
+
+def test_a_router_loss_is_not_left_out(train, tmp_path):
+    tiny.save(tmp_path, "llama")
+    settings = tiny.FAMILIES["llama"] | {"num_key_value_heads": 2, "output_router_logits": True}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)).save_pretrained(tmp_path)
+    with pytest.raises(raysim.ConfigError, match="balances the experts"):
+        train(config_for(tmp_path, texts([3, 4])))

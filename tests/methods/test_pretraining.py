@@ -71,3 +71,20 @@ def test_half_of_the_settings_is_refused(overrides, named):
 def test_a_rate_that_diverges_is_named(train):
     with pytest.raises(raysim.ConfigError, match=r"pretraining\.lr"):
         train("quickstart", PUBLIC | {"pretraining.lr": 1e9})
+
+
+def test_cached_weights_follow_a_setting_that_the_model_reads_from_elsewhere(train, tmp_path, monkeypatch):
+    (tmp_path / "net.py").write_text(
+        "import os\nfrom torch import nn\n\ndef make(input_shape, num_classes):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Dropout(float(os.environ['DROPOUT'])), nn.Linear(64, 10))\n"
+    )
+    settings = {"model.name": f"{tmp_path}/net.py:make", "model.init": "public_data", "data.public": 0.1, "rounds": 0}
+
+    def first_loss(dropout):
+        monkeypatch.setenv("DROPOUT", dropout)
+        return train("quickstart", settings | {"pretraining.epochs": 1}).final["test_loss"]
+
+    first_loss("0.8")
+    with_warm_cache = first_loss("0")
+    monkeypatch.setenv("RAYSIM_CACHE", str(tmp_path / "empty"))
+    assert with_warm_cache == first_loss("0")

@@ -436,3 +436,9 @@ def test_choosing_a_path_for_large_images_builds_no_tables_of_their_pixels(train
     monkeypatch.setattr("raysim.engine.launch.suitability.traced", lambda *given: pytest.fail("It was traced."))
     overrides = {"model": "tiny_cnn", "data.resize": 730, "rounds": 0, "evaluation.limit": 2}
     assert path_of(train(UNEQUAL, overrides)) == "kernels"
+
+
+def test_a_replaced_function_of_pytorchs_keeps_every_model_on_the_plain_path(train, monkeypatch):
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b=None: linear(x, w.clamp(-0.3, 0.3), b))
+    assert train("quickstart", {"rounds": 0}).settings["resources"]["path"] == "plain"

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import raysim
 
@@ -33,7 +34,8 @@ def test_no_form_of_a_run_on_the_same_data_is_a_start(train, protected, tmp_path
     copied = shutil.copy(export / "model.safetensors", tmp_path / "copied.safetensors")
     checkpoint = next(run.directory.checkpoints.glob("*.weights.safetensors"))
     private_export = train(protected, PRIVATE).export(tmp_path / "private")
-    for start in (run.path, run.directory.model_file, checkpoint, export, copied, private_export):
+    torch.save(run.model().state_dict(), saved := tmp_path / "saved.pt")
+    for start in (run.path, run.directory.model_file, checkpoint, export, copied, saved, private_export):
         assert_refused(train, protected, start)
     declared = train(protected, PRIVATE | {"model.init": str(run.path), "privacy.assume_public": True})
     assert declared.status == "finished"
@@ -45,6 +47,8 @@ def test_the_same_examples_are_known_in_any_reading_or_copy(train, protected, tm
     assert_refused(train, protected, start, {"data.exclude": ["c"]})
     assert_refused(train, protected, start, {"data.exclude": ["c"], "data.source": str(copied)})
     assert_refused(train, table_config(tmp_path / "more_rows.csv", 0, rows=200), start)
+    frame = pd.read_csv(copied, float_precision="round_trip")
+    assert_refused(train, protected, start, {"data.source": frame.sort_values("a")[1:]})
 
 
 def test_a_chain_is_followed_and_other_data_is_accepted(train, protected, tmp_path):

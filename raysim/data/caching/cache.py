@@ -22,7 +22,7 @@ from raysim.storage.tables import Source
 
 log = logging.getLogger("raysim")
 
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 _CHECKSUMS = "checksums.json"
 
 

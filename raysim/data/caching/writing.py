@@ -71,6 +71,7 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
             "shape": decoder.shape,
             "pixel_max": source.pixel_max if decoder.has_pixels else None,
             "top": top,
+            "outliers": decoder.outliers,
         }
         for form, decoder, top in zip(recipe.forms, stream.arrays, stream.largest_ids, strict=True)
     ]

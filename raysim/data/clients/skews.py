@@ -33,7 +33,7 @@ class InputSkew:
         targets = targets.copy()
         masks = as_masks(targets, channels, size)
         # Between the numbers of two classes, interpolation would make up a third.
-        holds_classes = (targets % 1 == 0).all(axis=1) & (targets.max(axis=1) > 1)
+        holds_classes = (targets % 1 == 0).all(axis=1)
         self._turn(masks, np.where(holds_classes, owners, 0), interpolates=False)
         self._turn(masks, np.where(holds_classes, 0, owners))
         return targets

@@ -28,6 +28,9 @@ _TEXT_TYPES = [kind.id for kind in (pa.large_string(), pa.string(), pa.string_vi
 _PLAIN_NUMBER = r"^-?(\d+(\.(\d\d?|\d{4,}))?|0\.\d+)$"
 # A column of few values, such as 0, 1, 2 and 3+, may well be categories.
 _FEW_VALUES = 10
+_MOST_CELLS_A_PROOF = 2
+_TWO_READINGS = '{} can be read as a fraction or as thousands. Name the mark with data.decimal: "." or ",".'
+
 _Cell = tuple[str, str]
 """Where it is, and its text."""
 
@@ -104,9 +107,8 @@ class _Evidence:
         # JSON declares no types, so a column may turn to text in any row.
         asked = (entry for entry in part.types.items() if folded(entry[0]) in rules.names)
         self.names = [name for name, kind in asked if rules.is_json or _is_plain_text(kind)]
-        self._counts = {
-            key: np.zeros(len(self.names), np.int64) for key in ("filled", "text", "truths", "spelled", *MARKS)
-        }
+        counted = ("filled", "text", "truths", "spelled", "twofold", *MARKS)
+        self._counts = {key: np.zeros(len(self.names), np.int64) for key in counted}
         self._firsts: dict[str, dict[int, _Cell]] = {key: {} for key in (*MARKS, "twofold", "code", "not a count")}
         self._units: dict[int, set[str]] = {}
         self._values: dict[int, set[str]] = {}
@@ -140,7 +142,9 @@ class _Evidence:
         fits["."] |= is_filled & ~is_odd
         fits[","] |= _mask(pc.ascii_is_decimal(pc.ascii_ltrim(cells, "-"))) & ~is_odd
         truths = _matching(cells, "(?i)^(true|false)$", is_odd)
-        for key, mask in ({"filled": is_filled, "truths": truths, "spelled": is_spelled} | fits).items():
+        for key, mask in (
+            {"filled": is_filled, "truths": truths, "spelled": is_spelled, "twofold": twofold} | fits
+        ).items():
             self._counts[key][places] += mask.reshape(len(places), -1).sum(axis=1)
         self._counts["text"][places] += 1
         names_things = np.repeat([folded(self.names[p]) in (roles.client, *roles.classes) for p in places], len(batch))
@@ -217,6 +221,19 @@ class _Evidence:
             notify(f"{file}: words such as NA mean a missing value in {some(with_missing_words)}. See data.missing.")
         return dict(sorted(types.items()))
 
+    def count_proofs(self, mark: str) -> int:
+        """Return how many cells are numbers under this decimal mark and not under the other."""
+        other = "." if mark == "," else ","
+        return int(np.maximum(self._counts[mark] - self._counts[other], 0).sum())
+
+    def refuse_unproven_thousands(self, types: Mapping[str, str], proofs: Mapping[str, int]) -> None:
+        """Refuse to read 1.609 as thousands against the file's custom, where a few mistyped cells may be the cause."""
+        unusual_mark, thousands_mark = (".", ",") if self._part.has_decimal_commas() else (",", ".")
+        for place, cell in self._firsts["twofold"].items():
+            is_thousands = types.get(folded(self.names[place])) == unusual_mark and thousands_mark in cell[1]
+            if is_thousands and self._counts["twofold"][place] > _MOST_CELLS_A_PROOF * proofs[unusual_mark]:
+                raise self._error(place, cell, _TWO_READINGS)
+
     def _shared_type(self, name: str, kind: str, kind_of_namesake: str) -> str:
         """Return the one type of columns such as T and t, whose names differ only in letter case."""
         if kind_of_namesake in (AS_STORED, kind) or (kind_of_namesake == WHOLE and kind in MARKS):
@@ -270,8 +287,7 @@ class _Evidence:
             return WHOLE
         if "." in twofold[1] and not self._part.has_decimal_commas():
             return "."
-        problem = '{} can be read as a fraction or as thousands. Name the mark with data.decimal: "." or ",".'
-        raise self._error(place, twofold, problem)
+        raise self._error(place, twofold, _TWO_READINGS)
 
     @cached_property
     def _marks_of_file(self) -> list[str]:
@@ -300,6 +316,10 @@ def typed(source: Source, roles: Roles, data: DataConfig, known_marks: Mapping[s
         of_part.types(texts, marks_by_style[part.has_decimal_commas()])
         for part, of_part in zip(source.parts, evidence, strict=True)
     ]
+    if known_marks is None and data.decimal is None:
+        proofs = {mark: sum(of_part.count_proofs(mark) for of_part in evidence) for mark in MARKS}
+        for of_part, types in zip(evidence, by_file, strict=True):
+            of_part.refuse_unproven_thousands(types, proofs)
     return _converted(source, CellTypes(by_file, units), rules)
 
 

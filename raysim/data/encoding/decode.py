@@ -72,6 +72,8 @@ class ColumnDecoder:
         resize, self._framing = (framing.height, framing.width) if framing else resize, framing
         self.shape: tuple[int, ...] | None = None
         self.has_pixels = False
+        self._grey_lead = 0
+        self._has_whole_numbers = False
         self.rounding = RoundingWatch()
         self.storage, self._form, self._resize, self._reshape = storage, form, resize, reshape
 
@@ -84,6 +86,15 @@ class ColumnDecoder:
                 yield self._checked(self._image(data, place, row)[None], place, row, "Set data.resize")
         else:
             yield self._checked(self._arrays(cells, place), place, 0, "Only encoded images may differ in size")
+
+    @property
+    def outliers(self) -> str | None:
+        """What a few examples have, for which all the others are stored and read in another way."""
+        if self.storage.colour and self._grey_lead > 0:
+            return "a few colour images among grey ones"
+        if self.storage.floats and self._form.may_be_pixels and self._has_whole_numbers:
+            return "whole-numbered pixels outside 0 to 255"
+        return None
 
     def _give_way(self, **changes: bool) -> None:
         self.storage = replace(self.storage, **changes)
@@ -118,6 +129,7 @@ class ColumnDecoder:
                 image.draft(None, (4 * self._resize[1], 4 * self._resize[0]))  # JPEG can skip the finest detail
             if image.mode.startswith(("I", "F")):
                 raise ValueError("it has more than 8 bits a channel")
+            self._grey_lead += 1 if image.mode in _GREY_MODES else -1
             if image.mode not in _GREY_MODES and not self.storage.colour:
                 self._give_way(colour=True)
             image = image.convert("RGB" if self.storage.colour else "L")
@@ -152,6 +164,7 @@ class ColumnDecoder:
         elif self._form.kind == "image":
             if (values := as_images(values)).ndim != 4:
                 raise place.error(0, f"its {values.shape[1]} values make no square image. Set data.shape")
+            self._has_whole_numbers |= values.dtype.kind in "iu"
             if self._form.may_be_pixels and is_image_shape(values.shape[1:]) and not self.storage.floats:
                 if (pixels := as_pixels(values)) is not None:
                     return pixels

@@ -24,7 +24,18 @@ def forms_of(source: Source, columns: Columns, config: Config) -> list[list[Form
     if columns.kind != "array":
         kind = {"table": "vector", "stacked": str(given)}.get(columns.kind, "text")
         return [[Form(kind, kind == "image")]]
-    return [_forms(source, column, kind, config) for column, kind in zip(columns.inputs, kinds, strict=True)]
+    forms = [_forms(source, column, kind, config) for column, kind in zip(columns.inputs, kinds, strict=True)]
+    if config.privacy.is_strict:
+        return [_by_type_alone(own, source, column) for own, column in zip(forms, columns.inputs, strict=True)]
+    return forms
+
+
+def _by_type_alone(forms: list[Form], source: Source, column: str) -> list[Form]:
+    """Floats stay floats under privacy, since one protected value would decide whether they can be stored as pixels."""
+    if not any(form.may_be_pixels for form in forms) or is_image(source.header.types[column]):
+        return forms
+    holds_floats = as_arrays(*source.sample(column)).dtype.kind == "f"
+    return [Form(form.kind) for form in forms] if holds_floats else forms
 
 
 def _forms(source: Source, column: str, kind: str | None, config: Config) -> list[Form]:
@@ -67,7 +78,11 @@ def _forms(source: Source, column: str, kind: str | None, config: Config) -> lis
         or source.format == "idx"
     ):
         return [_PIXELS]
-    if _look_like_pixels(images):
+    if config.privacy.is_strict:  # so the protected values may not decide it
+        are_pixels = images.dtype == np.uint8 and images.shape[1] in (1, 3)
+    else:
+        are_pixels = _look_like_pixels(images)
+    if are_pixels:
         return [_PIXELS, as_it_is, *as_ids]
     image = Form("image", may_be_pixels=values.dtype.kind in "fb" or values.dtype == np.uint8)
     return [image, *as_ids] if images.shape == values.shape else [as_it_is, image, *as_ids]

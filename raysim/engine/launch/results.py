@@ -20,6 +20,7 @@ from raysim.engine.launch.rehearsal import rehearse
 from raysim.models.building import tensors_of
 from raysim.runs.checkpoints import Checkpoints
 from raysim.runs.directory import EVENTS, RunDirectory
+from raysim.runs.lineage import remember_weights
 from raysim.storage import usercode
 from raysim.training.flat_model import FlatModel
 
@@ -104,7 +105,10 @@ def write_final_model(directory: RunDirectory, experiment: Experiment, last: int
     module = experiment.model.module(experiment.setup)
     FlatModel(module).load(final)
     left_out = experiment.model.base.names if experiment.model.base else ()
-    directory.write_tensors(directory.model_file, safetensors.torch.save(tensors_of(module, left_out)))
+    tensors = tensors_of(module, left_out)
+    directory.write_tensors(directory.model_file, safetensors.torch.save(tensors))
+    if config.rounds:
+        remember_weights(directory, tensors)
 
     rows = directory.metrics.read()
     with isolated(config.resources):

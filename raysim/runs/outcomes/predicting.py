@@ -50,7 +50,12 @@ def predict_rows(run: "Run", model: JudgedModel, given: Any, settings: DataConfi
     answers = _answers(run, torch.cat(outputs).double().numpy())
     if taken := sorted(answers.keys() & columns.keys()):
         raise ConfigError(f"keep: the result has a column {taken[0]} of its own.")
-    return pd.DataFrame(columns | answers)
+    return pd.DataFrame({name: _as_column(cells) for name, cells in columns.items()} | answers)
+
+
+def _as_column(cells: list[Any]) -> Any:
+    """pandas would turn whole numbers into floats where one is missing, and so round long identifiers."""
+    return pd.array(cells, "Int64") if set(map(type, cells)) == {int, type(None)} else cells
 
 
 def _rebatched(pieces: Iterator[Tensor], size: int) -> Iterator[Tensor]:

@@ -1,5 +1,7 @@
 """What makes a layer do more than its class says."""
 
+from types import FunctionType
+
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +19,9 @@ def is_altered(model: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Return whether a hook is registered for all the modules of this process."""
-    return _holds_hooks(vars(nn.modules.module))
+    """Return whether a hook is registered for all the modules of this process, or a function of theirs is replaced."""
+    functions = (value for value in vars(nn.functional).values() if isinstance(value, FunctionType))
+    return _holds_hooks(vars(nn.modules.module)) or any(is_users(home_of(function)) for function in functions)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -40,7 +40,8 @@ def epsilon_of(releases: Releases, multiplier: float, delta: float) -> float:
     divergences = sum(_divergences(rate, multiplier) * count for rate, count in releases.items())
     with _accountant() as opacus:
         orders = opacus.RDPAccountant.DEFAULT_ALPHAS
-        return float(opacus.analysis.rdp.get_privacy_spent(orders=orders, rdp=divergences, delta=delta)[0])
+        epsilon = opacus.analysis.rdp.get_privacy_spent(orders=orders, rdp=divergences, delta=delta)[0]
+    return max(0.0, float(epsilon))  # the conversion falls below 0 at a large δ
 
 
 def multiplier_for(releases: Releases, epsilon: float, delta: float) -> float:
