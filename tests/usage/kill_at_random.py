@@ -11,9 +11,8 @@ import sys
 import threading
 from pathlib import Path
 
-import raysim.engine.driver
-
 import raysim
+import raysim.engine.launch.driver
 
 KILLS = 4
 
