@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 # Reading a larger file at every start would cost more than the start. It is read once anything has written to it.
 _ALWAYS_READ_BYTES = 1 << 30
+_READ_ONCE_BYTES = 1 << 24
 _PIECE_BYTES = 1 << 20
 
 
@@ -34,7 +36,15 @@ def _matches(file: Path, entry: dict[str, Any]) -> bool:
         return False
     if status.st_size > _ALWAYS_READ_BYTES and status.st_ctime_ns == entry["changed"]:
         return True
+    if status.st_size > _READ_ONCE_BYTES:
+        return bool(_remembered_checksum(file, status.st_ctime_ns) == entry["xxh3"])
     return bool(_checksum(file) == entry["xxh3"])
+
+
+@lru_cache(maxsize=64)
+def _remembered_checksum(file: Path, changed_ns: int) -> str:
+    """The trials of a search share a process, which need not read a file again that nothing has written to."""
+    return _checksum(file)
 
 
 def _checksum(file: Path) -> str:

@@ -1,10 +1,13 @@
 """A cached file is used only while it has the content that it was written with."""
 
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import raysim
+from raysim.core import checksums
 from raysim.core.files import made_once
 from raysim.engine.experiment import prepare_data
 
@@ -15,7 +18,10 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-def test_a_file_is_made_once_and_again_when_it_is_damaged(tmp_path):
+@pytest.mark.parametrize("limit", [None, "_READ_ONCE_BYTES", "_ALWAYS_READ_BYTES"])
+def test_a_file_of_any_size_is_made_once_and_again_when_it_is_damaged(tmp_path, monkeypatch, limit):
+    if limit:
+        monkeypatch.setattr(checksums, limit, 0)
     made = []
 
     def make(target):
@@ -24,6 +30,7 @@ def test_a_file_is_made_once_and_again_when_it_is_damaged(tmp_path):
     path = made_once(tmp_path / "file", make)
     made_once(path, make)
     assert len(made) == 1
+    time.sleep(0.02)  # a file system's clock moves in steps
     flip_a_bit(path)
     assert made_once(path, make).read_text() == "weights"
     assert len(made) == 2
