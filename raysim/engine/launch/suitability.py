@@ -66,7 +66,9 @@ class Suitability:
         """Return the model with what the path needs to run it. Raises `UnsuitedError`."""
         experiment = self.experiment
         if has_global_hooks():
-            raise UnsuitedError("is not for a model with hooks, and this process has some for every module")
+            raise UnsuitedError(
+                "is not for a process with hooks on every module, or with a replaced function of PyTorch"
+            )
         if blueprint.is_built_in and blueprint.configuration:  # which takes seconds to build
             if path != "kernels" or not self._is_on_cpu:
                 raise UnsuitedError
