@@ -12,8 +12,8 @@ from measure import parser
 
 import raysim
 from raysim.config.presets import presets_by_command
-from raysim.config.search_schema import StudySpec
 from raysim.config.specs import load_spec
+from raysim.config.study_schema import StudySpec
 from raysim.core.catalog import HUB_DATASETS
 from raysim.tuning.study_plan import cells_of
 

@@ -13,7 +13,8 @@ from raysim.config.attack_schema import AttackSettings
 from raysim.config.methods import BUILT_IN
 from raysim.config.parts import SLOTS, built_in
 from raysim.config.schema import SECTIONS, Config
-from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.search_schema import SearchSpec
+from raysim.config.study_schema import StudySpec
 
 PAGE = Path(__file__).with_name("reference.md")
 OPENING = """# Look up a setting or a command

@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from raysim.models.anatomy import features
     from raysim.models.tasks import Task, logits_of
     from raysim.runs.attacks import Attack
-    from raysim.runs.experiments import Search, Study
+    from raysim.runs.experiments import Study
     from raysim.runs.run import Run
+    from raysim.runs.searches import Search
     from raysim.systems.schedule import Outlook, Plan, Schedule, Visit
     from raysim.training.batches import Batch
     from raysim.training.client import Client
@@ -70,7 +71,8 @@ _MODULES = {
     "models.anatomy": ("features",),
     "models.tasks": ("Task", "logits_of"),
     "runs.attacks": ("Attack",),
-    "runs.experiments": ("Search", "Study"),
+    "runs.experiments": ("Study",),
+    "runs.searches": ("Search",),
     "runs.run": ("Run",),
     "systems.schedule": ("Outlook", "Plan", "Schedule", "Visit"),
     "training.batches": ("Batch",),

@@ -12,8 +12,9 @@ from raysim.cluster.request import Request
 from raysim.config import presets, yaml_io
 from raysim.config.layers import Overrides, as_layer, parse_overrides
 from raysim.config.loading import load_config
-from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.search_schema import SearchSpec
 from raysim.config.specs import load_spec
+from raysim.config.study_schema import StudySpec
 from raysim.core.errors import ConfigError, suggest
 from raysim.runs.directory import AttackDirectory, RunDirectory, open_directory
 from raysim.runs.recorded import PathLike

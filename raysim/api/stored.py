@@ -10,9 +10,10 @@ from raysim.config.layers import Overrides
 from raysim.core.errors import ConfigError
 from raysim.runs.attacks import Attack
 from raysim.runs.directory import AttackDirectory, RunDirectory, SearchDirectory, open_directory
-from raysim.runs.experiments import Search, Study, open_result
+from raysim.runs.experiments import Study, open_result
 from raysim.runs.recorded import PathLike
 from raysim.runs.run import RoundChoice, Run
+from raysim.runs.searches import Search
 from raysim.storage.buckets import Remote, local_path
 
 Result = Run | Search | Study

@@ -6,15 +6,17 @@ from typing import Any
 from raysim.config import yaml_io
 from raysim.config.layers import Overrides, layers_of, parse_overrides
 from raysim.config.schema import CODE_KEYS
-from raysim.config.search_schema import MOST_SEEDS, SearchSpec, StudySpec
+from raysim.config.search_schema import MOST_SEEDS, SearchSpec
 from raysim.config.specs import SpecLike, load_spec
+from raysim.config.study_schema import StudySpec
 from raysim.core.errors import ConfigError
 from raysim.core.notices import notify, some
 from raysim.reporting.progress import showing_notices
 from raysim.runs.directory import SearchDirectory, StudyDirectory, default_out
-from raysim.runs.experiments import Search, Study
+from raysim.runs.experiments import Study
 from raysim.runs.migrations import spec_to_resume
 from raysim.runs.recorded import PathLike
+from raysim.runs.searches import Search
 from raysim.tuning.search_plan import SearchPlan, refuse_unused
 from raysim.tuning.study_plan import CellWork, cells_of
 
@@ -138,7 +140,7 @@ def _allowed(overrides: Overrides, changeable: tuple[str, ...]) -> dict[str, Any
 def _search(spec: SearchSpec, directory: SearchDirectory, **options: Any) -> Search:
     plan = SearchPlan.checked(spec, spec.base, spec.tune_on)
     refuse_unused([plan])
-    from raysim.tuning.launch import conduct_search
+    from raysim.tuning.search_launch import conduct_search
 
     with showing_notices(options["progress"]):
         return conduct_search(spec, plan, directory, **options)
@@ -146,7 +148,7 @@ def _search(spec: SearchSpec, directory: SearchDirectory, **options: Any) -> Sea
 
 def _study(spec: StudySpec, directory: StudyDirectory, **options: Any) -> Study:
     cells = cells_of(spec)
-    from raysim.tuning.launch import conduct_study
+    from raysim.tuning.study_launch import conduct_study
 
     with showing_notices(options["progress"]):
         return conduct_study(spec, cells, directory, **options)

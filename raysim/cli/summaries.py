@@ -6,9 +6,10 @@ from raysim.core.terminal import show
 from raysim.reporting.pages import Table, number
 from raysim.reporting.progress import headline
 from raysim.reporting.tables import print_table
-from raysim.runs.experiments import Search, Study
+from raysim.runs.experiments import Study
 from raysim.runs.guarantee import guarantee_of
 from raysim.runs.run import Run
+from raysim.runs.searches import Search
 from raysim.tuning.study_plan import CellWork
 
 

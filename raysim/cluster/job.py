@@ -15,9 +15,10 @@ from raysim.core.addresses import mask_secrets
 from raysim.core.errors import ConfigError, RaysimError
 from raysim.runs import ownership
 from raysim.runs.directory import RunDirectory, SearchDirectory
-from raysim.runs.experiments import Search, Study
+from raysim.runs.experiments import Study
 from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
+from raysim.runs.searches import Search
 from raysim.storage.buckets import Remote, is_url
 
 ENDED = ("succeeded", "failed", "stopped")

@@ -9,7 +9,8 @@ from raysim.config.layers import MAIN_KEYS
 from raysim.config.methods import BUILT_IN
 from raysim.config.parts import SLOTS, built_in
 from raysim.config.schema import NESTED_KEYS, PART_KEYS, SECTIONS, Config
-from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.search_schema import SearchSpec
+from raysim.config.study_schema import StudySpec
 
 Kind = Literal["run", "search", "study"]
 Schema = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The settings of a search and of a study."""
+"""The settings of a search."""
 
 from typing import Annotated, Any, Literal
 
@@ -68,26 +68,3 @@ class SearchSpec(SearchSettings):
     """Overrides for the trials alone, such as fewer rounds. `best.yaml` does not have them."""
     concurrency: Count | Literal["auto"] = "auto"
     """Trials at a time. `auto` fills the cluster; 1 makes a search repeatable."""
-
-
-class StudySpec(Settings):
-    base: Any
-    """A config file, a preset or an inline config; or a list of those."""
-    axes: dict[str, Any] = Field(default={})
-    """Each axis maps its values' names to overrides. A config key with a list of values is an axis too."""
-    overrides: dict[str, Any] = Field(default={})
-    """Overrides for every cell that they apply to, on top of the axes. Those of the command line land here."""
-    seeds: Seeds = Field(default=[0, 1, 2])
-    """Each cell runs with these seeds, or this many."""
-    search: SearchSettings | None = None
-    """Tune each cell first. `search: {}` takes the defaults."""
-    tune_on: dict[str, Any] = Field(default={})
-    """Overrides for the searches alone, such as fewer rounds or a smaller model."""
-    run_on: dict[str, Any] = Field(default={})
-    """Overrides for the final runs alone."""
-    rank_by: str | None = None
-    """The metric that ranks the cells, named as an objective is. By default the search's, or else accuracy."""
-    target: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The report gives the rounds to this accuracy. By default 95% of the best cell's."""
-    concurrency: Count | Literal["auto"] = "auto"
-    """Trials and runs at a time. `auto` fills the cluster."""

@@ -12,8 +12,9 @@ from raysim.config.applicability import schema_defaults
 from raysim.config.layers import MAX_BASES, Overrides, as_layer, layers_of, parse_overrides
 from raysim.config.messages import unknown_key, validated
 from raysim.config.schema import SECTIONS
-from raysim.config.search_schema import Objective, SearchSettings, SearchSpec, StudySpec
+from raysim.config.search_schema import Objective, SearchSettings, SearchSpec
 from raysim.config.space import parse_space
+from raysim.config.study_schema import StudySpec
 from raysim.core.addresses import mask_secrets_in
 from raysim.core.errors import ConfigError
 

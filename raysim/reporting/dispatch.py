@@ -9,8 +9,9 @@ from raysim.reporting.comparison_report import cells_of_runs, write_comparison
 from raysim.reporting.run_report import write_run_report
 from raysim.reporting.search_report import write_search_report
 from raysim.reporting.study_report import write_study_report
-from raysim.runs.experiments import CellResult, Search, Study
+from raysim.runs.experiments import CellResult, Study
 from raysim.runs.run import Run
+from raysim.runs.searches import Search
 
 
 def write_report(

@@ -14,8 +14,8 @@ from raysim.core.addresses import mask_secrets
 from raysim.core.errors import brief
 from raysim.reporting.figures import as_data_url, by_round, new_axes, styled
 from raysim.reporting.pages import Picture, Section, Table, number, write_page
-from raysim.runs.experiments import Search
 from raysim.runs.guarantee import UNCOVERED_SEARCH
+from raysim.runs.searches import Search
 from raysim.runs.trials import TrialRecord, best_of, read_trials
 
 EDGE_SHARE = 0.05

@@ -7,7 +7,7 @@ from typing import Any
 from raysim.config import yaml_io
 from raysim.config.layers import as_layer
 from raysim.config.schema import Config
-from raysim.config.search_schema import StudySpec
+from raysim.config.study_schema import StudySpec
 from raysim.core.errors import RaysimError
 from raysim.engine.launch.resuming import resumed_config
 from raysim.runs.directory import RunDirectory, SearchDirectory, StudyDirectory

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from raysim.config.layers import Layer
 from raysim.config.loading import merge_where_applicable
 from raysim.config.schema import Config
-from raysim.config.search_schema import StudySpec
+from raysim.config.study_schema import StudySpec
 from raysim.core.errors import ConfigError
 from raysim.core.metric_names import base_of, check_metrics
 from raysim.runs.tracking.relay import check_installed

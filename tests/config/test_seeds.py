@@ -1,8 +1,8 @@
 import pytest
 
 import raysim
-from raysim.config.search_schema import StudySpec
 from raysim.config.specs import load_spec
+from raysim.config.study_schema import StudySpec
 
 
 @pytest.mark.parametrize(("given", "seeds"), [(3, [0, 1, 2]), ("3", [0, 1, 2]), ([7, 8], [7, 8])])

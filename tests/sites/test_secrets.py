@@ -3,8 +3,8 @@
 import pytest
 
 import raysim
-from raysim.config.search_schema import StudySpec
 from raysim.config.specs import dump_spec, load_spec
+from raysim.config.study_schema import StudySpec
 from raysim.core.addresses import mask_secrets
 from tests.sites.hospitals import hospitals
 

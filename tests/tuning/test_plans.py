@@ -6,8 +6,9 @@ import pytest
 import raysim
 from raysim import ConfigError
 from raysim.config.presets import presets_by_command
-from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.search_schema import SearchSpec
 from raysim.config.specs import dump_spec, load_spec
+from raysim.config.study_schema import StudySpec
 from raysim.config.yaml_io import parse
 from raysim.runs.trials import best_of, estimated_scores, quiet_optuna
 from raysim.tuning.ledger import Ledger

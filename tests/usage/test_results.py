@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from raysim.config.presets import presets_by_command
-from raysim.config.search_schema import StudySpec
 from raysim.config.specs import load_spec
+from raysim.config.study_schema import StudySpec
 from reproduction import page, verdicts, where_to_begin
 from reproduction.verdicts import FAILS, HOLDS, UNCLEAR
 

@@ -12,8 +12,9 @@ from torch.nn import functional
 import raysim
 from raysim.api.tuning import stored_spec
 from raysim.config import yaml_io
-from raysim.config.search_schema import SearchSpec, StudySpec
+from raysim.config.search_schema import SearchSpec
 from raysim.config.specs import load_spec
+from raysim.config.study_schema import StudySpec
 from raysim.engine.experiment import prepare_data
 from raysim.runs.migrations import searched_fingerprint
 from raysim.runs.recorded import FORMAT_VERSION

@@ -1,0 +1,59 @@
+"""A stored search, opened for reading."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from raysim.config import yaml_io
+from raysim.config.layers import Overrides, as_layer
+from raysim.config.loading import load_config
+from raysim.config.schema import Config
+from raysim.core.errors import DataError
+from raysim.runs.directory import SearchDirectory
+from raysim.runs.migrations import migrated_best_config
+from raysim.runs.recorded import PathLike
+from raysim.runs.stored import Stored
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Search(Stored[SearchDirectory]):
+    """What `raysim.tune` found, read from its directory."""
+
+    def __init__(self, path: PathLike, overrides: Overrides = None, best_config: Config | None = None) -> None:
+        super().__init__(SearchDirectory(path))
+        self._overrides, self._best_config = overrides, best_config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """`search.yaml` as plain values."""
+        return self.directory.settings()
+
+    @cached_property
+    def best_config(self) -> Config:
+        """`best.yaml`: the base with the best trial's values, ready for `raysim.run`."""
+        if self._best_config:
+            return self._best_config
+        settings = migrated_best_config(yaml_io.read_mapping(self.directory.best_file), self.record, self.path)
+        return load_config(as_layer(settings, self.path), self._overrides)
+
+    @property
+    def best_parameters(self) -> dict[str, Any]:
+        """The best trial's values, by dotted key."""
+        return dict(self._best["parameters"])
+
+    @property
+    def best_score(self) -> float:
+        """The best trial's objective."""
+        return float(self._best["score"])
+
+    @property
+    def trials(self) -> "pd.DataFrame":
+        """`trials.csv`."""
+        return self._table(self.directory.trials_file)
+
+    @property
+    def _best(self) -> dict[str, Any]:
+        if not (best := self.record.get("best")):
+            raise DataError(f"{self.path} has no best trial: the search is {self.status}.")
+        return dict(best)
