@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from raysim.config.base import Count, NonNegative, Positive, Settings, Share
     from raysim.config.loading import load_config
     from raysim.config.methods import Traits
+    from raysim.config.ranges import Range
     from raysim.config.schema import Config
     from raysim.core.errors import ConfigError, DataError, DivergedError, RaysimError, TrainingError
     from raysim.core.notices import notify
@@ -61,6 +62,7 @@ _MODULES = {
     "config.base": ("Count", "NonNegative", "Positive", "Settings", "Share"),
     "config.loading": ("load_config",),
     "config.methods": ("Traits",),
+    "config.ranges": ("Range",),
     "config.schema": ("Config",),
     "core.errors": ("ConfigError", "DataError", "DivergedError", "RaysimError", "TrainingError"),
     "core.notices": ("notify",),
@@ -113,6 +115,7 @@ __all__ = [
     "Part",
     "Plan",
     "Positive",
+    "Range",
     "RaysimError",
     "Round",
     "Run",

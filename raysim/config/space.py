@@ -1,24 +1,20 @@
-"""Search spaces: what each key may take, and the ranges searched when a search names none."""
+"""Search spaces: what each key may take."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from raysim.config.layers import as_layer
-from raysim.config.methods import find_method
-from raysim.config.schema import SECTIONS, Config
+from raysim.config.schema import SECTIONS
 from raysim.core.errors import ConfigError
 
 _FORMS = "{log: [low, high]}, {uniform: [low, high]} or {choice: [a, b, ...]}"
-_SERVER_RATES = {
-    "sgd": (0.1, 10),
-    "momentum": (0.01, 3),
-    "adam": (1e-4, 0.1),
-    "yogi": (1e-4, 0.1),
-    "adagrad": (1e-3, 1),
-}
+EDGE_SHARE = 0.05
+"""A value lies at an end of a range if it is within this share of the range from it."""
+
+End = Literal["lower", "upper"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +34,35 @@ class Dimension:
         low, high, point = (math.log(x) if self.kind == "log" else x for x in (*self.values, value))
         return float((point - low) / (high - low))
 
+    def end_near(self, value: Any) -> End | None:
+        """Return the end at which a value lies, in a range or a grid of numbers. Nothing lies below zero."""
+        if len(set(map(repr, self.values))) < 2 or not all(map(is_number, (*self.values, value))):
+            return None
+        low = min(self.values)
+        high = max(self.values)
+        if self.kind == "choice" or not low < value < high:
+            is_lower = value <= low
+            is_upper = value >= high
+        else:
+            is_lower = self.position(value) < EDGE_SHARE
+            is_upper = self.position(value) > 1 - EDGE_SHARE
+        if is_lower and low != 0 and value != 0:
+            return "lower"
+        return "upper" if is_upper else None
+
+    def describe(self) -> str:
+        """Return the range or the choices in words, such as "0.001 to 1, log scale"."""
+        if self.kind == "choice":
+            return ", ".join(f"{value:g}" if is_number(value) else str(value) for value in self.values)
+        low, high = self.values
+        return f"{low:.3g} to {high:.3g}" + (", log scale" if self.kind == "log" else "")
+
 
 Space = dict[str, Dimension]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def parse_space(entries: Any, folder: Path) -> Space:
@@ -52,23 +75,6 @@ def parse_space(entries: Any, folder: Path) -> Space:
         else:
             space[str(key)] = _dimension(str(key), entry, folder)
     return space
-
-
-def default_space(config: Config) -> Space:
-    """The rates and weights that the config's method reads."""
-    applied, client = config.to_dict(), config.client
-    ranges: dict[str, tuple[float, float]] = {}
-    if "lr" in applied["client"]:
-        ranges["client.lr"] = (1e-5, 0.1) if client.optimizer == "adam" else (1e-3, 1)
-    if "lr" in applied.get("server", {}):
-        low, high = _SERVER_RATES[config.server.optimizer]
-        # A raw gradient has not been scaled by a client rate, and the adaptive optimizers do not mind scale.
-        needs_smaller = client.optimizer == "gd" and config.server.optimizer in ("sgd", "momentum")
-        ranges["server.lr"] = (low / 10, high) if needs_smaller else (low, high)
-    if client.optimizer == "proximal":
-        ranges["client.mu"] = (1e-3, 1)
-    ranges |= find_method(config.algorithm.name).traits.search_ranges
-    return {key: Dimension("log", ends) for key, ends in ranges.items()}
 
 
 def _dimension(key: str, entry: Any, folder: Path) -> Dimension:

@@ -18,25 +18,13 @@ from raysim.runs.guarantee import UNCOVERED_SEARCH
 from raysim.runs.searches import Search
 from raysim.runs.trials import TrialRecord, best_of, read_trials
 
-EDGE_SHARE = 0.05
 TEST_SET_WARNING = "Trials were scored on the test set, so test results of the chosen configs are optimistic."
 
 _MARKS = {"complete": ("o", "#1f77b4"), "pruned": ("v", "#9aa1ad"), "diverged": ("x", "#d62728"), "failed": ("+", "k")}
 
 
 def edge_warnings(search: Search) -> list[str]:
-    best, warnings = search.record.get("best"), []
-    for key, dimension in _space(search).items():
-        if not best or (dimension.kind == "choice" and not _is_ladder(dimension)):
-            continue
-        value, low, high = best["parameters"][key], min(dimension.values), max(dimension.values)
-        position = {low: 0, high: 1}.get(value, 0.5) if dimension.kind == "choice" else dimension.position(value)
-        if (position < EDGE_SHARE and low != 0) or position > 1 - EDGE_SHARE:  # nothing lies below zero
-            warnings.append(
-                f"The best {key}, {value:.3g}, lies at the {'upper' if position > 0.5 else 'lower'} edge of its "
-                f"range [{low:g}, {high:g}]. A better value may lie outside: widen the range."
-            )
-    return warnings
+    return [tuned.warning for tuned in search.tuned if tuned.warning]
 
 
 def write_search_report(search: Search, path: Path | None = None) -> None:
@@ -84,11 +72,6 @@ def write_search_report(search: Search, path: Path | None = None) -> None:
 
 def _space(search: Search) -> Space:
     return parse_space(search.settings["space"], search.path)
-
-
-def _is_ladder(dimension: Dimension) -> bool:
-    """Of two numbers, each is at an edge."""
-    return len(dimension.values) > 2 and all(type(value) in (int, float) for value in dimension.values)
 
 
 def _has_score(trial: TrialRecord) -> bool:

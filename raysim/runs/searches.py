@@ -1,17 +1,21 @@
 """A stored search, opened for reading."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raysim.config import yaml_io
+from raysim.config.default_space import tunable_values
 from raysim.config.layers import Overrides, as_layer
 from raysim.config.loading import load_config
 from raysim.config.schema import Config
+from raysim.config.space import parse_space
 from raysim.core.errors import DataError
 from raysim.runs.directory import SearchDirectory
 from raysim.runs.migrations import migrated_best_config
 from raysim.runs.recorded import PathLike
 from raysim.runs.stored import Stored
+from raysim.runs.tuned_keys import TunedKey
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,6 +50,28 @@ class Search(Stored[SearchDirectory]):
     def best_score(self) -> float:
         """The best trial's objective."""
         return float(self._best["score"])
+
+    @property
+    def tuned(self) -> list[TunedKey]:
+        """Each searched key, with its range after any widening, its winner, and whether that lies at an end."""
+        record = self.record
+        winners = (record.get("best") or {}).get("parameters", {})
+        widened = record.get("widened", {})
+        origin = record.get("space_origin", "unknown")
+        tuned = []
+        for key, first in parse_space(self.settings["space"], self.path).items():
+            searched = replace(first, values=tuple(widened[key])) if key in widened else first
+            tuned.append(TunedKey(key, searched, first, origin, winners.get(key)))
+        return tuned
+
+    @property
+    def left_alone(self) -> dict[str, Any]:
+        """The settings of the optimizers and the method that were not searched, with their values in `best.yaml`."""
+        if not self.directory.best_file.exists():
+            return {}
+        values = tunable_values(yaml_io.read_mapping(self.directory.best_file))
+        searched = self.settings["space"]
+        return {key: value for key, value in values.items() if not {key, key.rpartition(".")[0]} & searched.keys()}
 
     @property
     def trials(self) -> "pd.DataFrame":

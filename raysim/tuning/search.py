@@ -33,6 +33,7 @@ def spec_text(plan: SearchPlan, concurrency: Any) -> str:
 
 def _facts(plan: SearchPlan) -> dict[str, Any]:
     facts = {"metric": plan.metric, "maximize": plan.maximize, "holds_out_validation": plan.holds_out_validation}
+    facts["space_origin"] = "user" if plan.settings.space else "default"
     return facts | {"is_private": plan.trial_config({})[0].privacy.is_on}
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from raysim.config.applicability import schema_defaults
 from raysim.config.base import MOST_REPEATS
+from raysim.config.default_space import default_space
 from raysim.config.layers import Layer, as_layer
 from raysim.config.loading import merge_where_applicable
 from raysim.config.messages import unknown_key
 from raysim.config.schema import NESTED_KEYS, PART_KEYS, Config
 from raysim.config.search_schema import SearchSettings
-from raysim.config.space import Space, default_space, parse_space
+from raysim.config.space import Space, parse_space
 from raysim.core import metric_names
 from raysim.core.errors import ConfigError
 

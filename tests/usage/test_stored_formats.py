@@ -65,6 +65,10 @@ def test_a_stored_search_and_study_open(stored):
     assert raysim.load(stored / "study").results["status"].tolist() == ["finished"]
     search = raysim.load(stored / "search")
     assert search.best_config.client.lr == search.best_parameters["client.lr"]
+    tuned = search.tuned[0]
+    assert (tuned.key, tuned.winner, tuned.searched.values[1]) == ("client.lr", search.best_config.client.lr, 1)
+    assert search.left_alone["client.epochs"] == 1
+    assert "client.lr" not in search.left_alone
     assert "client.lr" in raysim.report(stored / "search").read_text()
 
 

@@ -1,0 +1,104 @@
+"""What a search covers when it names no space: every learning rate, and the settings that declare a range."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from raysim.config.layers import Layer, flat_keys
+from raysim.config.methods import find_method
+from raysim.config.parts import find_part
+from raysim.config.ranges import Range, declared_ranges
+from raysim.config.schema import NESTED_KEYS, PART_KEYS, Config
+from raysim.config.space import Dimension, Space
+
+# Not the adversary: a search for the best score would tune it to be as weak as it can be.
+TUNED_PARTS = ("algorithm", "selection", "compression", "aggregation")
+
+_SERVER_RATES = {
+    "sgd": Range(0.1, 10),
+    "momentum": Range(0.01, 3),
+    "adam": Range(1e-4, 0.1),
+    "yogi": Range(1e-4, 0.1),
+    "adagrad": Range(1e-3, 1),
+}
+_SGD_RATES = Range(1e-3, 1)
+_ADAM_RATES = Range(1e-5, 0.1)
+_PRETRAINING_RATES = Range(2e-3, 0.2)
+_PROXIMAL_WEIGHTS = Range(1e-3, 1)
+_NAMES_A_LEARNING_RATE = re.compile(r"(\w+_)?(lr|learning_rate)")
+_OPTIMIZER_SETTINGS = (
+    *(f"client.{name}" for name in ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "clip", "mu")),
+    *(f"client.{name}" for name in ("beta1", "beta2", "eps", "lr_decay")),
+    *(f"server.{name}" for name in ("lr", "momentum", "beta1", "beta2", "eps")),
+    *(f"{section}.{name}" for section in ("evaluation.finetune", "pretraining") for name in ("lr", "epochs")),
+)
+
+
+def default_space(config: Config) -> Space:
+    """Return the ranges that a search of this config starts with."""
+    values = dotted_values(config.to_dict())
+    ranges = _standard_ranges(config, values)
+    for section in TUNED_PARTS:
+        ranges |= _ranges_of_part(config, section, values)
+    for key, ends in find_method(config.algorithm.name).traits.search_ranges.items():
+        ranges[key] = Range(*ends)
+    return {key: Dimension(each.scale, (each.low, each.high)) for key, each in ranges.items()}
+
+
+def dotted_values(config: Mapping[str, Any]) -> Layer:
+    """Return the values of a config's mapping by dotted key, down to such keys as `evaluation.finetune.lr`."""
+    values = flat_keys(config)
+    for holder in NESTED_KEYS:
+        if isinstance(values.get(holder), Mapping):
+            values |= {f"{holder}.{name}": value for name, value in values[holder].items()}
+    if "evaluation.finetune.epochs" in values or values.get("evaluation.finetune") == {}:
+        values["evaluation.finetune.lr"] = values.get("evaluation.finetune.lr") or values.get("client.lr")
+    return values
+
+
+def tunable_values(config: Mapping[str, Any]) -> Layer:
+    """Return the numbers in a config's mapping that a paper might tune: those of the optimizers and the parts."""
+    tunable = {}
+    for key, value in dotted_values(config).items():
+        is_tunable = key in _OPTIMIZER_SETTINGS or key.partition(".")[0] in TUNED_PARTS
+        if is_tunable and key != "selection.over" and type(value) in (int, float):
+            tunable[key] = value
+    return tunable
+
+
+def _standard_ranges(config: Config, values: Layer) -> dict[str, Range]:
+    optimizer = config.client.optimizer
+    client_rates = _ADAM_RATES if optimizer == "adam" else _SGD_RATES
+    ranges = {}
+    if "client.lr" in values:
+        ranges["client.lr"] = client_rates
+    if "server.lr" in values:
+        rates = _SERVER_RATES[config.server.optimizer]
+        # A raw gradient has not been scaled by a client rate, and the adaptive optimizers do not mind scale.
+        needs_smaller = optimizer == "gd" and config.server.optimizer in ("sgd", "momentum")
+        ranges["server.lr"] = Range(rates.low / 10, rates.high) if needs_smaller else rates
+    if optimizer == "proximal":
+        ranges["client.mu"] = _PROXIMAL_WEIGHTS
+    if config.evaluation.finetune:
+        ranges["evaluation.finetune.lr"] = client_rates
+    if "pretraining.lr" in values:
+        ranges["pretraining.lr"] = _PRETRAINING_RATES
+    return ranges
+
+
+def _ranges_of_part(config: Config, section: str, values: Layer) -> dict[str, Range]:
+    """A learning rate that declares no range is searched from a tenth of its value to ten times its value."""
+    class_name = getattr(getattr(config, section), PART_KEYS[section])
+    part = find_method(class_name) if section == "algorithm" else find_part(section, class_name)
+    if part is None:
+        return {}
+    declared = declared_ranges(part.settings)
+    ranges = {}
+    for name in part.settings.model_fields:
+        key = f"{section}.{name}"
+        value = values.get(key)
+        if name in declared:
+            ranges[key] = declared[name]
+        elif _NAMES_A_LEARNING_RATE.fullmatch(name) and isinstance(value, float) and value > 0:
+            ranges[key] = Range(value / 10, value * 10)
+    return ranges
