@@ -135,22 +135,43 @@ class Asynchronous(Timed):
 
     def _gather(self, outlook: Outlook, flight: Flight, happened: _Happened) -> bool:
         """Until the buffer is full, or nobody will fill it. Returns whether the budget ran out first."""
-        while len(flight.waiting) < self._buffer and len(happened.dropped) < _MOST_LOST_A_SLOT * self._slots:
+        patience = _MOST_LOST_A_SLOT * self._slots
+        idle_waits = 0
+        while len(flight.waiting) < self._buffer and len(happened.dropped) < patience and idle_waits < patience:
             # All the arrivals of one instant come before any slot is filled.
             if not (flight.events and flight.events[0][0] == flight.now):
                 self._fill(outlook, flight, happened)
-            later = flight.events[0][0] if flight.events else self._devices.next_on(self.federation.clients, flight.now)
+            idle_waits = 0 if flight.events else idle_waits + 1
+            later = self._next_moment(flight)
             if later is None or later > self._budget:
                 return later is not None
             flight.now = later
-            if flight.events and (event := heapq.heappop(flight.events))[4] != "answered":
-                (happened.dropped if event[4] == "dropped" else flight.waiting).append(event)
+            if flight.events and flight.events[0][0] == later:
+                event = heapq.heappop(flight.events)
+                if event[4] != "answered":
+                    (happened.dropped if event[4] == "dropped" else flight.waiting).append(event)
         return False
 
-    def _fill(self, outlook: Outlook, flight: Flight, happened: _Happened) -> None:
+    def _next_moment(self, flight: Flight) -> int | None:
+        """Return the time of the next event, or the earlier one at which a client comes on for a free slot."""
+        next_event = flight.events[0][0] if flight.events else None
+        if next_event == flight.now:
+            return next_event
+        busy = self._busy_clients(flight)
+        if len(busy) == self._slots:
+            return next_event
+        comes_on = self._devices.next_on(self.federation.clients, flight.now, besides=busy)
+        return min((time for time in (next_event, comes_on) if time is not None), default=None)
+
+    def _busy_clients(self, flight: Flight) -> set[int]:
+        """Return the clients that hold a slot."""
         busy = {event[1] for event in flight.events}
         if self._server_trains:
             busy |= {event[1] for event in flight.waiting}
+        return busy
+
+    def _fill(self, outlook: Outlook, flight: Flight, happened: _Happened) -> None:
+        busy = self._busy_clients(flight)
         wanted = self._slots - len(busy)
         if not wanted:
             return

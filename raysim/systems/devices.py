@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import NormalDist, median
 
@@ -62,11 +63,12 @@ class Devices:
     def drops_out(self, client: int, turn: int) -> bool:
         return self._uniform("drops", turn, client) < self.value("dropout", client)
 
-    def next_on(self, clients: int, clock: int) -> int | None:
-        """When the first of the clients that are switched off comes on."""
+    def next_on(self, clients: int, clock: int, besides: Collection[int] = ()) -> int | None:
+        """Return when the first of the clients that are switched off comes on, leaving out those in `besides`."""
         if not (self.trace and self.trace.periods):
             return None
-        times = (self._next_on(row, clock) for row in {self._row(client) for client in range(clients)})
+        rows = {self._row(client) for client in range(clients) if client not in besides}
+        times = (self._next_on(row, clock) for row in rows)
         return min((time for time in times if time is not None and time > clock), default=None)
 
     def _next_on(self, row: int, clock: int) -> int | None:

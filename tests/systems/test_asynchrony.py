@@ -132,3 +132,37 @@ def test_a_study_tunes_for_the_score_at_a_budget_and_reports_in_time(warm_ray, t
     rows = found.cells[1].seeds[0].run.metrics
     first = rows.sim_seconds[rows.test_accuracy >= 0.3].iloc[0]
     assert (tmp_path / "study/report-files/summary.csv").read_text().splitlines()[2].endswith(f",{first},")
+
+
+# A takes 100 s. B and C come on at 5 s and 20 s, and B is off from 9 s to 30 s.
+COMING_ON = (
+    "client,seconds_per_example,active,inactive,finish_time\n"
+    'A,100,0,50,500\nB,3,"[5, 30]","[9, 500]",500\nC,7,20,21,500\n'
+)
+
+
+@pytest.mark.parametrize(
+    ("slots", "starts", "seconds"),
+    [(3, [5, 8, 20, 30], [8, 11, 27, 33]), (2, [5, 8, 20, 30], [8, 11, 27, 33]), (1, [0, 100], [100, 103])],
+)
+def test_a_free_slot_is_filled_when_a_client_comes_on(train, tmp_path, slots, starts, seconds):
+    config = three(tmp_path, COMING_ON, asynchrony={"kind": "fedasync", "concurrency": slots}, rounds=len(starts))
+    rows = train(config).metrics[1:]
+    assert [timeline[0][1] for timeline in rows.timeline] == starts
+    assert list(rows.sim_seconds) == seconds
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_slots_are_filled_alike_after_a_stop(train, tmp_path, workers):
+    config = three(tmp_path, COMING_ON, asynchrony={"kind": "fedbuff", "buffer": 2, "concurrency": 3}, rounds=4)
+    config |= {"devices.availability": 0.7}
+    with pytest.raises(KeyboardInterrupt):
+        train(config, out=tmp_path / "stopped", callback=StopAfter(1))
+    overrides = {"resources.workers": workers, "task": config["task"], "model.name": config["model"]}
+    resumed = raysim.resume(tmp_path / "stopped", overrides, report=False, progress=False)
+    assert outcome(resumed) == outcome(train(config))
+
+
+def test_clients_that_come_on_by_turns_and_are_never_free_end_a_round(train, tmp_path):
+    trace = "client,active,inactive,finish_time\nA,0,1,2\nB,1,2,2\nC,1,2,2\n"
+    assert iterates(train(three(tmp_path, trace), {"asynchrony": "fedasync", "devices.availability": 0})) == [2]
