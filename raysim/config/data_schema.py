@@ -76,6 +76,8 @@ class DataConfig(Settings):
     """Keep each class's share among each client's held-out examples."""
     test_clients: Annotated[list[str], listed(str | int)] = Field(default=[])
     """These clients, by name, are the whole test data and do not train."""
+    drop_unseen_clients: bool = False
+    """Leave out the held-out examples of clients that have no training example, and so no personal model."""
     limit: Count | None = None
     """Use at most this many training examples; whole clients, if there is a client column."""
     max_clients: Count | None = None
@@ -106,6 +108,10 @@ class DataConfig(Settings):
     """What marks a gap in a table, besides an empty cell. By default NA, N/A, NaN, null and ?."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """What parts a CSV file's cells, where the file leaves that open."""
+    quotes: bool | None = None
+    """Whether quotation marks enclose a CSV or TSV file's cells. If false, they are part of the text."""
+    sheet: Annotated[str, Field(min_length=1)] | None = None
+    """The name of the sheet to read, where a workbook has several tables."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of numbers that are stored as text, where the file leaves that open."""
     header: bool | None = None

@@ -87,6 +87,32 @@ class Cutter:
         names = training.names if training.codes is None else training.client_names()
         return replace(Layout.pooled(self.data, rows), owners=self._dealt(training, rows, split), names=names)
 
+    def rows_without_model(self, training: Layout, rows: np.ndarray) -> np.ndarray:
+        """Return the held-out rows that belong to none of the training clients, and are not dealt out to them."""
+        if training.codes is None or self.data.clients is None or not self._names_clients(rows):
+            return rows[:0]
+        return rows[~np.isin(self.data.clients[rows], training.codes)]
+
+    def refuse_rows_without_model(self, training: Layout, rows: np.ndarray, split: str) -> None:
+        """Refuse held-out rows that no personal model would score, since a global model is scored on them all."""
+        unscored = self.rows_without_model(training, rows)
+        if self.data.clients is None or not unscored.size:
+            return
+        unseen = self.data.clients[unscored]
+        key = "evaluation.finetune" if self.config.evaluation.finetune else "algorithm.name"
+        problem = f"{key}: this run scores each client's own model on that client's {split} examples, and "
+        problem += f"{len(unseen):,} of the {len(rows):,}"
+        if (unseen == NO_CLIENT).any():
+            raise ConfigError(f"{problem} have no such model. Some name no client: give each of them one.")
+        names = some([repr(name) for name in self.data.client_names(np.unique(unseen))])
+        if len(unseen) == len(rows):
+            remedy = "Hold out examples of the training clients, with data.holdout: examples and no data.test_clients."
+        elif self.config.data.limit:
+            remedy = "data.limit leaves out whole clients. Set data.drop_unseen_clients: true for all compared methods."
+        else:
+            remedy = "Give them training examples, or set data.drop_unseen_clients: true for all compared methods."
+        raise ConfigError(f"{problem} belong to clients that do not train, and so have no model: {names}. {remedy}")
+
     def own(self, training: Layout, rows: np.ndarray, split: str) -> Layout:
         """Each training client's share of the held-out rows."""
         if training.codes is not None and self.data.clients is not None and self._names_clients(rows):

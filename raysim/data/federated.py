@@ -47,7 +47,7 @@ class FederatedData:
     evaluation: dict[str, Layout]
     """By the prefix of their metrics: `test`, and where they exist `validation` and `train`."""
     personal: dict[str, Layout]
-    """Held-out data cut by training client, where each has a model or a skew of its own."""
+    """Held-out data cut by training client, where each has a model or a skew of its own, or some are malicious."""
     public: Layout | None = None
     """Examples that are neither a client's nor evaluated."""
     reading: str = ""
@@ -106,7 +106,7 @@ def prepare(
             decoded, description = fitting.fit(decoded, config, rows.training, rows.public)
         description = replace(description, columns=None if decoded.table else list(columns.inputs))
         if federated:
-            data = _cut_into_clients(config, decoded, description, rows, assignment, personal)
+            data = _cut_into_clients(config, decoded, description, rows, assignment, personal, is_new=not replay)
         else:
             data = _pooled(config, decoded, description, rows, personal)
         data = _with_other_rows(data, rows).with_layouts(Layout.with_further_windows)
@@ -171,7 +171,13 @@ def _may_hide_clients(config: Config) -> bool:
 
 
 def _cut_into_clients(
-    config: Config, data: Decoded, description: Description, rows: _Rows, assignment: Assignment | None, personal: bool
+    config: Config,
+    data: Decoded,
+    description: Description,
+    rows: _Rows,
+    assignment: Assignment | None,
+    personal: bool,
+    is_new: bool,
 ) -> FederatedData:
     config = with_population(config, data, rows.training)
     cutter = Cutter(data, config, assignment, description.mask)
@@ -180,8 +186,15 @@ def _cut_into_clients(
     if config.server.cohort is None and not config.asynchrony.kind:
         config = config.filled("server", cohort=config.server.cohort_size(len(clients.sizes)))
     evaluation = {name: cutter.evaluated(clients, own, name) for name, own in rows.held_out.items()}
+    if is_new and (personal or config.evaluation.finetune):
+        for name, held_out in rows.held_out.items():
+            cutter.refuse_rows_without_model(clients, held_out, name)
+    # Personal scores leave out the malicious clients, so a global model is scored on the same rows as well.
+    is_attacked = config.adversary.kind and not any(
+        cutter.rows_without_model(clients, held_out).size for held_out in rows.held_out.values()
+    )
     by_client = {}
-    if personal or config.evaluation.finetune or config.partition.skews_inputs:
+    if personal or config.evaluation.finetune or config.partition.skews_inputs or is_attacked:
         by_client = {name: cutter.own(clients, own, name) for name, own in rows.held_out.items()}
     fingerprint = assignment.fingerprint if assignment else None
     return FederatedData(config, description, clients, evaluation, by_client, assignment=fingerprint)

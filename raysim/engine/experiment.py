@@ -128,6 +128,8 @@ def prepare_data(config: Config, replay: Replay | None = None) -> FederatedData:
         )
     honest = {split: layout.without_clients(list(hostile)) for split, layout in data.personal.items()}
     if not all(len(layout.rows) for layout in honest.values()):
+        if not (algorithm.is_personal() or config.evaluation.finetune):
+            return replace(data, personal={})
         raise ConfigError("adversary.share: no honest client has held-out examples to score its own model on.")
     return replace(data, personal=honest, notices=(*data.notices, *notices))
 

@@ -7,7 +7,7 @@ import numpy as np
 from raysim.config.data_schema import DataConfig
 from raysim.config.schema import Config
 from raysim.core.errors import DataError
-from raysim.core.notices import notify
+from raysim.core.notices import notify, some
 from raysim.core.randomness import generator
 from raysim.data.caching.decoded import NO_CLIENT, Decoded
 from raysim.data.clients import subsets
@@ -64,11 +64,28 @@ def split(
         if "validation" in held_out:
             notify("The source's own validation split is left out, since data.validation holds one out.")
         training, held_out["validation"] = hold_out(training, data.clients, "validation", settings, classes)
+    training = subsets.limit_training(training, data.clients, settings)
+    if settings.drop_unseen_clients:
+        held_out = {name: _of_training_clients(data, rows, training, name) for name, rows in held_out.items()}
     evaluated = {
         name: subsets.sample(rows, config.evaluation.limit, generator(settings.seed, "evaluate", name))
         for name, rows in held_out.items()
     }
-    return subsets.limit_training(training, data.clients, settings), public, evaluated
+    return training, public, evaluated
+
+
+def _of_training_clients(data: Decoded, rows: np.ndarray, training: np.ndarray, split: str) -> np.ndarray:
+    """Return the held-out rows without those of clients that have no training row."""
+    if data.clients is None or not data.has_clients:
+        raise DataError("data.drop_unseen_clients: needs a client column, data.client.")
+    codes = data.clients[rows]
+    is_unseen = (codes != NO_CLIENT) & ~np.isin(codes, data.clients[training])
+    if is_unseen.all():
+        raise DataError(f"data.drop_unseen_clients: no client that trains has a {split} example.")
+    if is_unseen.any():
+        names = some([repr(name) for name in data.client_names(np.unique(codes[is_unseen]))])
+        notify(f"data.drop_unseen_clients leaves out {is_unseen.sum():,} of {len(rows):,} {split} examples: {names}.")
+    return rows[~is_unseen]
 
 
 def _with_public_clients(rows: np.ndarray, owners: np.ndarray, settings: DataConfig) -> tuple[np.ndarray, np.ndarray]:

@@ -111,7 +111,11 @@ class Evaluator:
         # Only then do the evaluated splits not give the global model's result on each client's own data.
         test = self._indexes.evaluation.get("test")
         is_cut_anew = test and test.clients > 1 and test.owners is None and partition.kind != "natural"
-        splits = self._splits if partition.skews_inputs or is_cut_anew else self._indexes.evaluation
+        lacks_clients = any(
+            index.examples != self._indexes.evaluation[split].examples
+            for split, index in self._indexes.personal.items()
+        )
+        splits = self._splits if partition.skews_inputs or is_cut_anew or lacks_clients else self._indexes.evaluation
         jobs = [
             EvaluateSpan(
                 now.round,
