@@ -42,7 +42,7 @@ _NOT_WITH_TOKENIZER = (
     "categorical",
     "categories",
 )
-_NOT_FOR_TEXT = (*_NOT_WITH_TOKENIZER, "label", "classes", "stratify", "exclude")
+_NOT_FOR_TEXT = (*_NOT_WITH_TOKENIZER, "label", "classes", "stratify")
 PRIVACY_SWITCHES = ("privacy.noise_multiplier", "privacy.epsilon")
 _TEXT_DEFAULTS = {"client.batch_size": 16, "evaluation.batch_size": 16}
 _LARGE_IMAGES_AT_ONCE = 32

@@ -99,7 +99,7 @@ class DataConfig(Settings):
     std: list[Positive] | None = None
     """See `mean`."""
     exclude: list[str] = Field(default=[])
-    """Columns of a table that are not features."""
+    """Columns that are not to be read: a table's non-features, or a chat's `system` or `tools`."""
     categorical: list[str] = Field(default=[])
     """Columns of a table that hold categories, although they look like numbers."""
     categories: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default={})
@@ -115,7 +115,7 @@ class DataConfig(Settings):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of numbers that are stored as text, where the file leaves that open."""
     header: bool | None = None
-    """Whether a CSV file's first row names its columns, where the file leaves that open."""
+    """Whether a CSV file's or a sheet's first row names its columns, where the file leaves that open."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     """A CSV or JSON file's encoding, such as `cp1250`, in place of the detected one."""
     users: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
@@ -174,7 +174,7 @@ class PartitionConfig(Settings):
     group_size: Count | None = None
     """For `natural`: join this many clients at a time, in the order of their names."""
     path: Annotated[str, Field(min_length=1)] | None = None
-    """For `file`: a CSV with the columns example and client, or JSON with each client's list of examples."""
+    """For `file`: a table with the columns example and client, or JSON with each client's list of examples."""
     rotation: Annotated[int, Field(ge=2, le=360)] | None = None
     """With k here, client i's images are turned by 360° · (i mod k) / k."""
     feature_noise: NonNegative | None = None

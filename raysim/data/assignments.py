@@ -3,25 +3,23 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
-from raysim.core.files import as_given, encoding_of
+from raysim.core.files import encoding_of
 from raysim.core.notices import notify
 from raysim.data.caching.decoded import NO_CLIENT, Decoded
-from raysim.data.readers.csv_files import read_csv
-from raysim.storage import uploads
-from raysim.storage.buckets import downloaded, is_url
-from raysim.storage.tables import WHERE
+from raysim.data.side_tables import SideTable, locate_file
+from raysim.storage.arrays import as_text
+from raysim.storage.tables import WHERE, Part
 
 KEY = "partition.path"
-_WHOLE = re.compile(r"\d{1,18}(?=([.,]0*)?$)")
+_COLUMNS = ("example", "client")
 
 
 @dataclass(frozen=True)
@@ -48,48 +46,53 @@ class Assignment:
 
 
 def read_assignment(place: str, data: Decoded) -> Assignment:
-    path = downloaded(place, KEY) if is_url(place) else uploads.located(place)
-    if not path.is_file():
-        raise DataError(f"{KEY}: there is no file {path}.")
+    path = locate_file(place, KEY)
+    table = SideTable(KEY, _part_of_json(path)) if path.suffix.lower() == ".json" else SideTable.open(path, KEY)
+    if len(table.read(_COLUMNS)) < len(_COLUMNS):
+        raise DataError(f"{KEY}: {path} needs the columns example and client, and has {', '.join(table.columns)}.")
     start, stop = data.splits["train"]
-    clients: dict[int, str] = {}
-    for where, example, client in _of_json(path) if path.suffix.lower() == ".json" else _of_csv(path):
-        if not (match := _WHOLE.match(example)) or (index := int(match[0])) >= stop - start:
-            raise DataError(f"{KEY}: {path}, {where}: {example!r} is not an example from 0 to {stop - start - 1:,}.")
-        if index in clients:
-            raise DataError(f"{KEY}: {path}, {where}: the example {index} is given twice.")
-        if not client:
-            raise DataError(f"{KEY}: {path}, {where}: the client is missing.")
-        clients[index] = client
-    if not clients:
-        raise DataError(f"{KEY}: {path} gives no example a client.")
-    distinct = set(clients.values())
+    examples = _examples(table, stop - start)
+    clients = table.names("client")
+    distinct = set(clients)
     are_numbers = all(re.fullmatch(r"0|-?[1-9]\d*", name) for name in distinct)
     names: list[Any] = sorted(map(int, distinct)) if are_numbers else sorted(distinct)
-    codes, owners = {str(name): code for code, name in enumerate(names)}, np.full(len(data.labels), NO_CLIENT)
-    owners[start + np.array(list(clients))] = [codes[name] for name in clients.values()]
+    codes = {str(name): code for code, name in enumerate(names)}
+    owners = np.full(len(data.labels), NO_CLIENT)
+    owners[start + examples] = [codes[name] for name in clients]
     return Assignment(owners, names)
 
 
-def _of_csv(path: Path) -> Iterator[tuple[str, str, str]]:
-    part = read_csv(path, DataConfig(header=True))
-    if not all(len(part.spellings_of(name)) == 1 for name in ("example", "client")):
-        raise DataError(f"{KEY}: {path} needs the columns example and client, and has {', '.join(part.schema.names)}.")
-    columns = [*part.spellings_of("example"), *part.spellings_of("client")]
-    for batch in part.batches(columns):
-        for row, example, client in zip(*(batch[name].to_pylist() for name in (WHERE, *columns)), strict=True):
-            yield f"row {row}", example.strip(), as_given(client.strip())
+def _examples(table: SideTable, count: int) -> np.ndarray:
+    examples = table.numbers({"example": table.entries("example")})["example"]
+    is_example = (examples >= 0) & (examples < count) & (examples == examples.round())
+    if not is_example.all():
+        raise table.error("example", int(is_example.argmin()), f"is not an example from 0 to {count - 1:,}")
+    is_repeated = np.ones(len(examples), bool)
+    is_repeated[np.unique(examples, return_index=True)[1]] = False
+    if is_repeated.any():
+        row = int(is_repeated.argmax())
+        raise DataError(f"{table.locate(row)}: the example {int(examples[row])} is given twice.")
+    return examples.astype(np.int64)
 
 
-def _of_json(path: Path) -> Iterator[tuple[str, str, str]]:
+def _part_of_json(path: Path) -> Part:
+    """Return each client's list of examples as rows of a table."""
+    content = path.read_bytes()
     try:
         # As pairs, so that a client who is named twice loses nothing.
-        pairs = json.loads((raw := path.read_bytes()).decode(encoding_of(raw)), object_pairs_hook=tuple)
+        pairs = json.loads(content.decode(encoding_of(content)), object_pairs_hook=tuple)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{KEY}: {path} is not valid JSON: {error}.") from None
     if not (isinstance(pairs, tuple) and all(isinstance(examples, list) for _, examples in pairs)):
         raise DataError(f'{KEY}: {path} should give each client a list, as in {{"north": [0, 4], "south": [1, 2]}}.')
+    if not pairs:
+        raise DataError(f"{KEY}: {path} gives no example a client.")
+    batches = []
     for client, examples in pairs:
         if not examples:
             raise DataError(f"{KEY}: {path}: the client {client!r} has no example.")
-        yield from ((f"client {client!r}", str(example), client) for example in examples)
+        columns = {"example": [as_text(str(example)) for example in examples]}
+        columns["client"] = [as_text(client)] * len(examples)
+        columns[WHERE] = [f"client {client!r}"] * len(examples)
+        batches.append(pa.record_batch(columns))
+    return Part(str(path), lambda _: iter(batches), str)

@@ -36,6 +36,8 @@ from raysim.storage.formats import format_of
 log = logging.getLogger("raysim")
 
 _WITHOUT_CLASSES = ("iid", "quantity", "natural", "file")
+# A larger population has ids, in which letter case may well count.
+_MOST_TYPED_NAMES = 1000
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,7 @@ def _cut_into_clients(
     config = with_population(config, data, rows.training)
     cutter = Cutter(data, config, assignment, description.mask)
     clients = cutter.training(rows.training)
+    _warn_of_lookalike_clients(clients)
     check_cohort(config, len(clients.sizes))
     if config.server.cohort is None and not config.asynchrony.kind:
         config = config.filled("server", cohort=config.server.cohort_size(len(clients.sizes)))
@@ -273,6 +276,13 @@ def _refuse_lookalike_classes(data: Decoded) -> None:
             f"data.classes: the labels {pair[0]!r} and {pair[1]!r} may be one class or two. List the classes there: "
             f"a name with several labels, as in {{NAME: {list(pair)}, ...}}, joins them."
         )
+
+
+def _warn_of_lookalike_clients(clients: Layout) -> None:
+    if len(clients.sizes) > _MOST_TYPED_NAMES:
+        return
+    if pair := first_lookalikes([name for name in clients.client_names() if isinstance(name, str)]):
+        notify(f"The names {pair[0]!r} and {pair[1]!r} count as different clients.")
 
 
 def _warn_of_unseen_classes(data: Decoded, training: np.ndarray, test: np.ndarray) -> None:

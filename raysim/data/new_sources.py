@@ -1,7 +1,6 @@
 """A source that a trained model is to be used on. It needs no labels, and nothing is inferred from it."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ from raysim.core.files import UNICODE
 from raysim.core.notices import notify, silenced
 from raysim.data.caching.writing import Cells
 from raysim.data.description import Description
-from raysim.data.encoding.cells import GAPS, Roles, typed
+from raysim.data.encoding.cells import Roles, typed
 from raysim.data.encoding.columns import is_array, is_image, is_text
 from raysim.data.encoding.decode import ColumnDecoder, Form, Storage, as_arrays
 from raysim.data.new_rows import as_stored, stored_pieces, tokenizer_of
@@ -28,9 +27,6 @@ from raysim.data.readers import image_folders
 from raysim.data.readers.sources import FORMAT_KEYS, Inferred, open_source
 from raysim.storage import formats
 from raysim.storage.tables import WHERE, Part, Place, Source, folded
-
-# With more than 15 digits, a whole number is a code that a float would damage.
-_PLAIN_NUMBER = r"-?(0|[1-9]\d{{0,14}})({mark}\d+)?([eE][-+]?\d{{1,2}})?"
 
 
 def opened(given: Any, data: Description, settings: DataConfig, inferred: Inferred) -> Source | None:
@@ -50,13 +46,24 @@ def opened(given: Any, data: Description, settings: DataConfig, inferred: Inferr
     header = not all(name.startswith("column") and name[6:].isdigit() for name in names)
     changes = {"source": place, "client": None, "header": header if settings.header is None else settings.header}
     settings = settings.model_copy(update=changes)
+    settings = _without_absent_sheet(settings)
     settings = _with_the_runs_dialect(settings, names, inferred.get("dialects", []))
     return open_source(settings, unsuited=FORMAT_KEYS)
 
 
+def _without_absent_sheet(settings: DataConfig) -> DataConfig:
+    """New rows may be on the only sheet of another workbook, whatever its name."""
+    if not settings.sheet:
+        return settings
+    with silenced(), suppress(DataError):
+        if all(part.schema for part in open_source(settings, unsuited=FORMAT_KEYS).parts):
+            return settings
+    return settings.model_copy(update={"sheet": None})
+
+
 def _with_the_runs_dialect(settings: DataConfig, names: list[str], dialects: list[Inferred]) -> DataConfig:
     """Prefer the run's encoding and delimiter to a guess, which a few new rows give little to go on."""
-    code_pages = {dialect["encoding"] for dialect in dialects if dialect} - set(UNICODE)
+    code_pages = {dialect["encoding"] for dialect in dialects if "encoding" in dialect} - set(UNICODE)
     delimiters = {dialect["delimiter"] for dialect in dialects if "delimiter" in dialect}
     if len(code_pages) == 1 and not settings.encoding:
         with silenced(), suppress(DataError):
@@ -118,24 +125,32 @@ def copied_columns(source: Source, names: list[str]) -> dict[str, list[Any]]:
                 for name, cells in (own | {name: batch[at].to_pylist() for name, at in spellings.items()}).items():
                     columns.setdefault(name, []).extend(cells)
     if source.format == "csv":
-        has_decimal_commas = all(part.has_decimal_commas() for part in source.parts)
-        columns |= {name: _as_numbers(columns[name], has_decimal_commas) for name in names if name in columns}
+        columns |= {name: _as_numbers(source, name) or columns[name] for name in names if name in columns}
     return columns
 
 
-def _as_numbers(cells: list[str], has_decimal_commas: bool) -> list[Any]:
-    """Return a column of text as numbers if all its cells are plain ones. Codes such as 007 or +4930 stay text."""
-    texts = [cell.strip() for cell in cells]
-    filled = [text for text in texts if text and text not in GAPS]
-    pattern = _PLAIN_NUMBER.format(mark="," if has_decimal_commas else r"\.")
-    if not filled or not all(re.fullmatch(pattern, text) for text in filled):
-        # In a file with semicolons, 1.5 is as plain as 1,5. Only 1.500 is not.
-        is_plain = has_decimal_commas and not any(re.fullmatch(r"-?\d{1,3}\.\d{3}", text) for text in filled)
-        return _as_numbers(cells, has_decimal_commas=False) if is_plain else list(cells)
-    is_whole = len(filled) == len(texts) and all(text.lstrip("-").isdecimal() for text in filled)
-    if is_whole:
-        return [int(text) for text in texts]
-    return [float(text.replace(",", ".")) if text and text not in GAPS else None for text in texts]
+def _as_numbers(source: Source, name: str) -> list[Any] | None:
+    """Return a column of text as numbers, or None if that could change it. Codes such as 007 or +4930 stay text."""
+    if any(cell.lstrip().startswith("+") for cell in _cells_of(source, name)):
+        return None
+    try:
+        with silenced():
+            cells = _cells_of(typed(source, Roles(frozenset(), classes=frozenset([folded(name)])), DataConfig()), name)
+    except DataError:
+        return None
+    if not all(cell is None or isinstance(cell, float) for cell in cells):
+        return None
+    is_whole = all(cell is not None and cell.is_integer() for cell in cells)
+    return [int(cell) for cell in cells] if is_whole else cells
+
+
+def _cells_of(source: Source, name: str) -> list[Any]:
+    cells = []
+    for part in source.parts:
+        spelling = part.spellings_of(name)[0]
+        for batch in part.batches([spelling]):
+            cells += batch[spelling].to_pylist()
+    return cells
 
 
 def _spelled(part: Part, name: str, is_only: bool, data: Description) -> str:

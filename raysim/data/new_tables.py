@@ -1,7 +1,5 @@
 """New rows of a table, read and encoded as a run's own were."""
 
-import contextlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,17 +11,16 @@ from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
 from raysim.data.caching.writing import Cells
-from raysim.data.encoding.categories import plain_spelling
+from raysim.data.encoding.categories import KnownCategories
 from raysim.data.encoding.cell_types import CellTypes
-from raysim.data.encoding.cells import GAPS, Roles, typed
+from raysim.data.encoding.cells import Roles, typed
 from raysim.data.encoding.columns import find_column, is_number, is_scalar
+from raysim.data.encoding.dates import dates_as_text
 from raysim.data.encoding.features import MISSING, Feature
+from raysim.data.encoding.percentages import refuse_other_scale
 from raysim.data.readers.sources import Inferred
 from raysim.storage.arrays import column_of_cells
 from raysim.storage.tables import Part, Place, Source, folded
-
-_TRUTHS = {"true": 1.0, "false": 0.0}
-_CODE = re.compile(r"0\d")
 
 
 def table_rows(
@@ -38,8 +35,6 @@ def table_rows(
         for name, of_column in by_column.items()
         if of_column[0].category is not None
     }
-    missing_words = GAPS if settings.missing is None else settings.missing
-    matchers = {name: _CategoryMatcher(name, of_column, missing_words) for name, of_column in categories.items()}
     _check_columns(source, list(by_column))
     rules = settings.model_copy(update={"categorical": [], "categories": categories})
     for part in typed_like_the_run(source, list(by_column), rules, inferred).parts:
@@ -48,7 +43,7 @@ def table_rows(
         for batch in filter(len, part.batches(list(spellings.values()))):
             cells = Cells(batch, spellings, part.origin, first_row)
             first_row += len(batch)
-            encoded = [_encode(*cells.or_missing(name), by_column[name], matchers.get(name)) for name in by_column]
+            encoded = [_encode(*cells.or_missing(name), by_column[name]) for name in by_column]
             yield in_the_runs_precision(np.concatenate(encoded, axis=1), inferred)
 
 
@@ -76,6 +71,9 @@ def typed_like_the_run(source: Source, names: list[str], settings: DataConfig, i
         if unit != run_unit and (run_unit or unit == "%"):
             before = f"in {run_unit}" if run_unit else "plain numbers"
             raise DataError(f"{source.parts[0].origin}, column {name!r}: it is in {unit}, and the run's were {before}.")
+    for name in run_types.units.keys() - source.cell_types["units"].keys():
+        for part in source.parts:
+            refuse_other_scale(part, name, run_types.units[name])
     return source
 
 
@@ -99,89 +97,50 @@ def input_column(part: Part, name: str) -> str:
     return spelling
 
 
-def _encode(cells: pa.Array, place: Place, features: list[Feature], matcher: "_CategoryMatcher | None") -> np.ndarray:
+def _encode(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarray:
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     fills = [feature.fill for feature in features]
     is_missing = pc.is_null(cells, nan_is_null=True).to_numpy(zero_copy_only=False)
     if is_missing.all():
         return np.tile(np.array(fills, np.float64), (len(cells), 1))
-    if matcher and is_scalar(cells.type):
-        return matcher.one_hot(cells, place, fills)
+    is_categorical = features[0].category is not None
+    if is_categorical and pa.types.is_temporal(cells.type):
+        cells = dates_as_text(cells)
+    if is_categorical and is_scalar(cells.type):
+        return _one_hot(cells, place, features)
     if not is_number(cells.type):
-        held = "categories" if matcher else "numbers"
+        held = "categories" if is_categorical else "numbers"
         raise DataError(f"{place.origin}: the column {place.column!r} held {held} in the run, and holds text here.")
     numbers = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     place.refuse_any(np.abs(numbers) > np.finfo(np.float32).max, "the number is infinite or too large")
     return np.where(is_missing, fills[0], numbers)[:, None]
 
 
-class _CategoryMatcher:
-    """Finds a cell among a column's categories, however it is spelled or stored.
-
-    A value that is none of them has no feature, exactly as in the held-out rows that the run's scores come from.
-    """
-
-    def __init__(self, column: str, categories: list[str], missing_words: Sequence[str]) -> None:
-        self._column = column
-        self._categories = categories
-        self._missing_words = missing_words
-        self._by_spelling: dict[str, list[int]] = {}
-        self._by_number: dict[float | None, list[int]] = {}
-        for position, category in enumerate(categories):
-            if category != MISSING:
-                self._by_spelling.setdefault(plain_spelling(category), []).append(position)
-                self._by_number.setdefault(_as_number(category), []).append(position)
-        self._by_number.pop(None, None)
-
-    def one_hot(self, cells: pa.Array, place: Place, fills: list[float]) -> np.ndarray:
-        distinct = cells.unique()
-        codes = pc.index_in(cells, distinct, skip_nulls=False).to_numpy()
-        encodings = np.zeros((len(distinct), len(self._categories)))
-        unknown = []
-        for code, value in enumerate(distinct.to_pylist()):
-            if self._is_missing(value):
-                encodings[code] = fills
-                continue
-            positions = self._positions_of(value)
-            if len(positions) > 1:
-                options = " or ".join(repr(self._categories[position]) for position in positions)
-                raise place.error(
-                    int(np.argmax(codes == code)), f"{value!r} may be {options}. Write it as one of those"
-                )
-            if not positions:
-                unknown.append(repr(value))
-            encodings[code, positions] = 1
-        if unknown:
-            notify(
-                f"The column {self._column!r} has categories that training lacked, encoded as zeros: {some(unknown)}."
-            )
-        return encodings[codes]
-
-    def _is_missing(self, value: Any) -> bool:
-        if isinstance(value, str):
-            return not value.strip() or (value.strip() in self._missing_words and value not in self._categories)
-        return value is None or value != value
-
-    def _positions_of(self, value: Any) -> list[int]:
-        """A frame may hold as a number or a truth what the run's file spelled as 01, 1.0 or TRUE."""
-        if not isinstance(value, str):
-            return self._by_number.get(float(value), [])
-        if value in self._categories:
-            return [self._categories.index(value)]
-        if positions := self._by_spelling.get(plain_spelling(value)):
-            return positions
-        return [] if _CODE.match(value) else self._by_number.get(_as_number(value), [])
-
-
-def _as_number(text: str) -> float | None:
-    if text.lower() in _TRUTHS:
-        return _TRUTHS[text.lower()]
-    with contextlib.suppress(ValueError):
-        number = float(text.replace(",", "."))
-        if abs(number) < 2**53:  # longer codes would pass for each other
-            return number
-    return None
+def _one_hot(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarray:
+    """A value that is none of the categories has no feature, as in the run's own held-out rows."""
+    positions = {feature.category: position for position, feature in enumerate(features)}
+    known = KnownCategories([feature.category for feature in features if feature.category])
+    distinct = cells.unique()
+    codes = pc.index_in(cells, distinct, skip_nulls=False).to_numpy()
+    encodings = np.zeros((len(distinct), len(features)))
+    unknown = []
+    for code, value in enumerate(distinct.to_pylist()):
+        if value is None or value != value or value == MISSING:
+            encodings[code] = [feature.fill for feature in features]
+            continue
+        categories = known.matching(value)
+        if len(categories) > 1:
+            options = " or ".join(map(repr, categories))
+            raise place.error(int(np.argmax(codes == code)), f"{value!r} may be {options}. Write it as one of those")
+        if categories:
+            encodings[code, positions[categories[0]]] = 1
+        else:
+            unknown.append(repr(value))
+    if unknown:
+        name = features[0].column
+        notify(f"The column {name!r} has categories that training lacked, encoded as zeros: {some(unknown)}.")
+    return encodings[codes]
 
 
 def part_of(raw: Any) -> Part:

@@ -102,8 +102,8 @@ def _check_no_column_is_dropped(data: Decoded, settings: DataConfig) -> None:
     if dropped:
         raise ConfigError(
             f"data.exclude: under privacy, the protected rows may not decide which columns are features, and "
-            f"{some(dropped)} would be left out as identifiers or free text. List each in data.exclude, or the "
-            f"features in data.input. {_OR_ASSUME}"
+            f"{some(dropped)} would be left out as identifiers, dates or free text. List each in data.exclude, or "
+            f"the features in data.input. {_OR_ASSUME}"
         )
 
 

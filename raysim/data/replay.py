@@ -40,7 +40,7 @@ class Replay:
             for column in data.table:
                 name = column["name"]
                 if name not in was_categorical:
-                    if not (column["numbers_rows"] or column["is_free_text"]):
+                    if not (column["numbers_rows"] or column["is_free_text"] or column["holds_dates"]):
                         return f"The run has no feature from the column {name!r}."
                 elif was_categorical[name] and column["categories"] is None:
                     return f"The column {name!r} holds numbers, and the run took it for categories."

@@ -1,5 +1,6 @@
-"""Which format a file or a folder holds, and which of its files are the data. Only names are looked at."""
+"""Which format a file or a folder holds, and which of its files are the data. Names decide wherever they can."""
 
+import codecs
 import os
 import re
 from collections import defaultdict
@@ -12,7 +13,8 @@ from raysim.storage.split_names import SHARD_NUMBER, SPLITS, Name, Role, roles_o
 
 BY_CLIENT = ("leaf", "hdf5", "sqlite", "client_images")
 TABLES = ("csv", "jsonl", "parquet", "arrow", "npz")
-"""The formats in which a file is one table."""
+"""The formats in which a file is one table. A workbook counts as CSV, since its sheet is read by the same rules."""
+WORKBOOKS = (".xlsx", ".xlsm")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 COMPRESSED = (".gz", ".xz", ".lzma", ".bz2")
 
@@ -21,7 +23,7 @@ _BY_SUFFIX = {
     ".json": "leaf",
     ".npz": "npz",
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".csv", ".tsv", *WORKBOOKS), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
     **dict.fromkeys((".sqlite", ".db"), "sqlite"),
@@ -31,7 +33,11 @@ _TEXT_GROUPS = {
     **dict.fromkeys((".data", ".train", ".test"), "data"),
     **dict.fromkeys((".txt", ".dat", ".tab"), "text"),
 }
-_UNREAD_TABLES = (".xlsx", ".xls", ".ods", ".sav", ".dta", ".sas7bdat", ".rds")
+_UNREAD_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".dta", ".sas7bdat", ".rds")
+_FORMATS = (
+    "CSV and TSV (.csv, .tsv, .txt), Excel workbooks (.xlsx), JSON (.json, .jsonl), Parquet (.parquet), "
+    "Arrow (.arrow), NumPy (.npz), HDF5 (.h5), SQLite (.sqlite), IDX, and folders of images"
+)
 _NOTES = ("readme", "license", "licence", "citation", "changelog", "requirements", "dataset_info", "dataset_dict")
 _LITTER = ("thumbs.db", "desktop.ini", "state.json")
 _RESULTS = ("run.json", "search.json", "study.json")
@@ -62,9 +68,34 @@ def format_of(path: PurePath) -> str | None:
     return "idx" if _IDX_NAME.search(name) else _BY_SUFFIX.get(PurePath(name).suffix)
 
 
-def format_of_file(path: PurePath) -> str:
+def is_workbook(path: PurePath) -> bool:
+    return _suffix(path) in WORKBOOKS
+
+
+def format_of_file(path: Path) -> str:
     """Return the format in which a file is read when it is named as the source."""
-    return format_of(path) or ("csv" if _suffix(path) in _TEXT_GROUPS else "parquet")
+    return format_of(path) or ("csv" if _suffix(path) in _TEXT_GROUPS else _format_by_content(path))
+
+
+def _format_by_content(path: Path) -> str:
+    """Return the format of a file whose name gives none: Parquet by its first bytes, or text without a suffix."""
+    suffix = _suffix(path)
+    if suffix in _UNREAD_TABLES:
+        raise DataError(f"{path}: raysim does not read {suffix} files. Save the table as one of these: {_FORMATS}.")
+    try:
+        with path.open("rb") as file:
+            start = file.read(1024)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}.") from None
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    if start.startswith(b"\x80"):
+        raise DataError(f"{path} looks like a pickle, which raysim never opens. Save it as one of these: {_FORMATS}.")
+    is_text = b"\0" not in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_structured = start.lstrip().startswith((b"{", b"[", b"<"))  # JSON or XML
+    if not suffix and (path.suffix.lower() in COMPRESSED or (is_text and not is_structured)):
+        return "csv"
+    raise DataError(f"{path}: its name gives no format that raysim reads. Those are {_FORMATS}.")
 
 
 def plain_name(path: PurePath) -> str:
@@ -101,7 +132,7 @@ def discover(path: Path, are_clients: bool = False) -> Found:
     if found is None:
         raise DataError(
             f"data.source: {path} holds no training data: no table, no file named like train.parquet, and no "
-            "folders of images by class."
+            f"folders of images by class. raysim reads {_FORMATS}."
         )
     return found
 
@@ -198,6 +229,7 @@ class _Folder:
 
     def _found(self, candidates: list[Path]) -> Found:
         kind = format_of_file(candidates[0])
+        candidates = _without_saved_workbooks(candidates)
         roles = self._roles(candidates)
         training = [role for role in roles.values() if role.split == "train"]
         files = {file: _with_a_split(role) for file, role in roles.items() if role.split or not training}
@@ -213,7 +245,7 @@ class _Folder:
             return Found(kind, files, doubts=tuple(doubts))
         # Beside train.csv, a subfolder such as raw/ is no part of the data.
         nested = [] if is_declared and candidates[0] in self._files else self._nested_files()
-        others = [file for file in (*self._files, *nested) if file not in files]
+        others = [file for file in _without_saved_workbooks([*self._files, *nested]) if file not in files]
         all_roles = self._roles([*files, *others])
         if not is_declared:
             doubts += self._unread_tables(list(files))
@@ -222,7 +254,7 @@ class _Folder:
         return Found(kind, files, other_roles, may_join_others, tuple(doubts))
 
     def _unread_tables(self, files: list[Path]) -> list[str]:
-        """Name the workbooks among the sites' tables that have not been saved in a readable format as well."""
+        """Name the sites' tables in other programs' formats that have not been saved in a readable one as well."""
         if len(files) < 2:
             return []
         names = {plain_name(file).casefold() for file in files}
@@ -230,12 +262,18 @@ class _Folder:
             f"{child} may be a site's table, but raysim does not read {child.suffix} files. Save it like "
             f"{files[0].name}, or move it out of the folder."
             for child in self._children
-            if child.suffix.lower() in _UNREAD_TABLES and child.stem.casefold().removeprefix("~$") not in names
+            if child.suffix.lower() in _UNREAD_TABLES and child.stem.casefold() not in names
         ]
 
 
 def _with_a_split(role: Role) -> Role:
     return replace(role, split=role.split or "train")
+
+
+def _without_saved_workbooks(files: list[Path]) -> list[Path]:
+    """Drop `north.xlsx` beside `north.csv`, which was saved from it."""
+    saved = {(file.parent, plain_name(file).casefold()) for file in files if not is_workbook(file) and format_of(file)}
+    return [file for file in files if not (is_workbook(file) and (file.parent, file.stem.casefold()) in saved)]
 
 
 def _without_other_versions(files: dict[Path, Role], are_clients: bool) -> dict[Path, Role]:
@@ -290,7 +328,10 @@ def _by_group(files: list[Path]) -> dict[str, list[Path]]:
     for file in files:
         if not is_note(file):
             groups[str(_group_of(file))].append(file)
-    return dict(groups)
+    # Beside tables of another format, a workbook is more likely a codebook. Its content is looked at later.
+    if any(group in TABLES and group != "csv" for group in groups):
+        groups["csv"] = [file for file in groups["csv"] if not is_workbook(file)]
+    return {group: of_group for group, of_group in groups.items() if of_group}
 
 
 def _files_below(folder: Path, depth: int) -> Iterator[Path]:
@@ -330,7 +371,8 @@ def is_note(path: Path) -> bool:
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
+    """Excel keeps a lock file, such as ~$north.xlsx, beside a workbook that is open."""
+    return not name.startswith((".", "__MACOSX", "~$"))
 
 
 def visible(folder: Path) -> list[Path]:

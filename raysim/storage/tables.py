@@ -19,6 +19,14 @@ WHERE = "\0where"
 """A column that a batch may have besides those asked for: each row's number in its file, or its name."""
 
 
+class SettingNeededError(DataError):
+    """A file that a key of `data` would make readable. A trace or a partition file has no such keys."""
+
+    def __init__(self, problem: str, advice: str = "", advice_without_keys: str = "") -> None:
+        super().__init__(f"{problem} {advice}".strip())
+        self.without_keys = f"{problem} {advice_without_keys}".strip()
+
+
 @dataclass(frozen=True)
 class Part:
     """One file's rows."""
@@ -36,7 +44,7 @@ class Part:
     has_decimal_commas: Callable[[], bool] = bool
     """Whether they are likely, as where semicolons part the cells."""
     dialect: Callable[[], dict[str, Any]] = dict
-    """Of a text file: its encoding, and for CSV its delimiter and header."""
+    """Of a text file: its encoding, and for CSV its delimiter and header. Of a workbook: its sheet and header."""
 
     @cached_property
     def schema(self) -> pa.Schema:

@@ -80,7 +80,7 @@ def test_such_a_site_keeps_its_own_test_file(tmp_path, training, test):
         (["north.csv", "south.csv", "old/north.csv"], r"old/north\.csv looks like more of the data"),
         (["north_train.csv", "north_test.csv", "south.parquet"], r"holds both north_\w+\.csv and south\.parquet"),
         (["train.parquet", "test.csv"], r"holds both train\.parquet and test\.csv"),
-        (["north.csv", "south.csv", "west.xlsx"], r"west\.xlsx may be a site's table"),
+        (["north.csv", "south.csv", "west.xls"], r"west\.xls may be a site's table"),
     ],
 )
 def test_a_file_that_would_be_lost_is_refused(tmp_path, files, message):

@@ -22,7 +22,7 @@ from raysim.storage.tables import Source
 
 log = logging.getLogger("raysim")
 
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 _CHECKSUMS = "checksums.json"
 
 

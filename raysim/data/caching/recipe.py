@@ -15,7 +15,8 @@ from raysim.data.encoding.text import LabelledTokenizer, Tokenizer
 from raysim.data.encoding.words import text_limit
 from raysim.storage.tables import Source, folded
 
-_SETTINGS = ("resize", "shape", "categorical", "missing", "delimiter", "decimal", "header", "encoding", "categories")
+_FILE_SETTINGS = ("missing", "delimiter", "quotes", "sheet", "decimal", "header", "encoding")
+_SETTINGS = ("resize", "shape", "categorical", "categories", *_FILE_SETTINGS)
 _TOKENIZERS = {"text": Tokenizer, "chat": ChatTokenizer, "tokenised": LabelledTokenizer}
 
 

@@ -1,8 +1,10 @@
-"""Numbering the classes and the clients of a data set."""
+"""Numbering the classes and the clients of a data set, and knowing a category in another spelling."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,11 @@ import pyarrow.compute as pc
 from raysim.core.errors import DataError
 from raysim.data.encoding.columns import is_number, is_scalar
 from raysim.storage.tables import Place
+
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_CODE = re.compile(r"0\d")
+# Not 1,000, which may be a thousand, nor a code so long that a float would take it for another.
+_PLAIN_NUMBER = re.compile(r"[-+]?\d{1,15}(\.\d+|,(\d\d?|\d{4,}))?")
 
 
 def as_categories(cells: pa.Array, place: Place) -> pa.Array:
@@ -37,14 +44,50 @@ def plain_spelling(value: str) -> str:
     return plain if len(plain) > 1 else value  # a and A may both be classes
 
 
+class KnownCategories:
+    """Finds a value among a column's categories, however it is spelled or stored."""
+
+    def __init__(self, categories: Sequence[str]) -> None:
+        self._categories = dict.fromkeys(categories)
+
+    def matching(self, value: str | float) -> list[str]:
+        """Return the categories that the value may be. A frame holds as a number what a file spells as 01 or TRUE."""
+        if not isinstance(value, str):
+            return self._by_number.get(float(value), [])
+        if value in self._categories:
+            return [value]
+        if alike := self._by_spelling.get(plain_spelling(value)):
+            return alike
+        number = None if _CODE.match(value) else _as_number(value)
+        return [] if number is None else self._by_number.get(number, [])
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[str]]:
+        alike = defaultdict(list)
+        for category in self._categories:
+            alike[plain_spelling(category)].append(category)
+        return alike
+
+    @cached_property
+    def _by_number(self) -> dict[float | None, list[str]]:
+        equal = defaultdict(list)
+        for category in self._categories:
+            equal[_as_number(category)].append(category)
+        return equal
+
+
+def _as_number(text: str) -> float | None:
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
+    return float(text.replace(",", ".")) if _PLAIN_NUMBER.fullmatch(text) else None
+
+
 def known_spellings(values: Iterable[str], known: Sequence[str]) -> list[str]:
     """Return the values, with each unknown one that looks like exactly one known category spelled as that is."""
-    alike = defaultdict(list)
-    for category in known:
-        alike[plain_spelling(category)].append(category)
+    categories = KnownCategories(known)
     spellings = []
     for value in values:
-        candidates = alike[plain_spelling(value)]
+        candidates = categories.matching(value)
         spellings.append(candidates[0] if len(candidates) == 1 else value)
     return spellings
 

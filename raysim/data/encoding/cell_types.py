@@ -53,10 +53,15 @@ def agreed_marks(files: Sequence[Mapping[str, str]]) -> dict[str, str]:
     return {name: of_column.pop() for name, of_column in marks.items() if len(of_column) == 1}
 
 
+def as_names(cells: pa.Array | Sequence[str]) -> pa.Array:
+    """Return texts without the spaces around them, and with one form for each accented letter."""
+    return pc.utf8_normalize(pc.utf8_trim_whitespace(pa.array(cells, pa.large_string())), "NFC")
+
+
 def convert_cells(cells: pa.Array, kind: str) -> pa.Array:
     """Return cells of text as normalised text, as truths or as float64."""
     if kind == TEXT:
-        return pc.utf8_normalize(cells, "NFC")
+        return as_names(cells)
     if kind == TRUTH:
         return pc.equal(pc.ascii_lower(cells), "true")
     mark = "." if kind == WHOLE else kind

@@ -19,7 +19,8 @@ from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
 from raysim.data.encoding.cell_types import AS_STORED, MARKS, TEXT, TRUTH, WHOLE, CellTypes, agreed_marks, convert_cells
 from raysim.data.encoding.columns import is_number
-from raysim.storage.tables import WHERE, Part, Source, folded
+from raysim.data.encoding.percentages import refuse_other_scale
+from raysim.storage.tables import WHERE, Part, SettingNeededError, Source, folded
 
 GAPS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "?")
 _UNIT = "[$€£¥₹₽₩%]"
@@ -29,7 +30,6 @@ _PLAIN_NUMBER = r"^-?(\d+(\.(\d\d?|\d{4,}))?|0\.\d+)$"
 # A column of few values, such as 0, 1, 2 and 3+, may well be categories.
 _FEW_VALUES = 10
 _MOST_CELLS_A_PROOF = 2
-_TWO_READINGS = '{} can be read as a fraction or as thousands. Name the mark with data.decimal: "." or ",".'
 
 _Cell = tuple[str, str]
 """Where it is, and its text."""
@@ -42,6 +42,11 @@ def _number_pattern(decimal: str) -> str:
     before, after = rf"{_UNIT}{space}", rf"{space}{_UNIT}"
     amounts = rf"|[-+−]?{before}{digits}|{before}[-−]{digits}|[-+−]?{digits}{after}|\({before}{digits}\)"
     return rf"^({plain}{amounts})$"
+
+
+def are_numbers(cells: pa.Array) -> np.ndarray:
+    """Return whether each text is a number, under either decimal mark."""
+    return _matching(pc.utf8_trim_whitespace(cells), "|".join(map(_number_pattern, MARKS)))
 
 
 @dataclass(frozen=True)
@@ -232,7 +237,7 @@ class _Evidence:
         for place, cell in self._firsts["twofold"].items():
             is_thousands = types.get(folded(self.names[place])) == unusual_mark and thousands_mark in cell[1]
             if is_thousands and self._counts["twofold"][place] > _MOST_CELLS_A_PROOF * proofs[unusual_mark]:
-                raise self._error(place, cell, _TWO_READINGS)
+                raise self._two_readings(place, cell)
 
     def _shared_type(self, name: str, kind: str, kind_of_namesake: str) -> str:
         """Return the one type of columns such as T and t, whose names differ only in letter case."""
@@ -270,11 +275,12 @@ class _Evidence:
         if 0 < self._counts["truths"][place] == self._counts["filled"][place]:
             return TRUTH
         if not (marks := [mark for mark in self._marks(place) if self._rules.data.decimal in (None, mark)]):
-            raise self._error(
-                place,
-                self._misfit(place),
-                "{!r:.42} is not a number like the others in its column. Correct it, add it to data.missing if it "
-                "marks a missing value, or add the column to data.categorical.",
+            row, text = self._misfit(place)
+            raise SettingNeededError(
+                f"{self._locate(place, row)}: {text!r:.42} is not a number like the others in its column.",
+                "Correct it, add it to data.missing if it marks a missing value, or add the column to "
+                "data.categorical.",
+                "Write them all with one decimal mark.",
             )
         if len(marks) == 1:
             return marks[0]
@@ -287,14 +293,24 @@ class _Evidence:
             return WHOLE
         if "." in twofold[1] and not self._part.has_decimal_commas():
             return "."
-        raise self._error(place, twofold, _TWO_READINGS)
+        raise self._two_readings(place, twofold)
 
     @cached_property
     def _marks_of_file(self) -> list[str]:
+        if "sheet" in self._part.dialect():  # the mark of a workbook's numbers says nothing of its texts
+            return []
         return list(set(self.proven_marks.values()))
 
-    def _error(self, place: int, cell: _Cell, problem: str) -> DataError:
-        return DataError(f"{self._part.origin}, row {cell[0]}, column {self.names[place]!r}: {problem.format(cell[1])}")
+    def _two_readings(self, place: int, cell: _Cell) -> DataError:
+        row, text = cell
+        return SettingNeededError(
+            f"{self._locate(place, row)}: {text} can be read as a fraction or as thousands.",
+            'Name the mark with data.decimal: "." or ",".',
+            "Write thousands without a mark, and a fraction with a fourth decimal.",
+        )
+
+    def _locate(self, place: int, row: str) -> str:
+        return f"{self._part.origin}, row {row}, column {self.names[place]!r}"
 
 
 def typed(source: Source, roles: Roles, data: DataConfig, known_marks: Mapping[str, str] | None = None) -> Source:
@@ -320,7 +336,11 @@ def typed(source: Source, roles: Roles, data: DataConfig, known_marks: Mapping[s
         proofs = {mark: sum(of_part.count_proofs(mark) for of_part in evidence) for mark in MARKS}
         for of_part, types in zip(evidence, by_file, strict=True):
             of_part.refuse_unproven_thousands(types, proofs)
-    return _converted(source, CellTypes(by_file, units), rules)
+    source = _converted(source, CellTypes(by_file, units), rules)
+    for part, of_part in zip(source.parts, evidence, strict=True):
+        for name in units.keys() - of_part.units().keys():
+            refuse_other_scale(part, name, units[name])
+    return source
 
 
 def typed_as_stored(source: Source, roles: Roles, data: DataConfig, stored: Mapping[str, Any]) -> Source:

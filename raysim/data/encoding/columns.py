@@ -239,7 +239,7 @@ def _kind(source: Source, inputs: list[str], data: DataConfig, wants_text: bool)
     if (has_arrays and (len(inputs) == 1 or data.input)) or isinstance(data.kind, list):
         return "array"
     for name, kind in kinds.items():
-        if not (is_scalar(kind) or types.is_null(kind)):
+        if not (is_scalar(kind) or types.is_null(kind) or types.is_temporal(kind)):
             raise DataError(
                 f"data.input: column {name!r} of {part.origin} holds {kind}, not numbers or categories. "
                 "Leave it out with data.exclude."

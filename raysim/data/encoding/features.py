@@ -23,6 +23,10 @@ _FREE_TEXT = (
     "holds free text, or values that hardly repeat, so it is not a feature. To classify the text, make it the only "
     "data.input. To have it one-hot encoded, add it to data.categorical."
 )
+_DATES = (
+    "holds dates or times, so it is not a feature. To use it, add a column of numbers, such as the hour or the days "
+    "since a start."
+)
 _IDENTIFIER = "only numbers or names the rows, so it is not a feature."
 _EMPTY = "is empty in the training data, so it is not a feature."
 
@@ -168,7 +172,9 @@ def fit_features(
 
 
 def reason_to_leave_out(column: Column, settings: DataConfig) -> str | None:
-    """Return why a column that holds free text or identifiers is no feature, as the end of a sentence."""
+    """Return why a column that holds dates, free text or identifiers is no feature, as the end of a sentence."""
+    if column["holds_dates"]:
+        return _DATES
     is_named = bool(settings.input)
     if column["is_free_text"] and (is_named or not column["numbers_rows"] or " " in "".join(column["categories"])):
         return _FREE_TEXT

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysim.data.encoding.columns import is_free_text, is_scalar, is_text
+from raysim.data.encoding.dates import dates_as_text, holds_dates
 from raysim.data.encoding.identifiers import MIN_ROWS_TO_TELL, NumberPatterns, is_sorted_by
 from raysim.storage.tables import Place, folded
 
@@ -27,6 +28,8 @@ class RawTable:
         self._is_forced = [folded(name) in forced for name in names]
         self._is_categorical: list[bool | None] = [None] * len(names)
         self._categories: dict[int, _Categories] = defaultdict(_Categories)
+        self._temporal: set[int] = set()
+        """The columns that a file stores with a type for dates or times."""
         self._patterns = NumberPatterns(names)
 
     def decode(self, cells_of: Callable[[str], tuple[pa.Array, Place]], rows: int) -> np.ndarray:
@@ -37,6 +40,9 @@ class RawTable:
                 cells = cells.dictionary_decode()
             if cells.null_count == rows:
                 continue
+            if pa.types.is_temporal(cells.type):
+                cells = dates_as_text(cells)
+                self._temporal.add(at)
             is_float = cells.type == _FLOAT
             is_category = self._is_forced[at] or (not is_float and is_text(cells.type))
             if self._is_categorical[at] not in (None, is_category) or not (is_float or is_scalar(cells.type)):
@@ -60,7 +66,8 @@ class RawTable:
         follow_label = self._patterns.are_in_order(files) & is_sorted_by(labels, files)
         columns = []
         for at, name in enumerate(self._names):
-            column: dict[str, Any] = {"name": name, "categories": None, "is_free_text": False, "follows_label": False}
+            column: dict[str, Any] = {"name": name, "categories": None}
+            column |= dict.fromkeys(("is_free_text", "holds_dates", "follows_label"), False)
             if self._is_categorical[at]:
                 counts = self._categories[at].counts
                 # Names and dates repeat now and then. Past the tracked ones, no category can be told to repeat.
@@ -69,6 +76,7 @@ class RawTable:
                 is_identifier = is_unique and not self._is_forced[at]
                 column["categories"] = list(counts) if len(counts) <= MAX_CATEGORIES else []
                 column["is_free_text"] = not self._is_forced[at] and (is_rare or is_free_text(counts))
+                column["holds_dates"] = not self._is_forced[at] and (at in self._temporal or holds_dates(counts))
             else:
                 is_identifier = bool(are_identifiers[at])
                 column["follows_label"] = bool(follow_label[at]) and not is_identifier

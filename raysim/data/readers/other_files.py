@@ -32,7 +32,13 @@ def with_other_files(found: formats.Found, folder: Path, open_file: Open) -> for
         has_same_format = formats.format_of_file(file) == found.format
         if formats.is_published_split(file) or (has_same_name and not has_same_format):
             continue
-        tables = _tables_with(columns, file, open_file)
+        try:
+            tables = _tables_with(columns, file, open_file)
+        except DataError as error:
+            # A text file that cannot be read is no table at all. A workbook with several sheets may well be a site's.
+            if found.may_join_others and formats.is_workbook(file):
+                doubts.append(f"{error} If it is no part of the data, move it out of the folder.")
+            continue
         if not tables or (has_same_format and _repeat_rows(tables, parts)):
             continue
         # old/north.csv beside north.csv is no further site.
@@ -53,12 +59,9 @@ def _is_earlier_version(file: Path, found: formats.Found, folder: Path) -> bool:
 
 def _tables_with(columns: set[str], file: Path, open_file: Open) -> list[Part]:
     """Return the file's tables if they have the data's columns, and none if they are about something else."""
-    try:
-        with silenced():
-            tables = open_file(file)
-            own_columns = {folded(name) for table in tables for name in table.schema.names}
-    except DataError:  # it is no table at all
-        return []
+    with silenced():
+        tables = open_file(file)
+        own_columns = {folded(name) for table in tables for name in table.schema.names}
     shared = len(own_columns & columns)
     return tables if shared > _SHARED_BY_CHANCE or shared == len(columns) else []
 

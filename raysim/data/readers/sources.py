@@ -14,7 +14,7 @@ from raysim.core.errors import ConfigError, DataError, suggest
 from raysim.core.files import cache_folder
 from raysim.core.notices import notify, some
 from raysim.data.encoding.columns import choose_columns
-from raysim.data.readers import csv_files, idx, image_folders, json_files, npz, parquet, sites
+from raysim.data.readers import csv_files, idx, image_folders, json_files, npz, parquet, sites, workbooks
 from raysim.data.readers.digits import read_digits
 from raysim.data.readers.other_files import with_other_files
 from raysim.storage import formats, uploads
@@ -24,7 +24,8 @@ from raysim.storage.split_names import SPLITS, Role
 from raysim.storage.tables import Part, Source, folded
 
 _ONLY_FOR = {
-    "csv": ("delimiter", "header", "encoding", "decimal", "missing"),
+    "csv": ("delimiter", "quotes", "header", "encoding", "decimal", "missing"),
+    "workbook": ("sheet", "header", "decimal", "missing"),
     "jsonl": ("encoding", "decimal", "missing"),
     "leaf": ("encoding",),
     "parquet": ("decimal", "missing"),
@@ -42,7 +43,8 @@ Inferred = Mapping[str, Any]
 def files_of(config: Config) -> list[Path]:
     """The files that a local source is read from. A mistake in its columns shows here too."""
     source = open_source(config.data)
-    choose_columns(source, config.data, config.partition.kind == "natural", config.model.name)
+    needs_client = config.partition.kind == "natural"
+    choose_columns(source, config.data, needs_client, config.model.name, config.task != "next_token")
     return [file for part in source.parts for file in part.files]
 
 
@@ -68,7 +70,7 @@ def open_source(data: DataConfig, unsuited: frozenset[str] = frozenset(), stored
         found = with_other_files(formats.discover(path, is_by_file), path, opener.tables_in)
     if found.doubts and stored is None:
         raise DataError(f"data.source: {found.doubts[0]}")
-    _refuse_ignored_keys(found.format, data, unsuited)
+    _refuse_ignored_keys(found, data, unsuited)
     opened = replace(opener.source_of(found), files=_listed_files(found, path))
     is_by_file = is_by_file and not _has_column_named_file(opened)
     if is_by_file:
@@ -147,10 +149,20 @@ def _refuse_unread_images(unused: list[Path]) -> None:
                 raise DataError(f"data.source: {file} is in a format that raysim does not read. Convert it to PNG.")
 
 
-def _refuse_ignored_keys(kind: str, data: DataConfig, unsuited: frozenset[str]) -> None:
-    for key in sorted(FORMAT_KEYS - unsuited - set(_ONLY_FOR.get(kind, ()))):
+def _refuse_ignored_keys(found: formats.Found, data: DataConfig, unsuited: frozenset[str]) -> None:
+    kinds = {"workbook" if formats.is_workbook(file) else found.format for file in found.files}
+    suited = {key for kind in kinds for key in _ONLY_FOR.get(kind, ())}
+    for key in sorted(FORMAT_KEYS - unsuited - suited):
         if getattr(data, key) is not None:
-            raise ConfigError(f"data.{key}: would be ignored, since {data.source} is read as {kind}.")
+            raise ConfigError(f"data.{key}: would be ignored, since {data.source} is read as {min(kinds)}.")
+
+
+def open_table(file: Path, data: DataConfig) -> Source:
+    """Open one file that has to be a table."""
+    kind = formats.format_of_file(file)
+    if kind not in formats.TABLES:
+        raise DataError(f"{file} is no table. It should be CSV, an Excel workbook, JSON Lines, Parquet or Arrow.")
+    return _Opener(data, {}).source_of(formats.Found(kind, {file: Role("train", "")}))
 
 
 class _Opener:
@@ -199,4 +211,6 @@ class _Opener:
 
     def _open_text_file(self, kind: str, file: Path) -> Part:
         read = {"csv": csv_files.read_csv, "jsonl": json_files.read_json_lines, "leaf": json_files.read_leaf}[kind]
+        if formats.is_workbook(file):
+            read = workbooks.read_workbook
         return read(file, self._data, next(self._dialects, None))

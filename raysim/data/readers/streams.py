@@ -18,10 +18,12 @@ from raysim.core.errors import DataError
 from raysim.core.files import UNICODE, encoding_of
 from raysim.core.notices import notify
 from raysim.data.readers.remembered import remembered
+from raysim.storage.tables import SettingNeededError
 
 # Real data packs 3 to 50 times. gzip's own limit is about 1,000.
 MAX_EXPANSION = 500
 FREE_EXPANSION_BYTES = 128 << 20
+_MAX_LINE_CHARACTERS = 16 << 20
 _HASHED_BYTES = 64 << 20
 _ENCODING_SAMPLE_BYTES = 32 << 20
 _OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -86,7 +88,7 @@ def find_encoding(path: Path, data: DataConfig) -> str:
             return "utf-8"
     encoding = str(remembered(f"encoding {hashlib.sha256(start).hexdigest()}", lambda: encoding_of(start)))
     if encoding not in UNICODE:
-        notify(f"{path.name} is read as {encoding}. If its words come out garbled, set data.encoding.")
+        notify(f"{path.name} is read as {encoding}. If its words come out garbled, set data.encoding or use UTF-8.")
     return encoding
 
 
@@ -98,9 +100,18 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
                 file, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding, newline=""
             )
     except UnicodeError as error:
-        raise DataError(
-            f"{path} is not all in the encoding {encoding}. Set data.encoding. The cause: {error}."
+        raise SettingNeededError(
+            f"{path} is not all in the encoding {encoding}.",
+            f"Set data.encoding. The cause: {error}.",
+            f"Save it as UTF-8. The cause: {error}.",
         ) from None
+
+
+@contextmanager
+def open_lines(path: Path, encoding: str) -> Iterator[Iterator[str]]:
+    """Open a file as its lines, of which an overlong one comes in pieces."""
+    with open_text(path, encoding) as file:
+        yield iter(functools.partial(file.readline, _MAX_LINE_CHARACTERS), "")
 
 
 def digest_of(files: Sequence[Path], *options: object) -> Callable[[], str]:
