@@ -13,10 +13,10 @@ from raysim.core.notices import notify, some
 from raysim.data.caching.writing import Cells
 from raysim.data.encoding.categories import KnownCategories
 from raysim.data.encoding.cell_types import CellTypes
-from raysim.data.encoding.cells import Roles, typed
+from raysim.data.encoding.cells import GAPS, Roles, typed
 from raysim.data.encoding.columns import find_column, is_number, is_scalar
 from raysim.data.encoding.dates import dates_as_text
-from raysim.data.encoding.features import MISSING, Feature
+from raysim.data.encoding.features import Feature
 from raysim.data.encoding.percentages import refuse_other_scale
 from raysim.data.readers.sources import Inferred
 from raysim.storage.arrays import column_of_cells
@@ -35,6 +35,7 @@ def table_rows(
         for name, of_column in by_column.items()
         if of_column[0].category is not None
     }
+    missing_words = GAPS if settings.missing is None else settings.missing
     _check_columns(source, list(by_column))
     rules = settings.model_copy(update={"categorical": [], "categories": categories})
     for part in typed_like_the_run(source, list(by_column), rules, inferred).parts:
@@ -43,7 +44,7 @@ def table_rows(
         for batch in filter(len, part.batches(list(spellings.values()))):
             cells = Cells(batch, spellings, part.origin, first_row)
             first_row += len(batch)
-            encoded = [_encode(*cells.or_missing(name), by_column[name]) for name in by_column]
+            encoded = [_encode(*cells.or_missing(name), by_column[name], missing_words) for name in by_column]
             yield in_the_runs_precision(np.concatenate(encoded, axis=1), inferred)
 
 
@@ -97,7 +98,7 @@ def input_column(part: Part, name: str) -> str:
     return spelling
 
 
-def _encode(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarray:
+def _encode(cells: pa.Array, place: Place, features: list[Feature], missing_words: Sequence[str]) -> np.ndarray:
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     fills = [feature.fill for feature in features]
@@ -108,7 +109,7 @@ def _encode(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarra
     if is_categorical and pa.types.is_temporal(cells.type):
         cells = dates_as_text(cells)
     if is_categorical and is_scalar(cells.type):
-        return _one_hot(cells, place, features)
+        return _one_hot(cells, place, features, missing_words)
     if not is_number(cells.type):
         held = "categories" if is_categorical else "numbers"
         raise DataError(f"{place.origin}: the column {place.column!r} held {held} in the run, and holds text here.")
@@ -117,7 +118,7 @@ def _encode(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarra
     return np.where(is_missing, fills[0], numbers)[:, None]
 
 
-def _one_hot(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarray:
+def _one_hot(cells: pa.Array, place: Place, features: list[Feature], missing_words: Sequence[str]) -> np.ndarray:
     """A value that is none of the categories has no feature, as in the run's own held-out rows."""
     positions = {feature.category: position for position, feature in enumerate(features)}
     known = KnownCategories([feature.category for feature in features if feature.category])
@@ -126,7 +127,9 @@ def _one_hot(cells: pa.Array, place: Place, features: list[Feature]) -> np.ndarr
     encodings = np.zeros((len(distinct), len(features)))
     unknown = []
     for code, value in enumerate(distinct.to_pylist()):
-        if value is None or value != value or value == MISSING:
+        # A frame's own categories come as they are, and may have a word such as NA.
+        is_spelled_out = isinstance(value, str) and value.strip() in missing_words and value not in positions
+        if value is None or value != value or not str(value).strip() or is_spelled_out:
             encodings[code] = [feature.fill for feature in features]
             continue
         categories = known.matching(value)

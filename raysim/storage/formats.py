@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
@@ -235,6 +235,8 @@ class _Folder:
         files = {file: _with_a_split(role) for file, role in roles.items() if role.split or not training}
         if kind in TABLES:
             files = _without_other_versions(files, self._are_clients)
+        if kind == "csv" and not self._are_clients:
+            files = _of_one_kind_a_split(files)
         doubts = [_split_or_site(file, role) for file, role in files.items() if role.is_doubtful]
         if len({role.split for role in files.values()}) == 1:
             files = {file: replace(role, split="train") for file, role in files.items()}
@@ -247,22 +249,22 @@ class _Folder:
         nested = [] if is_declared and candidates[0] in self._files else self._nested_files()
         others = [file for file in _without_saved_workbooks([*self._files, *nested]) if file not in files]
         all_roles = self._roles([*files, *others])
-        if not is_declared:
-            doubts += self._unread_tables(list(files))
+        doubts += self._unread_tables(list(files), may_be_sites=not is_declared)
         may_join_others = self._are_clients or not training
         other_roles = {file: _with_a_split(all_roles[file]) for file in others}
         return Found(kind, files, other_roles, may_join_others, tuple(doubts))
 
-    def _unread_tables(self, files: list[Path]) -> list[str]:
-        """Name the sites' tables in other programs' formats that have not been saved in a readable one as well."""
-        if len(files) < 2:
-            return []
+    def _unread_tables(self, files: list[Path], may_be_sites: bool) -> list[str]:
+        """Name the sites' or splits' tables in other programs' formats that are not there in a readable one as well."""
+        is_among_sites = may_be_sites and (len(files) > 1 or self._are_clients)
         names = {plain_name(file).casefold() for file in files}
         return [
-            f"{child} may be a site's table, but raysim does not read {child.suffix} files. Save it like "
-            f"{files[0].name}, or move it out of the folder."
+            f"{child} may be a {'site' if is_among_sites else 'split'}'s table, but raysim does not read "
+            f"{child.suffix} files. Save it like {files[0].name}, or move it out of the folder."
             for child in self._children
-            if child.suffix.lower() in _UNREAD_TABLES and child.stem.casefold() not in names
+            if child.suffix.lower() in _UNREAD_TABLES
+            and child.stem.casefold() not in names
+            and (is_among_sites or split_of_folder(child.stem))
         ]
 
 
@@ -274,6 +276,16 @@ def _without_saved_workbooks(files: list[Path]) -> list[Path]:
     """Drop `north.xlsx` beside `north.csv`, which was saved from it."""
     saved = {(file.parent, plain_name(file).casefold()) for file in files if not is_workbook(file) and format_of(file)}
     return [file for file in files if not (is_workbook(file) and (file.parent, file.stem.casefold()) in saved)]
+
+
+def _of_one_kind_a_split(files: dict[Path, Role]) -> dict[Path, Role]:
+    """Keep each split's workbooks or its text files, whichever are more. The others may be copies or codebooks."""
+    counts = Counter((role.split, is_workbook(file)) for file, role in files.items())
+    return {
+        file: role
+        for file, role in files.items()
+        if is_workbook(file) == (counts[role.split, True] > counts[role.split, False])
+    }
 
 
 def _without_other_versions(files: dict[Path, Role], are_clients: bool) -> dict[Path, Role]:

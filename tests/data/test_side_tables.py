@@ -98,3 +98,9 @@ def test_a_partition_file_has_the_same_clients_in_every_form(tmp_path, name, con
     clients = prepared(tmp_path, "partition.path", name, content).clients
     assert clients.client_names() == SITES
     assert clients.owners_of(clients.rows).tolist() == (clients.rows % 2).tolist()
+
+
+def test_clients_that_differ_only_in_letter_case_are_named(tmp_path):
+    content = ASSIGNED.assign(client=["Oslo", "OSLO"] * 10).to_csv(index=False)
+    data = prepared(tmp_path, "partition.path", "p.csv", content)
+    assert "The names 'OSLO' and 'Oslo' count as different clients." in data.notices

@@ -251,3 +251,27 @@ def test_a_fraction_is_not_taken_for_a_percentage(train, tmp_path):
     save(tmp_path / "sites/south.xlsx", [rows[0], [0.1, 0], [0.3, 1]])
     with pytest.raises(raysim.DataError, match=r"south\.xlsx.*could be 0\.3% or 30%"):
         read(tmp_path / "sites", client="file")
+
+
+def test_a_workbook_beside_a_csv_file_never_doubles_its_rows(tmp_path):
+    expected = read(save_csv(tmp_path / "rows/heart.csv"))
+    save(tmp_path / "rows/codebook.xlsx", [["column", "meaning"], ["weight", "in kg"], ["seen", "the last visit"]])
+    assert read(tmp_path / "rows") == expected
+    save(tmp_path / "rows/original.xlsx")
+    with pytest.raises(raysim.DataError, match=r"holds both"):
+        read(tmp_path / "rows")
+
+
+def test_a_split_may_be_a_workbook_beside_csv_but_is_never_lost(tmp_path):
+    save_csv(tmp_path / "rows/train.csv")
+    save(tmp_path / "rows/test.xlsx", [HEADER, *ROWS[:5]])
+    assert len(prepare_data(raysim.load_config({"data": tmp_path / "rows"})).evaluation["test"].rows) == 5
+    (tmp_path / "rows/test.xlsx").rename(tmp_path / "rows/test.xls")
+    with pytest.raises(raysim.DataError, match=r"test\.xls may be a split's table"):
+        read(tmp_path / "rows")
+
+
+@pytest.mark.parametrize(("write", "name"), [(save, "book.xlsx"), (save_csv, "rows.csv")])
+def test_typed_totals_are_no_example(tmp_path, write, name):
+    with pytest.raises(raysim.DataError, match="row 14: it sums up the rows above"):
+        read(write(tmp_path / name, [HEADER, *ROWS, ["Total", 31, None, 4, None, 3]]))

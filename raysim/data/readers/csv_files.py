@@ -24,6 +24,7 @@ def read_csv(path: Path, data: DataConfig, stored_dialect: Mapping[str, Any] | N
         return read_rows(path, dialect().encoding, dialect().delimiter, dialect().quotes)
 
     cells = TextCells(
+        path,
         lambda: column_names(path, all_rows, dialect()),
         lambda: data_rows(path, dialect()),
         may_be_held=lambda: path.stat().st_size < _HELD_BYTES and path.suffix not in COMPRESSED,

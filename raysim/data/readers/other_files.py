@@ -25,12 +25,15 @@ def with_other_files(found: formats.Found, folder: Path, open_file: Open) -> for
     columns = {folded(name) for part in parts for name in part.schema.names}
     names = {formats.plain_name(file).casefold() for file in found.files}
     sites = {(role.split, role.site.casefold()) for role in found.files.values()}
+    are_workbooks = set(map(formats.is_workbook, found.files))
     files = dict(found.files)
     doubts = list(found.doubts)
     for file, role in found.others.items():
         has_same_name = formats.plain_name(file).casefold() in names
-        has_same_format = formats.format_of_file(file) == found.format
-        if formats.is_published_split(file) or (has_same_name and not has_same_format):
+        has_same_format = formats.format_of_file(file) == found.format and formats.is_workbook(file) in are_workbooks
+        # south/data.xlsx beside north/data.csv is another site's.
+        is_other_version = has_same_name and not has_same_format and not formats.is_workbook(file)
+        if formats.is_published_split(file) or is_other_version:
             continue
         try:
             tables = _tables_with(columns, file, open_file)

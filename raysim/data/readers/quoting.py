@@ -26,6 +26,9 @@ def has_quoted_cells(path: Path, encoding: str) -> bool:
 
 
 def _weigh_readings(path: Path, encoding: str) -> bool:
+    with open_lines(path, encoding) as all_lines:
+        if not any('"' in line for line in all_lines):
+            return True
     records = _records(path, encoding)
     first_records = list(islice(records, _SAMPLED_RECORDS))
     width = _usual_width(first_records)

@@ -1,23 +1,30 @@
 """Rows of text cells as batches of columns. What the cells mean is settled later, as for every other table."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from raysim.data.readers.headers import ReadRows
+from raysim.core.errors import DataError
+from raysim.data.readers.headers import ReadRows, Row
 from raysim.storage.tables import WHERE
 
 # Each column of a batch has a cost of its own, which a wide table spreads over more rows.
 _BATCH_CELLS = 200_000
 _FEWEST_ROWS = 64
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt):?")
 
 
 class TextCells:
-    def __init__(self, names: Callable[[], list[str]], read_rows: ReadRows, may_be_held: Callable[[], bool]) -> None:
+    def __init__(
+        self, path: Path, names: Callable[[], list[str]], read_rows: ReadRows, may_be_held: Callable[[], bool]
+    ) -> None:
         """Each row has a cell for each name. A table that `may_be_held` in memory is parsed once for all passes."""
+        self._path = path
         self._names = functools.cache(names)
         self._read_rows = read_rows
         self._may_be_held = may_be_held
@@ -40,6 +47,22 @@ class TextCells:
     def _chunks(self) -> Iterator[tuple[pa.Array, pa.Array]]:
         """Yield the cells row after row, and the rows' numbers."""
         rows = self._read_rows()
+        last_rows: list[Row] = []
         while chunk := list(islice(rows, max(_FEWEST_ROWS, _BATCH_CELLS // len(self._names())))):
             numbers, cells = zip(*chunk, strict=True)
+            last_rows = (last_rows + chunk)[-_FEWEST_ROWS:]
             yield pa.array(list(chain.from_iterable(cells)), pa.large_string()), pa.array(numbers)
+        if len(last_rows) > 2 and _is_row_of_totals(last_rows[-1][1], [cells for _, cells in last_rows[:-1]]):
+            raise totals_error(self._path, last_rows[-1][0])
+
+
+def totals_error(path: Path, row: int) -> DataError:
+    return DataError(f"{path}, row {row}: it sums up the rows above, and is no example. Delete it.")
+
+
+def _is_row_of_totals(last: list[str], above: list[list[str]]) -> bool:
+    """Return whether a row is the word Total, which no row above it has, and otherwise numbers."""
+    words = [cell for cell in last if any(map(str.isalpha, cell))]
+    if len(words) != 1 or not _TOTAL.fullmatch(words[0].strip()):
+        return False
+    return len(last) > 2 and not any(words[0] in cells for cells in above)

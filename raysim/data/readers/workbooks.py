@@ -16,7 +16,7 @@ from raysim.core.notices import notify, some
 from raysim.data.readers.headers import Header, Row, column_names, find_header
 from raysim.data.readers.sheets import Sheet, number_text, read_sheets
 from raysim.data.readers.streams import digest_of
-from raysim.data.readers.text_cells import TextCells
+from raysim.data.readers.text_cells import TextCells, totals_error
 from raysim.storage.tables import Part, SettingNeededError, folded
 
 
@@ -40,7 +40,7 @@ class _Table:
         self._data = data
         self._stored_dialect = stored_dialect
         self._decimal = data.decimal or "."
-        self._cells = TextCells(lambda: list(self._names.values()), self._data_rows, may_be_held=lambda: True)
+        self._cells = TextCells(path, lambda: list(self._names.values()), self._data_rows, may_be_held=lambda: True)
 
     def schema(self) -> pa.Schema:
         return self._cells.schema()
@@ -99,8 +99,8 @@ class _Table:
             if number <= header_row:
                 continue
             if number in totals:
-                raise DataError(f"{self._path}, row {number}: it sums up the rows above, and is no example. Delete it.")
-            for cell in filter(str.strip, cells[self.dialect.width :]):
+                raise totals_error(self._path, number)
+            if cell := next(filter(str.strip, cells[self.dialect.width :]), None):
                 raise DataError(
                     f"{self._path}, row {number}: {cell!r:.42} is to the right of the table. Give its column a name in "
                     f"row {header_row}, or delete it."
