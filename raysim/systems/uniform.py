@@ -1,8 +1,11 @@
 """Cohorts that are drawn by chance."""
 
+from typing import Annotated
+
 import numpy as np
 
 from raysim.config import base
+from raysim.config.ranges import Range
 from raysim.core.randomness import generator
 from raysim.core.secrecy import Secret
 from raysim.data.description import Federation
@@ -44,7 +47,7 @@ class PowerOfChoice(Schedule):
     """Of candidates drawn by size, those with the highest loss at the server's model (Cho et al. 2022)."""
 
     class Settings(base.Settings):
-        candidates: base.Count | None = None
+        candidates: Annotated[base.Count, Range(2, 100)] | None = None
         """How many are drawn. By default twice as many as are kept."""
 
     features = ("losses",)

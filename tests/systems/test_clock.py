@@ -46,7 +46,7 @@ def test_a_dropout_is_noticed_at_its_time_and_changes_no_state(train, tmp_path):
         ({"client.steps": 4}, 20 / 13, 344, 344),
         ({"compression": {"kind": "topk", "share": 0.1}}, 2, 344, 5 * 12),
         ({"secure.bits": 8}, 2, 344 + 3 * 128, 43 + 4 * 96),
-        ({"algorithm": "ditto"}, 3, 344, 344),
+        ({"algorithm": {"name": "ditto", "personal_epochs": 1}}, 3, 344, 344),
         ({"algorithm": "fedrep"}, 7, 200, 200),
         ({"algorithm": "fedsam"}, 4, 344, 344),
         ({"algorithm": "mime_lite"}, 3, 688, 688),

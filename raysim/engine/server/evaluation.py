@@ -77,12 +77,17 @@ class Evaluator:
         return row, {prefix: own.results() for prefix, own in tested.items()}
 
     def _measured(self, now: Checkpoint) -> Iterator[tuple[str, float]]:
-        """By the stages."""
+        """Yield what the stages measure of the global model that is scored."""
+        if not self._measuring:
+            return
+        with blaming(f"in round {now.round}, choosing the models to evaluate"):
+            candidates = self._algorithm.evaluated_models(now.weights, now.state)
+            weights = next((candidate.weights for candidate in candidates if not candidate.prefix), now.weights)
         step = BATCHES_A_JOB * self._config.evaluation.batch_size
         for stage, (split, index) in product(self._measuring, self._indexes.evaluation.items()):
             starts, sums = range(0, index.examples * (split != "train"), step), dict[str, Any]()
             jobs = [MeasureSpan(stage, split, index.span(at, min(at + step, index.examples))) for at in starts]
-            for outcome in self._pool.map(jobs, len(jobs), now.weights) if jobs else ():
+            for outcome in self._pool.map(jobs, len(jobs), weights) if jobs else ():
                 add_sums(sums, outcome.result)
             yield from (
                 (f"{split}_{name}", float(total / count) if count else math.nan)
