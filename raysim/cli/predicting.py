@@ -52,9 +52,12 @@ def predict(
     client: ClientOption = None,
     round: RoundOption = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column. May be repeated.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The longest answer of a chat model. By default its own, or 512.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
-    """Write a model's prediction for each row."""
+    """Write a model's prediction for each row, or a chat model's answer to each prompt."""
     from raysim.api.stored import load_run
     from raysim.storage.buckets import Remote, local_path
 
@@ -65,7 +68,9 @@ def predict(
         raise ConfigError(f"--out: {out} is the data itself.")
     if not overwrite and (remote.listing() if (remote := Remote.of(path)) else path.exists()):
         raise ConfigError(f"{out} exists. Choose another --out, or replace it with --overwrite.")
-    table = load_run(folder).predict(data, overrides, round=_chosen(round), client=client, keep=keep or ())
+    table = load_run(folder).predict(
+        data, overrides, round=_chosen(round), client=client, keep=keep or (), max_new_tokens=max_new_tokens
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_csv(path, list(table), table.astype(object).where(table.notna(), None).itertuples(index=False))
     if remote := Remote.of(path.parent):

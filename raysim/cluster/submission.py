@@ -19,7 +19,7 @@ from raysim.core.notices import notify
 from raysim.data.readers.sources import files_of
 from raysim.storage import uploads, usercode
 from raysim.storage.buckets import is_url
-from raysim.storage.downloads import model_files
+from raysim.storage.hub_files import model_files
 from raysim.version import VERSION
 
 # -P keeps a checkout in the head's working directory from shadowing the upload.

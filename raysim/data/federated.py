@@ -243,8 +243,9 @@ def _in_words(data: FederatedData, rows: _Rows, columns: Columns) -> str:
     if decoded.further_windows:
         text += f" Longer texts are split, which gives {decoded.further_windows:,} more windows."
     used = sum(map(len, splits.values())) + (0 if rows.public is None else len(rows.public))
-    if used < decoded.source_rows:
-        text += f" The limits in the config leave out {decoded.source_rows - used:,} more."
+    left_out = decoded.source_rows - decoded.unlabelled - used
+    if left_out > 0:
+        text += f" The limits in the config leave out {left_out:,} more."
     return text
 
 

@@ -19,7 +19,7 @@ from raysim.core.notices import notify, silenced
 from raysim.data.caching.writing import Cells
 from raysim.data.description import Description
 from raysim.data.encoding.cells import Roles, typed
-from raysim.data.encoding.columns import is_array, is_image, is_text
+from raysim.data.encoding.column_types import is_array, is_image, is_text
 from raysim.data.encoding.decode import ColumnDecoder, Form, Storage, as_arrays
 from raysim.data.new_rows import as_stored, stored_pieces, tokenizer_of
 from raysim.data.new_tables import input_column, part_of, table_rows, typed_like_the_run

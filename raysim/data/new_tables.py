@@ -14,7 +14,8 @@ from raysim.data.caching.writing import Cells
 from raysim.data.encoding.categories import KnownCategories
 from raysim.data.encoding.cell_types import CellTypes
 from raysim.data.encoding.cells import GAPS, Roles, typed
-from raysim.data.encoding.columns import find_column, is_number, is_scalar
+from raysim.data.encoding.column_types import is_number, is_scalar
+from raysim.data.encoding.columns import find_column
 from raysim.data.encoding.dates import dates_as_text
 from raysim.data.encoding.features import Feature
 from raysim.data.encoding.percentages import refuse_other_scale

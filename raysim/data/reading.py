@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from importlib.metadata import version
 from itertools import islice, product
 from typing import Any
 
@@ -20,19 +21,22 @@ from raysim.data.caching import cache
 from raysim.data.caching.decoded import Decoded
 from raysim.data.caching.recipe import Recipe
 from raysim.data.description import Description
-from raysim.data.encoding.columns import Columns, choose_columns, is_text, require_column
+from raysim.data.encoding.column_types import is_text
+from raysim.data.encoding.columns import Columns, choose_columns, require_column
 from raysim.data.encoding.decode import ColumnDecoder, Form, Storage
 from raysim.data.encoding.kinds import forms_of
 from raysim.data.encoding.processors import as_processed
+from raysim.data.readers.remembered import remembered
 from raysim.data.readers.sources import Inferred, open_source
 from raysim.data.replay import Replay
-from raysim.storage.hub_models import configuration_of, positions_of
+from raysim.storage.hub_models import configuration_of, positions_of, settings_of
 from raysim.storage.tables import Source, folded
 
 Choose = Callable[[list[Description]], int]
 """Which of these inputs the model takes."""
 _Outcome = tuple[Config, Decoded, Columns]
 _MOST_READINGS = 32
+_CHOICES_OF_DECODING = ("dialects", "cell_types", "has_float64", "learns_whole_turns")
 _NAMES = {"image": "an image", "series": "a series", "tokens": "token ids", "vector": "a vector"}
 
 
@@ -44,6 +48,8 @@ def read(
     config, data, columns = _decode_as_before(decode, replay, config.data.source) if replay else decode(None)
     if not replay and not config.data.input:
         _refuse_columns_that_follow_the_label(data)
+    if not replay and not config.data.classes:
+        _refuse_minus_one_beside_classes(data)
     _check_settings_suit_data(config, data, columns)
     if data.tags and not regression:
         if config.task != "classification":
@@ -92,6 +98,9 @@ def _decode(
     """Infer whatever `stored` does not say. It is None for a new run."""
     source = open_source(config.data, stored=stored)
     is_new = stored is None
+    configuration = configuration_of(config.model.name) if is_hub_model(config.model.name) else None
+    if is_new and configuration and config.task == "next_token":
+        _check_is_causal(config.model.name, configuration)
     stored = stored or {}
     if "columns" in stored:
         columns = Columns.from_stored(stored["columns"])
@@ -102,7 +111,6 @@ def _decode(
     _check_settings(config, columns)
     if is_new:
         _check_scales_have_one_order(source, columns, config)
-    configuration = configuration_of(config.model.name) if is_hub_model(config.model.name) else None
     framing = None
     if configuration and not config.data.tokenizer:
         if columns.kind not in ("array", "stacked") or (columns.kind == "array" and len(columns.inputs) > 1):
@@ -113,11 +121,11 @@ def _decode(
     readings = _possible_forms(source, columns, config, stored)
     task = "multilabel" if config.task == "multilabel" else "regression" if regression else "classification"
     text_unit = stored.get("text_unit") or _text_unit(source, columns, config)
-    replayed = {key: stored[key] for key in ("dialects", "cell_types", "has_float64") if key in stored}
+    replayed = {key: stored[key] for key in _CHOICES_OF_DECODING if key in stored}
     recipe = Recipe(columns, readings[0], task, config.data, text_unit, framing, replayed=replayed)
     has_windows = columns.kind == "text" and config.data.max_tokens is None
     if configuration and (has_windows or columns.kind in ("chat", "tokenised")):
-        recipe = replace(recipe, positions=positions_of(configuration))
+        recipe = replace(recipe, positions=_positions(configuration))
     data = cache.decoded(source, recipe)
     if len(readings) > 1:
         chosen = choose([_sketch(source, recipe, forms, data) for forms in readings]) if choose else 0
@@ -126,6 +134,22 @@ def _decode(
             data = cache.decoded(source, recipe)
         _tell_of_guessed_kinds(data, columns)
     return config, replace(data, inferred=_inferred(source, recipe, data)), columns
+
+
+def _check_is_causal(name: str, configuration: dict[str, Any]) -> None:
+    """transformers would build half of BART as a language model, and leave its encoder out."""
+    if settings_of(configuration).is_encoder_decoder:
+        raise ConfigError(
+            f"model.name: {name} is an encoder-decoder model, which raysim trains only as a classifier. "
+            "Texts and chats need a causal model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+
+
+def _positions(configuration: dict[str, Any]) -> int | None:
+    """Finding the limit builds the model without its weights, which takes a second or two."""
+    question = f"positions {version('transformers')} {json.dumps(configuration)}"
+    positions: int | None = remembered(question, lambda: positions_of(configuration))
+    return positions
 
 
 def _check_scales_have_one_order(source: Source, columns: Columns, config: Config) -> None:
@@ -175,6 +199,16 @@ def _refuse_columns_that_follow_the_label(data: Decoded) -> None:
                 "numbers never repeat. If those are identifiers, they would give the label away: exclude the column. "
                 "If they are measurements, list the features in data.input."
             )
+
+
+def _refuse_minus_one_beside_classes(data: Decoded) -> None:
+    """-1, 0 and 1 are a usual scale. Beside 0, 1 and 2, a -1 may be a class or the mark of a row without a label."""
+    classes = data.classes or []
+    if classes[:4] == ["-1", "0", "1", "2"]:
+        raise DataError(
+            f"data.classes: the label -1 could be a class, or mean that a row has none. List the classes: "
+            f"[{some(classes[1:], 10)}] leaves those rows out, and a list with -1 keeps them."
+        )
 
 
 def summary(data: Description, columns: Columns, is_normalised: bool) -> str:

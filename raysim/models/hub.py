@@ -11,7 +11,7 @@ from raysim.data.description import Description
 from raysim.data.encoding.text import MARK, PAD
 from raysim.models.anatomy import adapter_hook
 from raysim.models.starts import Start
-from raysim.storage.hub_models import Family, configuration_in, extra, first_line, is_timms
+from raysim.storage.hub_models import Family, configuration_in, is_timms, quiet_transformers, reason_of, settings_of
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 _CLASSES = {
@@ -67,13 +67,13 @@ def causal_model(configuration: dict[str, Any], length: int, vocabulary: int, dt
 
 def published(folder: Path, origin: str, family: Family, dtype: str = "float32") -> Start:
     """Through transformers, which knows each family's older names, shards and tied weights."""
-    transformers, configuration = _quiet_transformers(), configuration_in(folder, "model.init")
+    transformers, configuration = quiet_transformers(), configuration_in(folder, "model.init")
     if is_timms(configuration) and not configuration.get("num_classes"):  # it has no head
         configuration = _with_classes(configuration, ["0", "1"])
     try:
         model, report = getattr(transformers, _CLASSES[family][0]).from_pretrained(
             folder,
-            config=_settings(configuration),
+            config=settings_of(configuration),
             dtype=DTYPES[dtype],
             weights_only=True,
             trust_remote_code=False,
@@ -82,7 +82,7 @@ def published(folder: Path, origin: str, family: Family, dtype: str = "float32")
     except ConfigError:
         raise
     except Exception as error:  # its loaders raise many kinds
-        raise DataError(f"model.init: cannot load {origin}: {_reason(error, configuration)}") from None
+        raise DataError(f"model.init: cannot load {origin}: {reason_of(error, configuration)}") from None
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
     return Start(origin, tensors, classes=None if family == "causal" else list(model.config.id2label.values()))
 
@@ -99,40 +99,14 @@ def added_layers(module: Any) -> set[str]:
 def _built(configuration: dict[str, Any], family: Family, dtype: str) -> Any:
     kind, wanted = _CLASSES[family]
     try:
-        factory = getattr(_quiet_transformers(), kind)
-        model = factory.from_config(_settings(configuration), dtype=DTYPES[dtype], trust_remote_code=False)
+        factory = getattr(quiet_transformers(), kind)
+        model = factory.from_config(settings_of(configuration), dtype=DTYPES[dtype], trust_remote_code=False)
     except (ValueError, TypeError, KeyError, ImportError) as error:
-        raise ConfigError(f"model.name: transformers has no {wanted} for it: {_reason(error, configuration)}") from None
+        raise ConfigError(
+            f"model.name: transformers has no {wanted} for it: {reason_of(error, configuration)}"
+        ) from None
     model.tie_weights()  # which is left out where the weights are not filled
     return model
-
-
-def _reason(error: Exception, configuration: dict[str, Any]) -> str:
-    return first_line(error) + " It comes with code of its own, which raysim never runs." * (
-        "auto_map" in configuration
-    )
-
-
-def _settings(configuration: dict[str, Any]) -> Any:
-    if "quantization_config" in configuration:
-        raise ConfigError("model.name: its weights are quantised. Name the full ones; see model.frozen_dtype.")
-    transformers, values = _quiet_transformers(), _without_code(configuration)
-    if is_timms(values):
-        extra("timm", "model.name")
-        # timm saves the number of classes here too, and transformers passes its own.
-        arguments = {
-            k: v for k, v in (values.get("model_args") or {}).items() if k not in ("num_classes", "checkpoint_path")
-        }
-        return transformers.TimmWrapperConfig.from_dict(values | {"model_args": arguments or None})
-    return transformers.AutoConfig.for_model(**values)
-
-
-def _without_code(values: Any) -> Any:
-    """An attention's implementation may name a repository of kernels, which transformers would download and run."""
-    if not isinstance(values, dict):
-        return values
-    is_kept = {key: key != "auto_map" and "_implementation" not in str(key) for key in values}
-    return {key: _without_code(value) for key, value in values.items() if is_kept[key]}
 
 
 def _with_classes(configuration: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -164,11 +138,3 @@ def _as_arguments(model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> 
 @adapter_hook
 def _in_own_dtype(model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return ((given[0].to(next(model.parameters()).dtype), *given[1:]), named) if given else None
-
-
-def _quiet_transformers() -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers

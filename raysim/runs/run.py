@@ -226,8 +226,11 @@ class Run(Stored[RunDirectory]):
         round: RoundChoice = None,
         client: str | int | None = None,
         keep: Sequence[str] = (),
+        max_new_tokens: int | None = None,
     ) -> "pd.DataFrame":
         """A row for each of `data`'s, with `prediction` and each class's probability. `keep` names columns to copy.
+
+        A chat model generates an answer to each prompt, of at most `max_new_tokens`.
 
         The model is the one that the run was judged by: the best round's under `stopping`, and else the last.
         `client` names a personal model, and is needed where the method leaves the global one incomplete.
@@ -238,8 +241,12 @@ class Run(Stored[RunDirectory]):
         from raysim.runs.outcomes.choosing import load_judged_model
         from raysim.runs.outcomes.predicting import predict_rows
 
-        if self.data.is_text:
-            raise ConfigError("predict: a language model has no classes to predict. To generate text, export it.")
+        if self.data.is_text and not self.data.is_chat:
+            raise ConfigError("predict: this language model learned no chats. To continue a text with it, export it.")
+        if max_new_tokens is not None and not (
+            self.data.is_chat and type(max_new_tokens) is int and max_new_tokens > 0
+        ):
+            raise ConfigError(f"max_new_tokens: is a number above 0, for a chat model (got {max_new_tokens!r}).")
         changes = as_layer(parse_overrides(overrides), Path.cwd())
         for key in changes:
             if key not in (*_HOW_TO_READ, *_MOVABLE):
@@ -248,4 +255,4 @@ class Run(Stored[RunDirectory]):
         reading = nested({key: value for key, value in changes.items() if key in _HOW_TO_READ}).get("data", {})
         settings = validated(DataConfig, run._section("data", "tokenizer") | reading, prefix="data.")
         model = load_judged_model(run, round, client, "predict")
-        return predict_rows(run, model, data, settings, [keep] if isinstance(keep, str) else keep)
+        return predict_rows(run, model, data, settings, [keep] if isinstance(keep, str) else keep, max_new_tokens)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,8 @@ from raysim.runs.outcomes.provenance import provenance_of, read_export_record
 from raysim.runs.run import Run
 from raysim.storage import uploads
 from raysim.storage.buckets import Remote, downloaded, is_url
-from raysim.storage.downloads import WEIGHTS_FILES, downloaded_file, model_folder
+from raysim.storage.downloads import downloaded_file
+from raysim.storage.hub_files import WEIGHTS, model_folder, weight_files
 from raysim.storage.hub_models import Family
 
 _IMAGENET_HEADS = ("fc.weight", "classifier.1.weight")
@@ -110,7 +112,7 @@ def _located(init: str) -> Path:
     elif Path(init).is_absolute():
         path = uploads.located(init)
     else:
-        path = model_folder(init, "model.init", WEIGHTS_FILES)
+        path = model_folder(init, "model.init", WEIGHTS)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         raise DataError(f"model.init: there is no file or folder {path}.")
     return path
@@ -142,9 +144,12 @@ def _from_file(path: Path, origin: str) -> Start:
 
 
 def _from_folder(folder: Path, origin: str) -> Start:
-    files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHTS_FILES)), None)
+    files = weight_files(folder)
     if not files:
-        raise DataError(f"model.init: {origin} holds neither a run nor {' or '.join(WEIGHTS_FILES)}.")
+        raise DataError(f"model.init: {origin} holds neither a run nor {WEIGHTS.required_name}.")
+    shards = re.search(r"-of-(\d+)$", files[0].stem)
+    if shards and len(files) < int(shards[1]):
+        raise DataError(f"model.init: {origin} has only {len(files)} of its {int(shards[1])} files of weights.")
     tensors = {name: tensor for file in files for name, tensor in read_weights(file).items()}
     try:
         settings = json.loads((folder / "config.json").read_bytes())["pretrained_cfg"]  # timm's

@@ -1,7 +1,9 @@
 """From NumPy arrays and Python lists to Arrow columns."""
 
+import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -46,11 +48,40 @@ def as_text(cell: str | bytes) -> str:
 
 
 def column_of_cells(cells: list[Any], origin: object) -> pa.Array:
-    """Numbers among texts become texts, as a CSV file would have them."""
+    """Numbers among texts become texts, as a CSV file would have them. Objects are kept as JSON."""
     kinds = set(map(type, cells)) - {type(None)}
+    if kinds & {dict, list} and any(map(has_objects, cells)):
+        # Arrow would give each object the keys of all, in one order and with one type for each key.
+        with suppress(TypeError):  # an object may hold an image's bytes
+            return pa.array([None if cell is None else json.dumps(cell) for cell in cells], pa.json_())
     if len(kinds) > 1 and kinds & {str, bool} and kinds <= {str, bool, int, float}:
         cells = [None if cell is None or cell != cell else str(cell) for cell in cells]
     try:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError) as error:
         raise DataError(f"{origin} holds values that do not go together: {str(error).splitlines()[0]}.") from None
+
+
+def has_objects(cell: Any) -> bool:
+    """Return whether a cell is an object, or a list that begins with one."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    return isinstance(first, dict)
+
+
+def objects_of(cells: pa.Array) -> list[Any]:
+    """Return a column of nested values as Python's, without the keys that Arrow has added to its objects."""
+    return [_as_written(cell, cells.type) for cell in cells.to_pylist()]
+
+
+def _as_written(value: Any, kind: pa.DataType) -> Any:
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {key: _as_written(inner, kind.field(key).type) for key, inner in value.items() if inner is not None}
+    if pa.types.is_map(kind):
+        return {key: _as_written(inner, kind.item_type) for key, inner in value}
+    if isinstance(value, list):
+        return [_as_written(inner, kind.value_type) for inner in value]
+    return value

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from raysim.core.errors import DataError
+from raysim.storage.json_layouts import has_rows
 from raysim.storage.split_names import SHARD_NUMBER, SPLITS, Name, Role, roles_of, split_of_folder
 
 BY_CLIENT = ("leaf", "hdf5", "sqlite", "client_images")
@@ -74,6 +75,8 @@ def is_workbook(path: PurePath) -> bool:
 
 def format_of_file(path: Path) -> str:
     """Return the format in which a file is read when it is named as the source."""
+    if format_of(path) == "leaf" and has_rows(path):
+        return "jsonl"
     return format_of(path) or ("csv" if _suffix(path) in _TEXT_GROUPS else _format_by_content(path))
 
 
@@ -195,6 +198,9 @@ class _Folder:
         for group in ("idx", "sqlite", "npz", "hdf5", "leaf"):
             files = self._groups.get(group, [])
             if files and (len(files) >= table_count or group == "idx"):
+                if table_count and group == "leaf" and has_rows(files[0]):
+                    table = self._tables_among(self._files)[0]
+                    raise DataError(f"data.source: {two_formats(self._path, [files[0], table])}")
                 return self._found(files)
         tables = self._tables_among(self._files)
         if self._are_clients and len(tables) == 1:  # it may only describe the sites, whose folders are beside it

@@ -1,14 +1,15 @@
-"""What a Hugging Face model's `config.json` says, read without building the model."""
+"""A Hugging Face model's configuration. A run stores it as it was published, and transformers says what it means."""
 
 import importlib
 import json
+import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 from raysim.core.catalog import LANGUAGE_MODELS
 from raysim.core.errors import ConfigError, DataError
 from raysim.storage import uploads
-from raysim.storage.downloads import CONFIG_FILES, model_folder
+from raysim.storage.hub_files import CONFIG, model_folder
 
 Family = Literal["causal", "text", "image"]
 # Weights in a form that cannot be loaded count too, so that they end in an error and not in a random start.
@@ -17,13 +18,14 @@ _ANY_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.
 
 def configuration_of(name: str) -> dict[str, Any]:
     """Plain values, which reach the workers and `run.json` in place of any file."""
-    return configuration_in(model_folder(name, "model.name", CONFIG_FILES), "model.name")
+    return configuration_in(model_folder(name, "model.name", CONFIG), "model.name")
 
 
 def configuration_in(folder: Path, key: str) -> dict[str, Any]:
     path = folder / "config.json"
     try:
-        return dict(json.loads(path.read_bytes()))
+        # Strict JSON has no infinity. transformers 4 wrote it bare, and transformers 5 writes it like this.
+        return dict(json.loads(path.read_bytes(), parse_constant=lambda name: {"__float__": name}))
     except (OSError, ValueError, TypeError):
         raise DataError(f"{key}: {path} is not a model's configuration.") from None
 
@@ -40,6 +42,36 @@ def is_timms(configuration: dict[str, Any]) -> bool:
     return "pretrained_cfg" in configuration
 
 
+def settings_of(configuration: dict[str, Any]) -> Any:
+    """Return transformers' own reading of a configuration. A repository's code never runs."""
+    if "quantization_config" in configuration:
+        raise ConfigError("model.name: its weights are quantised. Name the full ones; see model.frozen_dtype.")
+    values = _without_code(configuration)
+    if is_timms(values):
+        extra("timm", "model.name")
+        # timm saves the number of classes here too, and transformers passes its own.
+        arguments = values.get("model_args") or {}
+        kept = {key: value for key, value in arguments.items() if key not in ("num_classes", "checkpoint_path")}
+        values["model_args"] = kept or None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(values))
+        try:
+            settings = quiet_transformers().AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # its checks raise many kinds
+            reason = reason_of(error, configuration).replace(folder, "its folder")
+            raise ConfigError(f"model.name: transformers cannot read its configuration: {reason}") from None
+    settings.name_or_path = ""
+    return settings
+
+
+def _without_code(values: Any) -> Any:
+    """An attention's implementation may name a repository of kernels, which transformers would download and run."""
+    if not isinstance(values, dict):
+        return values
+    is_kept = {key: key != "auto_map" and "_implementation" not in str(key) for key in values}
+    return {key: _without_code(value) for key, value in values.items() if is_kept[key]}
+
+
 def family_of(name: str) -> Family:
     """A model that transformers has no classifier for counts as causal, and is refused when it is built."""
     if name in LANGUAGE_MODELS:
@@ -52,22 +84,42 @@ def family_of(name: str) -> Family:
     from transformers.models.auto import modeling_auto as known
 
     kind = str(configuration.get("model_type"))
-    sees_everything = "type_vocab_size" in configuration and not configuration.get("is_decoder")
-    if kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not sees_everything:
+    if kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not sees_whole_text(settings_of(configuration)):
         return "causal"
     if kind in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         return "text"
     return "image" if kind in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES else "causal"
 
 
+def sees_whole_text(settings: Any) -> bool:
+    """Return whether a model is an encoder or has one, so that it cannot predict the next token by itself."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    is_masked = settings.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or hasattr(settings, "type_vocab_size")
+    is_made_causal = getattr(settings, "is_decoder", False) or getattr(settings, "causal", False)
+    return bool(settings.is_encoder_decoder or (is_masked and not is_made_causal))
+
+
 def positions_of(configuration: dict[str, Any]) -> int | None:
-    """The most tokens that the model reads."""
-    count = configuration.get("max_position_embeddings") or configuration.get("n_positions")
+    """Return the most tokens that the model reads, if it has a limit."""
+    import torch
+
+    settings = settings_of(configuration)
+    text_settings = settings.get_text_config()
+    limits = (getattr(text_settings, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    count = next(filter(None, limits), None)
     if not isinstance(count, int) or count < 1:
         return None
-    # These count positions from just after the padding's id.
-    is_offset = any(part in str(configuration.get("model_type")) for part in ("roberta", "camembert", "mpnet"))
-    return count - 2 * is_offset
+    transformers = quiet_transformers()
+    if type(settings) not in transformers.MODEL_MAPPING:
+        return count
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(settings, trust_remote_code=False)
+    for name, layer in model.named_modules():
+        # Such a model, as RoBERTa or Longformer, counts positions from just after the padding's id.
+        if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+            return min(count, int(len(layer.weight) - layer.padding_idx - 1))
+    return count
 
 
 def extra(name: str, key: str) -> Any:
@@ -84,3 +136,18 @@ def extra(name: str, key: str) -> Any:
 def first_line(error: Exception) -> str:
     """Of a library's error, without its list of every known model."""
     return str(error).strip().partition("\n")[0].partition(" Should contain")[0][:200] or type(error).__name__
+
+
+def reason_of(error: Exception, configuration: dict[str, Any]) -> str:
+    """Return why transformers could not build or load a model."""
+    if "auto_map" in configuration:
+        return f"{first_line(error)} It comes with code of its own, which raysim never runs."
+    return first_line(error)
+
+
+def quiet_transformers() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers

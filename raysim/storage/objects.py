@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from raysim.core.errors import DataError
 from raysim.core.files import cache_folder
-from raysim.storage.arrays import column_of, column_of_cells
+from raysim.storage.arrays import column_of, column_of_cells, has_objects
 from raysim.storage.split_names import split_in
 from raysim.storage.tables import BATCH_ROWS
 
@@ -69,7 +69,7 @@ def _tables(source: Any) -> Iterator[pa.Table]:
     if isinstance(source, pa.Table | pa.RecordBatch):
         yield pa.table(source)
     elif "pandas" in library and hasattr(source, "columns"):
-        yield pa.Table.from_pandas(source.rename(columns=str), preserve_index=False).replace_schema_metadata()
+        yield _table_of_frame(source.rename(columns=str))
     elif "datasets" in library:
         from datasets.table import embed_table_storage  # an image may be only a path until then
 
@@ -81,6 +81,20 @@ def _tables(source: Any) -> Iterator[pa.Table]:
             yield pa.table({name: _column([row.get(name) for row in rows], name) for name in names})
     else:
         raise DataError(f"data.source: should be a name, a path, {_EXPECTED} (got {source!r:.80}).")
+
+
+def _table_of_frame(frame: Any) -> pa.Table:
+    """A column of objects, such as chats, keeps them as they are."""
+    nested = {
+        place: column_of_cells(cells.where(cells.notna(), None).tolist(), f"data.source, column {name!r}")
+        for place, (name, cells) in enumerate(frame.items())
+        if cells.dtype == object and any(map(has_objects, cells))
+    }
+    plain = frame.assign(**{frame.columns[place]: None for place in nested}) if nested else frame
+    table = pa.Table.from_pandas(plain, preserve_index=False).replace_schema_metadata()
+    for place, cells in nested.items():
+        table = table.set_column(place, frame.columns[place], cells)
+    return table
 
 
 def _named(item: Any) -> Mapping[str, Any]:

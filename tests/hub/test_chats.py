@@ -1,5 +1,7 @@
 """The loss is on the answers alone. The expected values come from tokens that are spelled out here."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -113,13 +115,16 @@ def test_a_template_that_writes_the_last_answer_differently(tmp_path):
     )
     chat = [said("user", "a"), said("assistant", "b c"), said("user", "d"), said("assistant", "e")]
     found = first_row(prepared(tmp_path, [{"messages": chat}] * 2, template))
-    assert found == "<s> user a </s> <s> assistant B C </s> <s> user d </s> <s> assistant J E </S>"
+    assert found == "<s> user a </s> <s> assistant B C </S> <s> user d </s> <s> assistant J E </S>"
 
 
-def test_a_column_named_text_is_read_as_plain_text(tmp_path):
-    data = prepared(tmp_path, [{"instruction": "a", "output": "b", "text": "a b"}] * 2)
+def test_a_text_beside_a_chat_needs_a_choice(tmp_path):
+    rows = [{"instruction": "a", "output": "b", "text": "a b"}] * 2
+    with pytest.raises(raysim.DataError, match=r"data.input: .*\[instruction, output\].* or text"):
+        prepared(tmp_path, rows)
+    shutil.rmtree(tmp_path / "data")
+    data = prepared(tmp_path, rows, input="text")
     assert (first_row(data), data.config.data.window) == ("<S> A B </S>", 24)
-    assert "data.input: [instruction, output]" in data.notices[0]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,27 @@ def _tokenizer(family, is_causal, template):
     )
 
 
+def save_bytewise(folder, template, **generation):
+    """A causal model whose tokenizer has a token for each byte. Returns the `model` section and the tokenizer."""
+    letters = tokenizers.pre_tokenizers.ByteLevel
+    special = ["<eos>", "<turn>", "<end>", "<last>"]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: at for at, token in enumerate(special + sorted(letters.alphabet()))}, [])
+    )
+    inner.pre_tokenizer = letters(add_prefix_space=False, use_regex=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(special)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", chat_template=template)
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": 0}
+    settings = transformers.LlamaConfig(**SIZES, **ids, max_position_embeddings=400, initializer_range=0.3)
+    transformers.LlamaForCausalLM(settings).save_pretrained(folder)
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return {"name": folder}, tokenizer
+
+
 def sentences(count, seed=0, longest=6):
     rng = np.random.default_rng(seed)
     return [" ".join(rng.choice(WORDS[8:], length)) for length in rng.integers(1, longest + 1, count)]

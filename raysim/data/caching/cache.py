@@ -17,6 +17,7 @@ from raysim.data.caching.decoded import Decoded
 from raysim.data.caching.recipe import Recipe
 from raysim.data.caching.writing import write_decoded
 from raysim.data.encoding.decode import StartAgainError, Storage
+from raysim.data.encoding.unlabelled import without_withheld_test
 from raysim.data.readers.streams import check_unpacked_size
 from raysim.storage.tables import Source
 
@@ -71,7 +72,8 @@ def _build(folder: Path, source: Source, recipe: Recipe) -> Decoded:
 def _write(folder: Path, source: Source, recipe: Recipe) -> dict[str, Any]:
     for part in source.parts if source.format in ("csv", "jsonl", "leaf") else ():
         check_unpacked_size(part.files[0])
-    storage, source = Storage(), recipe.with_cells_read(source)
+    storage = Storage()
+    source = recipe.with_cells_read(without_withheld_test(source, recipe.columns))
     while True:
         try:
             return write_decoded(folder, source, recipe, storage)

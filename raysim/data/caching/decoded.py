@@ -18,6 +18,7 @@ from raysim.data.encoding.words import Vocabulary
 from raysim.data.scales import ClientScales
 
 NO_CLIENT = -1
+UNLABELLED_FILE = "unlabelled.npy"
 # Every page of a mapped file that is touched stays in the process's memory, so a larger file is read instead.
 _MAPPED_BYTES = 64 << 20
 _CHUNK_VALUES = 1 << 21
@@ -48,6 +49,8 @@ class Decoded:
     """The shape of an example's regression targets, which are stored flat."""
     further_windows: int = 0
     """How many rows follow the splits, each with a later window of a long text."""
+    unlabelled: int = 0
+    """How many rows have no label or no answer, and so belong to no split."""
     is_resized: bool = False
     text: dict[str, Any] | None = None
     """Of labelled text, its `unit`, and the length of the `longest`."""
@@ -69,7 +72,9 @@ class Decoded:
     """Where each client is standardised by its own rows. A `Layout` applies them, after any skew."""
 
     def rows(self, split: str) -> np.ndarray:
-        return np.arange(*self.splits[split])
+        """Return the rows of a split that have a label."""
+        rows = np.arange(*self.splits[split])
+        return np.setdiff1d(rows, self._numbers(UNLABELLED_FILE, None), assume_unique=True) if self.unlabelled else rows
 
     @property
     def source_rows(self) -> int:

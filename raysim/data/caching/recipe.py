@@ -32,23 +32,34 @@ class Recipe:
     positions: int | None = None
     """The most tokens that a row may have for the model."""
     replayed: Mapping[str, Any] = field(default_factory=dict)
-    """Those choices of decoding that a stored run has made already: `dialects`, `cell_types` and `has_float64`."""
+    """Those choices of decoding that a stored run has made already, such as `dialects` and `cell_types`."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         data = self.data
         if not data.tokenizer:
             return None
-        return _TOKENIZERS[self.columns.kind](data.tokenizer, data.max_tokens, self.positions, data.window)
+        tokenizer = _TOKENIZERS[self.columns.kind](data.tokenizer, data.max_tokens, self.positions, data.window)
+        if isinstance(tokenizer, ChatTokenizer):
+            tokenizer.learns_whole_turns = self.replayed.get("learns_whole_turns", False)
+        return tokenizer
 
     def key(self) -> list[Any]:
         tokenizer = self.tokenizer
         if tokenizer:
-            text = [tokenizer.digest(), tokenizer.limit, self.data.max_tokens is None]
+            text = [tokenizer.digest_of_all_files(), tokenizer.limit, self.data.max_tokens is None]
         else:
             text = [text_limit(self.data), self.text_unit]
         settings = [getattr(self.data, name) for name in _SETTINGS] + [self.framing and asdict(self.framing)]
-        return [vars(self.columns), list(map(asdict, self.forms)), self.task, settings, text, self.replayed]
+        labels = [self.task, self.is_minus_one_listed]
+        return [vars(self.columns), list(map(asdict, self.forms)), labels, settings, text, self.replayed]
+
+    @property
+    def is_minus_one_listed(self) -> bool | None:
+        """Whether `data.classes` makes a class of the label -1, or None without that key."""
+        if not self.data.classes:
+            return None
+        return any("-1" in labels for labels in self.data.classes.values())
 
     def with_cells_read(self, source: Source) -> Source:
         """Outside a table, a format that stores types is taken at its word."""
@@ -60,7 +71,7 @@ class Recipe:
 
     def _roles(self, source: Source) -> Roles:
         columns = self.columns
-        inputs = frozenset(map(folded, columns.inputs))
+        inputs = frozenset(map(folded, (*columns.inputs, *columns.chat_context)))
         labels = frozenset(map(folded, columns.labels))
         is_text = columns.kind in ("words", *_TOKENIZERS)
         roles = Roles(frozenset(), texts=inputs) if is_text else Roles(features=inputs)

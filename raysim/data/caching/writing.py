@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raysim.core.errors import DataError
-from raysim.data.caching.decoded import NO_CLIENT
+from raysim.core.notices import notify
+from raysim.data.caching.decoded import NO_CLIENT, UNLABELLED_FILE
 from raysim.data.caching.recipe import Recipe
 from raysim.data.caching.windows import WindowWriter
 from raysim.data.encoding import categories
-from raysim.data.encoding.columns import class_names, find_column, is_number, require_column
+from raysim.data.encoding.column_types import is_number
+from raysim.data.encoding.columns import Columns, class_names, find_column, require_column
 from raysim.data.encoding.decode import ColumnDecoder, StartAgainError, Storage
 from raysim.data.encoding.file_columns import check_columns_of_files
 from raysim.data.encoding.labels import LabelDecoder, Labels
@@ -46,9 +48,15 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
         further_windows = stream.windows.append_to(file)
         file.flush()
         os.fsync(file.fileno())
-    labels = stream.labels.finish() if columns.labels else Labels(np.concatenate(stream.lengths))
+    if columns.labels:
+        labels = stream.labels.finish(splits["train"][1], recipe.is_minus_one_listed)
+    else:
+        lengths = np.concatenate(stream.lengths)
+        labels = Labels(lengths, is_absent=lengths == 0)
     np.save(folder / "labels.npy", labels.values)
     stream.content.update(labels.values.tobytes())
+    unlabelled = _save_unlabelled_rows(folder, labels, splits, columns)
+    stream.content.update(unlabelled.tobytes())
     if columns.client:
         codes, distinct = categories.number(stream.clients, columns.client)
         clients = np.full(len(labels.values), NO_CLIENT)
@@ -85,6 +93,7 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
         # Folders that all clients share name their classes, as metadata does.
         "has_named_classes": labels.has_named_classes or source.format == "images",
         "further_windows": further_windows,
+        "unlabelled": len(unlabelled),
         "has_clients": bool(columns.client),
         "parts": parts,
         "is_resized": stream.arrays[0].storage.resized,
@@ -98,6 +107,27 @@ def write_decoded(folder: Path, source: Source, recipe: Recipe, storage: Storage
             "has_float64": stream.dtype == "float64",
         },
     }
+
+
+def _save_unlabelled_rows(
+    folder: Path, labels: Labels, splits: dict[str, tuple[int, int]], columns: Columns
+) -> np.ndarray:
+    """They stay in the cache, so that every row has the number that it has in the source."""
+    if labels.is_absent is None or not labels.is_absent.any():
+        return np.zeros(0, np.int64)
+    lack = "have the label -1, which means none" if columns.labels else "are chats without an answer"
+    for split, (start, stop) in splits.items():
+        if labels.is_absent[start:stop].all():
+            raise DataError(f"data.source: all rows of the {split} split {lack}.")
+    rows = np.flatnonzero(labels.is_absent)
+    if not columns.labels and 2 * len(rows) > len(labels.values):
+        raise DataError(
+            f"data.input: {len(rows):,} of {len(labels.values):,} chats in {columns.inputs[0]!r} have no answer. "
+            "If the answers are in another column, list the prompts' column and then that one."
+        )
+    notify(f"{len(rows):,} of {len(labels.values):,} rows {lack}, so they are neither trained on nor scored.")
+    np.save(folder / UNLABELLED_FILE, rows)
+    return rows
 
 
 class _Stream:
@@ -142,10 +172,13 @@ class _Stream:
         return start, self._count
 
     def _spellings(self, part: Part, split: str) -> dict[str, str]:
-        """Return how this file spells the columns. It may lack a table's features, and if held out the client."""
+        """Return how this file spells the columns.
+
+        It may lack a table's features or a chat's tools, and if it is held out the client.
+        """
         columns = self._columns
         keys = dict.fromkeys(columns.inputs, "input") | dict.fromkeys(columns.labels, "label")
-        optional: set[str | None] = set(columns.inputs) if self.table else set()
+        optional: set[str | None] = set(columns.inputs if self.table else columns.chat_context)
         if split != "train":
             optional.add(columns.client)
         wanted = [name for name in columns.names if name not in optional or find_column(part, name)]
@@ -171,7 +204,8 @@ class _Stream:
         if self.table:
             yield self.table.decode(cells.or_missing, cells.rows).astype(self._float_type, copy=False)
         elif tokenizer := self._recipe.tokenizer:
-            yield tokenizer.rows([cells[name] for name in names])
+            context = [cells[name] for name in self._columns.chat_context if name in cells.spellings]
+            yield tokenizer.rows([cells[name] for name in names], context)
             self.windows.add(*tokenizer.take_further_windows())
         elif self.words:
             yield self.words.decode(*cells[names[0]])

@@ -41,7 +41,7 @@ def split(
     hold_out = subsets.hold_out_separately if protects_clients(config) else subsets.hold_out
     cap = settings.max_sentences if settings.tokenizer else None
     held_out = {name: subsets.first_of_each(data.rows(name), data.clients, cap) for name in sorted(data.splits)}
-    if dropped := data.source_rows - sum(map(len, held_out.values())):
+    if dropped := data.source_rows - data.unlabelled - sum(map(len, held_out.values())):
         notify(f"{dropped:,} of {data.source_rows:,} texts are left out, by data.max_sentences: {cap}.")
     if settings.test_clients:
         held_out = _with_test_clients(data, held_out, settings.test_clients)

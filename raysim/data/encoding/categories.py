@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysim.core.errors import DataError
-from raysim.data.encoding.columns import is_number, is_scalar
+from raysim.data.encoding.column_types import is_number, is_scalar
 from raysim.storage.tables import Place
 
 _TRUTHS = {"true": 1.0, "false": 0.0}

@@ -18,7 +18,7 @@ from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
 from raysim.data.encoding.cell_types import AS_STORED, MARKS, TEXT, TRUTH, WHOLE, CellTypes, agreed_marks, convert_cells
-from raysim.data.encoding.columns import is_number
+from raysim.data.encoding.column_types import is_number
 from raysim.data.encoding.percentages import refuse_other_scale
 from raysim.storage.tables import WHERE, Part, SettingNeededError, Source, folded
 

@@ -1,53 +1,50 @@
 """Chats and instructions as rows of token ids, in which all but the answers is marked."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date
-from os.path import commonprefix
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from raysim.core.catalog import CHAT_TOKENS
+from raysim.core.errors import DataError
 from raysim.core.notices import notify, some
-from raysim.data.encoding.columns import is_messages
-from raysim.data.encoding.text import MARK, Column, Tokenizer, texts_of
+from raysim.data.encoding.chat_templates import Answer, ChatTemplate
+from raysim.data.encoding.conversations import Chat, read_chats
+from raysim.data.encoding.text import MARK, Column, Tokenizer
 from raysim.storage.hub_models import first_line
-from raysim.storage.tables import Place
 
-PLAIN_TEMPLATE = (
-    "{{ bos_token or eos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-# Some templates print today's date, which would change the data from day to day.
-_TODAY = date(2025, 1, 1)
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
-_ANSWERING_ROLES = {"assistant", "ai", "bot", "chatbot", "gpt", "model"}
-
-Chat = list[dict[str, Any]]
+_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
+_ONE_EXCHANGE = Chat([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}])
 
 
 class ChatTokenizer(Tokenizer):
     default_window = CHAT_TOKENS
+    learns_whole_turns = False
+    """Whether all that closes an answer's turn is learned, so also a line break after its end token."""
     _beheaded = 0
     _other_roles: frozenset[str] = frozenset()
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"is_chat": True}
 
-    def rows(self, columns: Sequence[Column]) -> np.ndarray:
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if not self.loaded.is_fast:
+            raise DataError(f"data.tokenizer: chats need a fast tokenizer, and {self._name} has none.")
         if not self.loaded.chat_template:
             self._ends()
-            self.loaded.chat_template = PLAIN_TEMPLATE
             notify(f"{self._name} has no chat template, so each message is written as `role: content`.")
-        place, rows = columns[0][1], []
-        for row, (chat, first) in enumerate(_chats(columns)):
-            self._other_roles |= {str(message["role"]) for message in chat} - _ROLES
-            if answering := [role for role in self._other_roles if role.strip().casefold() in _ANSWERING_ROLES]:
-                raise place.error(row, f"the role {answering[0]!r} would count as a prompt. Rename it to `assistant`")
+        return ChatTemplate(self.loaded)
+
+    def rows(self, columns: Sequence[Column], context: Sequence[Column] = ()) -> np.ndarray:
+        template = self.template
+        place = columns[0][1]
+        rows = []
+        for row, chat in enumerate(read_chats(columns, context)):
+            self._other_roles |= {message["role"] for message in chat.messages} - _ROLES
             try:
-                rows.append(self._marked(chat, first))
+                rows.append(self._marked(chat, template))
             except Exception as error:  # a template raises what it likes
                 raise place.error(row, first_line(error).rstrip(".")) from None
         return self._first_windows(rows)
@@ -62,40 +59,58 @@ class ChatTokenizer(Tokenizer):
                 f"{self._beheaded:,} prompts are longer than {self.limit:,} tokens, so the model reads only their end."
             )
 
-    def _marked(self, chat: Chat, first: int) -> np.ndarray:
-        """The assistant's messages from `first` on are the answers."""
-        text = self._written(chat)
-        encoded = self.loaded(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        ends = np.array(encoded["offset_mapping"]).reshape(-1, 2)[:, 1]
-        is_answer = np.zeros(len(ends), bool)
-        for turn in (turn for turn in range(first, len(chat)) if chat[turn]["role"] == "assistant"):
-            start, stop = self._answer_in(text, chat, turn)
-            is_answer |= (ends > start) & (ends <= stop)
-        if not is_answer[1:].any():
+    def end_of_turn_tokens(self) -> list[int]:
+        """Return the special tokens that the template writes after an answer."""
+        text, (answer,) = self.template.find_answers(_ONE_EXCHANGE)
+        closing = self.loaded(text[answer.content_end : answer.stop], add_special_tokens=False)["input_ids"]
+        return [token for token in closing if token in self._added_tokens]
+
+    @cached_property
+    def _added_tokens(self) -> set[int]:
+        return {number for number, token in self.loaded.added_tokens_decoder.items() if token.content.strip()}
+
+    def _marked(self, chat: Chat, template: ChatTemplate) -> np.ndarray:
+        """Return the chat's token ids, with `MARK` added to those that are not learned."""
+        if not chat.answers:
+            if chat.may_lack_answer:
+                return np.array([MARK, MARK])
             raise ValueError("it has no answer to learn from, which is a message with the role `assistant`")
-        return np.asarray(np.array(encoded["input_ids"]) + MARK * ~is_answer)
+        text, answers = template.find_answers(chat)
+        encoded = self.loaded(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ids = np.array(encoded["input_ids"])
+        token_ends = np.array([end for _, end in encoded["offset_mapping"]])
+        spans = [self._tokens_of(answer, text, ids, token_ends) for answer in answers]
+        is_learned = np.zeros(len(ids), bool)
+        marked = None if self.learns_whole_turns else template.marked_tokens(chat)
+        if marked is not None:
+            after_prompt = spans[0].start if chat.prompt_length else 0
+            is_learned[after_prompt:] = marked[after_prompt:]
+        for place, span in zip(chat.answers, spans, strict=True):
+            if not span:
+                raise ValueError(f"the chat template writes nothing for message {place + 1} (assistant)")
+            # A template's own marks may leave the end token out.
+            is_learned[span[-1:] if is_learned[span].any() else span] = True
+        return np.asarray(ids + MARK * ~is_learned)
 
-    def _answer_in(self, text: str, chat: Chat, turn: int) -> tuple[int, int]:
-        """All that the template writes for this turn after its cue to answer, so the token that ends it too."""
-        start = _shared(text, self._written(chat[:turn], cue=True)) if turn else 0
-        stop = _shared(text, self._written(chat[: turn + 1]))
-        content = (chat[turn].get("content") or "").strip()
-        if not turn or content not in text[start:stop]:  # some templates write the last turn unlike the others
-            if (start := text.find(content, start)) < 0:
-                raise ValueError(f"the chat template rewrites message {turn + 1}, so the answer cannot be found in it")
-            stop = max(stop, start + len(content))
-        return start, stop
-
-    def _written(self, chat: Chat, cue: bool = False) -> str:
-        return str(
-            self.loaded.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=cue, strftime_now=_TODAY.strftime
-            )
-        )
+    def _tokens_of(self, answer: Answer, text: str, ids: np.ndarray, token_ends: np.ndarray) -> range:
+        """Return the places of an answer's tokens, up to its end token."""
+        first = int(np.searchsorted(token_ends, answer.start, side="right"))
+        if self.learns_whole_turns:
+            return range(first, int(np.searchsorted(token_ends, answer.stop, side="right")))
+        # A model stops at its end token, so it never writes the line break that many templates put after that.
+        closing = text[answer.content_end : answer.stop]
+        stop = _tokens_up_to(answer.content_end + len(closing.rstrip() or closing), token_ends)
+        # gpt-oss closes an earlier turn with another token than the last, and GLM with the next speaker's.
+        if not closing.strip() and stop < len(ids) and ids[stop] in self._added_tokens:
+            stop += 1
+        return range(first, stop)
 
     def _windows(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         """Every token of an answer is predicted once, with at least half a window of what came before it."""
         answers = 1 + np.flatnonzero(ids[1:] < MARK)
+        if not len(answers):  # its row is left out later, so that the other rows keep their numbers
+            yield ids
+            return
         self._beheaded += answers[0] >= self.limit
         while len(answers):
             first = int(answers[0])
@@ -107,32 +122,8 @@ class ChatTokenizer(Tokenizer):
             answers = answers[answers >= start + self.limit]
 
 
-def _shared(*texts: str) -> int:
-    return len(commonprefix(texts))  # noqa: RUF071 (they are no paths)
-
-
-def _chats(columns: Sequence[Column]) -> Iterator[tuple[Chat, int]]:
-    """Each with the number of messages that are only its prompt."""
-    if len(columns) == 1:
-        return ((chat, 0) for chat in _messages(*columns[0], "user"))
-    prompts = _messages(*columns[0], "user")
-    if len(columns) == 3:  # Alpaca's `input`, which most rows leave empty
-        contexts = zip(texts_of(*columns[0]), columns[1][0].to_pylist(), strict=True)
-        prompts = [[{"role": "user", "content": f"{task}\n\n{more}" if more else task}] for task, more in contexts]
-    pairs = zip(prompts, _messages(*columns[-1], "assistant"), strict=True)
-    return ((prompt + answer, len(prompt)) for prompt, answer in pairs)
-
-
-def _messages(cells: pa.Array, place: Place, role: str) -> list[Chat]:
-    """A text is one message of that role."""
-    if not is_messages(cells.type):
-        return [[{"role": role, "content": text}] for text in texts_of(cells, place)]
-    place.refuse_missing(cells)
-    # Arrow gives each message the keys of all.
-    chats = [[{k: v for k, v in (one or {}).items() if v is not None} for one in chat] for chat in cells.to_pylist()]
-    for row, chat in enumerate(chats):
-        if not chat or not all(
-            "role" in one and (isinstance(one.get("content"), str) or "tool_calls" in one) for one in chat
-        ):
-            raise place.error(row, "it should list messages, each with a `role`, and text as its `content`")
-    return chats
+def _tokens_up_to(end: int, token_ends: np.ndarray) -> int:
+    """Return how many tokens it takes to cover a text up to this character."""
+    count = int(np.searchsorted(token_ends, end, side="right"))
+    is_within_a_token = count < len(token_ends) and (not count or token_ends[count - 1] < end)
+    return count + 1 if is_within_a_token else count

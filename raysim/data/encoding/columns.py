@@ -1,7 +1,6 @@
 """Which columns are the input, the label and the client."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,29 +12,13 @@ from raysim.config.data_schema import DataConfig
 from raysim.core.catalog import HUB_DATASETS, TEXT_MODELS
 from raysim.core.errors import DataError, suggest
 from raysim.core.notices import notify, some
-from raysim.storage.formats import IMAGE_SUFFIXES
+from raysim.data.encoding import text_columns
+from raysim.data.encoding.column_types import is_array, is_image, is_list, is_nested, is_scalar, is_text
+from raysim.data.encoding.identifiers import has_identifier_name
 from raysim.storage.tables import Part, Source, folded
 
 LABEL_NAMES = ("label", "labels", "target", "y")
-ROW_NUMBER_NAMES = ("id", "index", "row", "column 1", "unnamed: 0", "__index_level_0__")
 _MOST_LIKELY_CLASSES = 30
-_TEXT_NAMES = ("text", "tokens", "snippets", "sentence", "x")
-_PAIRS = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-    ("text1", "text2"),
-    ("text_a", "text_b"),
-)
-_CHATS = (
-    ("messages",),
-    ("prompt", "completion"),
-    ("instruction", "input", "output"),
-    ("instruction", "context", "response"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-)
 
 
 @dataclass(frozen=True)
@@ -47,12 +30,13 @@ class Columns:
     labels: tuple[str, ...]
     client: str | None
     unused: tuple[str, ...] = ()
+    chat_context: tuple[str, ...] = ()
+    """The columns of a chat's system message and its tools."""
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> "Columns":
-        return cls(
-            values["kind"], tuple(values["inputs"]), tuple(values["labels"]), values["client"], tuple(values["unused"])
-        )
+        lists = {name: tuple(values[name]) for name in values.keys() - {"kind", "client"}}
+        return cls(values["kind"], client=values["client"], **lists)
 
     @property
     def label(self) -> str | None:
@@ -60,40 +44,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in dict.fromkeys((*self.inputs, *self.labels, self.client)) if name]
-
-
-def is_image(kind: pa.DataType) -> bool:
-    if types.is_struct(kind):
-        return bool(kind.get_field_index("bytes") >= 0)
-    return bool(types.is_binary(kind) or types.is_large_binary(kind))
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind) or types.is_decimal(kind))
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
-
-
-def is_array(kind: pa.DataType) -> bool:
-    """A list of numbers, or of such lists."""
-    kind = getattr(kind, "storage_type", kind)
-    return is_list(kind) and (is_number(kind.value_type) or is_array(kind.value_type))
-
-
-def is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if types.is_dictionary(kind) else kind
-    return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
-
-
-def is_messages(kind: pa.DataType) -> bool:
-    return is_list(kind) and bool(types.is_struct(kind.value_type))
-
-
-def is_scalar(kind: pa.DataType) -> bool:
-    return is_text(kind) or is_number(kind.value_type if types.is_dictionary(kind) else kind)
+        return [name for name in dict.fromkeys((*self.inputs, *self.chat_context, *self.labels, self.client)) if name]
 
 
 def class_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -104,13 +55,6 @@ def class_names(schema: pa.Schema) -> dict[str, list[str]]:
         return {column: list(map(str, own["names"])) for column, own in declared.items() if "names" in own}
     except (KeyError, TypeError, ValueError, AttributeError):
         return {}
-
-
-def is_free_text(counts: Mapping[str, int]) -> bool:
-    """From how often each value comes: sentences, few of which repeat, or long ones of which there are many."""
-    words = sum(len(value.split()) for value in counts) / max(len(counts), 1)
-    singles = sum(count == 1 for count in counts.values())
-    return (words >= 3 and len(counts) >= 10 and 2 * singles >= len(counts)) or (words >= 6 and len(counts) > 20)
 
 
 def find_column(part: Part, column: str) -> str | None:
@@ -157,9 +101,9 @@ def choose_columns(
     wants_text = data.kind == "text" or (data.kind is None and model in TEXT_MODELS and not unused(is_array))
     is_unlabelled = bool(data.tokenizer) and not is_labelled
     if is_unlabelled:
-        inputs = inputs or _sentences_or_chats(first, unused(), unused(is_text))
+        inputs = inputs or text_columns.for_language_model(source, unused())
     else:
-        inputs = inputs or (_named_like(_PAIRS, unused(is_text)) if data.tokenizer else [])
+        inputs = inputs or (text_columns.find_pair(unused(is_text)) if data.tokenizer else [])
         wants_text |= bool(data.tokenizer)
         arrays = [] if wants_text else unused(is_image, is_array)
         others = [name for name in arrays if folded(name) not in LABEL_NAMES]
@@ -171,51 +115,42 @@ def choose_columns(
             usual = [name for name in unused(is_scalar, is_array, is_list) if folded(name) in LABEL_NAMES]
             if not inputs and not usual and len(unused()) == 1 and unused(is_text):
                 raise _needs_language_model(first)
+            if not (inputs or usual or declared) and text_columns.find_chat(source, unused()):
+                raise _needs_causal_model(first, model)
             if source.format == "csv" and first.schema.names[0] == "column1" and not usual and unused():
                 usual = [_label_without_header(source, unused())]
-            labels = [_only("label", declared or usual or unused(is_scalar), first, "labels")]
+            possible = [name for name in unused(is_scalar) if not has_identifier_name(name)]
+            labels = [_only("label", declared or usual or possible, first, "labels")]
     if not clients and needs_client:
         clients = [_only("client", _preferring(("client", "client_id"), unused(is_scalar)), first, "clients")]
     is_stacked = data.kind in ("image", "series", "tokens") and not unused(is_image, is_array)
     if not inputs:
-        content = [name for name in unused() if folded(name) not in ROW_NUMBER_NAMES]
+        content = [name for name in unused() if not has_identifier_name(name)]
         if wants_text:
-            inputs = [
-                _only("input", _texts(source, [name for name in unused(is_text) if name in content]), first, "text")
-            ]
-        elif is_stacked or (len(content) == 1 and _holds_text(source, content[0])):
+            inputs = [text_columns.for_classifier(source, unused())]
+        elif is_stacked or (len(content) == 1 and text_columns.holds_text(source, content[0])):
             inputs = content
     inputs = inputs or unused() or [_only("input", [], first)]
-    kind = _tokenised_kind(first, inputs, is_labelled) if data.tokenizer else _kind(source, inputs, data, wants_text)
-    return Columns(kind, tuple(inputs), tuple(labels), next(iter(clients), None), tuple(unused()))
+    kind = _tokenised_kind(source, inputs, is_labelled) if data.tokenizer else _kind(source, inputs, data, wants_text)
+    context = text_columns.find_chat_context(unused()) if kind == "chat" else []
+    left_over = [name for name in unused() if name not in context]
+    return Columns(kind, tuple(inputs), tuple(labels), next(iter(clients), None), tuple(left_over), tuple(context))
 
 
-def _named_like(layouts: tuple[tuple[str, ...], ...], names: list[str]) -> list[str]:
-    """The first of these sets of columns that the file has."""
-    spelled = {folded(name): name for name in names}
-    return next(([spelled[name] for name in own] for own in layouts if spelled.keys() >= set(own)), [])
-
-
-def _sentences_or_chats(part: Part, names: list[str], texts: list[str]) -> list[str]:
-    chat, has_usual_name = _named_like(_CHATS, names), any(folded(name) in _TEXT_NAMES for name in texts)
-    if chat and not has_usual_name:
-        return chat
-    found = _only("input", _preferring(_TEXT_NAMES, texts), part, "text")
-    if chat:
-        notify(f"The model learns all of the column {found!r}. For the answers alone, set data.input: [{some(chat)}].")
-    return [found]
-
-
-def _tokenised_kind(part: Part, inputs: list[str], is_labelled: bool) -> str:
+def _tokenised_kind(source: Source, inputs: list[str], is_labelled: bool) -> str:
+    part = source.header
     kinds = [part.types[name] for name in inputs]
     if len(inputs) > (2 if is_labelled else 3):
         takes = "a text or a pair" if is_labelled else "a text, a chat, a prompt and its answer, or those and a context"
         raise DataError(f"data.input: it lists {len(inputs)} columns, and the model takes {takes}.")
     for place, (name, kind) in enumerate(zip(inputs, kinds, strict=True)):
         is_context = len(inputs) == 3 and place == 1
-        if not (is_text(kind) or is_context or (is_messages(kind) and not is_labelled)):
+        if not (is_text(kind) or is_context or (is_nested(kind) and not is_labelled)):
             raise DataError(f"data.input: column {name!r} of {part.origin} holds {kind}, not one column of text.")
-    return "tokenised" if is_labelled else "text" if len(inputs) == 1 and is_text(kinds[0]) else "chat"
+    if is_labelled:
+        return "tokenised"
+    is_plain_text = len(inputs) == 1 and is_text(kinds[0]) and not text_columns.holds_chats(source, inputs[0])
+    return "text" if is_plain_text else "chat"
 
 
 def _kind(source: Source, inputs: list[str], data: DataConfig, wants_text: bool) -> str:
@@ -232,7 +167,7 @@ def _kind(source: Source, inputs: list[str], data: DataConfig, wants_text: bool)
         is_one_text
         and data.kind is None
         and not (data.categorical or data.categories)
-        and _holds_text(source, inputs[0])
+        and text_columns.holds_text(source, inputs[0])
     ):
         return "words"
     has_arrays = any(is_image(kind) or is_array(kind) for kind in kinds.values() if not types.is_primitive(kind))
@@ -260,27 +195,16 @@ def _label_without_header(source: Source, names: list[str]) -> str:
     return names[-1]
 
 
-def _sampled_texts(source: Source, column: str) -> list[str]:
-    if not is_text(source.header.types[column]):
-        return []
-    return [cell for cell in source.sample(column)[0].to_pylist() if isinstance(cell, str)]
-
-
-def _holds_text(source: Source, column: str) -> bool:
-    texts = _sampled_texts(source, column)
-    if source.format == "leaf" and not all(text.lower().endswith(IMAGE_SUFFIXES) for text in texts):
-        return any(" " in text or len(text) >= 20 for text in texts)
-    return is_free_text(Counter(texts))
-
-
-def _texts(source: Source, candidates: list[str]) -> list[str]:
-    if len(candidates := _preferring(_TEXT_NAMES, candidates)) == 1:
-        return candidates
-    return [name for name in candidates[:40] if is_free_text(Counter(_sampled_texts(source, name)))] or candidates
-
-
 def _needs_language_model(part: Part) -> DataError:
     return DataError(f"{part.origin} holds text and no labels. Train a language model on it: model.name=distilgpt2.")
+
+
+def _needs_causal_model(part: Part, model: object) -> DataError:
+    return DataError(
+        f"model.name: {part.origin} holds prompts and their answers, and raysim trains {model} only as a classifier, "
+        "as it does every encoder and encoder-decoder model. Answers need a causal model, such as "
+        "HuggingFaceTB/SmolLM2-135M-Instruct."
+    )
 
 
 def _preferring(names: tuple[str, ...], candidates: list[str]) -> list[str]:

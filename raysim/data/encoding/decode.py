@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, UnidentifiedImageError
 
-from raysim.data.encoding.columns import is_array, is_image, is_list, is_number
+from raysim.data.encoding.column_types import is_array, is_image, is_list, is_number
 from raysim.data.encoding.framing import Framing
 from raysim.data.encoding.precision import RoundingWatch
 from raysim.storage.tables import Place

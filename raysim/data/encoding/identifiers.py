@@ -1,21 +1,34 @@
-"""Telling a table's columns of identifiers from its measurements."""
+"""Telling columns of identifiers from measurements and texts."""
 
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from raysim.data.encoding.columns import ROW_NUMBER_NAMES
 from raysim.storage.tables import folded
 
+ROW_NUMBER_NAMES = ("id", "index", "row", "column 1", "unnamed: 0", "__index_level_0__")
 # In fewer rows, a real feature might count upwards or never repeat by chance.
 MIN_ROWS_TO_TELL = 10
 # patient_id, Patient ID, PatientID, id_patient and MRN, but not lipid.
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uid|uuid|idx|mrn)$|^id[\W_]|^(patient|subject|sample|user)id$)|[a-z]I[Dd]$"
 )
+# talk_17, a hash, an address or a file's name, but no single word, and no sentence of a script without spaces.
+_CODE = re.compile(r"[\w.:/#@=+~-]*[\d_/][\w.:/#@=+~?&%-]*|[\w-]+\.[a-z]{2,4}", re.ASCII)
+_LONGEST_CODE = 300
 _MOST_ROWS_PER_IDENTIFIER = 10
 _TRACKED_IDENTIFIERS = 100_000
+
+
+def has_identifier_name(column: str) -> bool:
+    return folded(column) in ROW_NUMBER_NAMES or bool(_IDENTIFIER_NAME.search(column.strip()))
+
+
+def are_codes(texts: Sequence[str]) -> bool:
+    """Return whether most of a column's texts look like identifiers."""
+    count = sum(len(text) <= _LONGEST_CODE and bool(_CODE.fullmatch(text.strip())) for text in texts)
+    return 2 * count > len(texts)
 
 
 class NumberPatterns:
@@ -37,9 +50,7 @@ class NumberPatterns:
         self._high = np.full(count, -np.inf)
         self._last = np.full(count, np.nan)
         self._distinct: dict[int, set[float]] = {
-            place: set()
-            for place, name in enumerate(names)
-            if self._has_row_number_name[place] or _IDENTIFIER_NAME.search(name.strip())
+            place: set() for place, name in enumerate(names) if has_identifier_name(name)
         }
 
     def include(self, values: np.ndarray) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from raysim.config.schema import Config
 from raysim.core.catalog import IMAGE_MODELS, TEXT_MODELS, is_hub_model
 from raysim.core.errors import ConfigError
-from raysim.data.encoding.columns import Columns, is_image
+from raysim.data.encoding.column_types import is_image
+from raysim.data.encoding.columns import Columns
 from raysim.data.encoding.decode import FLAT_IMAGES, Form, as_arrays, as_images, as_pixels
 from raysim.storage.tables import Source
 

@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
 from raysim.data.encoding import categories
-from raysim.data.encoding.columns import is_array, is_list, is_number
+from raysim.data.encoding.column_types import is_array, is_list, is_number
 from raysim.data.encoding.decode import as_arrays
 from raysim.storage.tables import Place
 
 MAX_LABEL_VALUES = 1 << 30
+NO_LABEL = -1
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Labels:
     """Whether the source's metadata or its header names them, and not its rows."""
     target_shape: list[int] | None = None
     """The shape that an example's regression targets had before they were made flat."""
+    is_absent: np.ndarray | None = None
+    """Which rows have no label. Their values are 0."""
 
     def facts(self) -> dict[str, Any]:
         """Return what a `Decoded` keeps of the labels besides their values."""
-        return {name: value for name, value in vars(self).items() if name != "values"}
+        return {name: value for name, value in vars(self).items() if name not in ("values", "is_absent")}
 
 
 class LabelDecoder:
@@ -66,13 +69,41 @@ class LabelDecoder:
             self._cells.append(cells := categories.as_categories(cells, place))
         if self._names and pa.types.is_integer(cells.type):
             values, count = cells.to_numpy(), len(self._names)
-            place.refuse_any((values < 0) | (values >= count), f"the label is none of the file's {count} classes")
+            place.refuse_any(
+                (values < NO_LABEL) | (values >= count), f"the label is none of the file's {count} classes"
+            )
 
-    def finish(self) -> Labels:
+    def finish(self, training_rows: int, is_minus_one_listed: bool | None) -> Labels:
+        """`is_minus_one_listed` says whether `data.classes` has the label -1, and is None without that key."""
         if self._targets:
             return Labels(np.concatenate(self._targets), target_shape=self._target_shape)
-        labels = self._of_classes()
+        is_absent = self._find_absent(training_rows, is_minus_one_listed)
+        labels = self._of_classes() if is_absent is None else self._of_labelled_rows(is_absent)
         return replace(labels, has_named_classes=(labels.classes or labels.tags) == self._names)
+
+    def _find_absent(self, training_rows: int, is_minus_one_listed: bool | None) -> np.ndarray | None:
+        """Return which rows have a label of -1 that means none, if any do. It is a class in data such as -1 and 1."""
+        if not self._cells or not all(pa.types.is_integer(cells.type) for cells in self._cells):
+            return None
+        is_minus_one = pa.chunked_array(self._cells).to_numpy() == NO_LABEL
+        if not is_minus_one.any():
+            return None
+        if self._task == "multilabel" or any((lengths != 1).any() for lengths in self._lengths):
+            if self._names:
+                raise DataError(f"data.label: a list in {self._column!r} has -1, which is none of the file's classes.")
+            return None
+        if self._names:
+            return np.asarray(is_minus_one)
+        is_class = is_minus_one[:training_rows].any() if is_minus_one_listed is None else is_minus_one_listed
+        return None if is_class else np.asarray(is_minus_one)
+
+    def _of_labelled_rows(self, is_absent: np.ndarray) -> Labels:
+        if is_absent.all():
+            raise DataError(f"data.label: every row of {self._column!r} is -1, which means that it has no label.")
+        present = pa.chunked_array(self._cells).filter(~is_absent).combine_chunks()
+        numbers = np.zeros(len(is_absent), np.int64)
+        numbers[~is_absent], names = categories.number_classes([present], self._column, self._names)
+        return Labels(numbers, names, is_absent=is_absent)
 
     def _of_classes(self) -> Labels:
         if not self._cells:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raysim.core.errors import DataError
-from raysim.data.encoding.columns import is_number
+from raysim.data.encoding.column_types import is_number
 from raysim.storage.tables import Part
 
 

@@ -11,8 +11,8 @@ from raysim.config.schema import Config
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
 from raysim.data.encoding.framing import Framing
-from raysim.storage.downloads import CONFIG_FILES, model_folder
-from raysim.storage.hub_models import configuration_of, extra, first_line, is_timms
+from raysim.storage.hub_files import CONFIG, PROCESSOR, files_in, model_folder
+from raysim.storage.hub_models import configuration_of, extra, first_line, is_timms, settings_of
 
 _MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 # From this side up, ConvNeXt's processor crops nothing.
@@ -23,10 +23,11 @@ _TOLERANCE = 3 / 255
 
 def processor_of(name: str) -> Any:
     """None if the model comes without one."""
-    folder, is_timm = model_folder(name, "model.name", CONFIG_FILES), is_timms(configuration_of(name))
+    is_timm = is_timms(configuration_of(name))
+    folder = model_folder(name, "model.name", CONFIG if is_timm else PROCESSOR)
     if is_timm:
         extra("timm", "model.name")
-    elif not any((folder / f"{kind}_config.json").exists() for kind in ("preprocessor", "processor")):
+    elif not files_in(folder, PROCESSOR):
         return None
     from transformers import AutoImageProcessor
 
@@ -41,10 +42,11 @@ def as_processed(config: Config) -> tuple[Config, Framing | None]:
     name, data = config.model.name, config.data
     configuration, processor = configuration_of(name), processor_of(name)
     if processor is None:
-        side = data.size or configuration.get("image_size")
+        settings = settings_of(configuration)
+        side = data.size or getattr(settings, "image_size", None)
         size = (side, side) if isinstance(side, int) else side
         notify(f"{name} has no image processor, so its inputs follow data.resize, data.mean and the data itself.")
-        return config, _stretched(size[0], size[1], configuration.get("num_channels", 3)) if size else None
+        return config, _stretched(size[0], size[1], getattr(settings, "num_channels", 3)) if size else None
     (mean, std), shape = _normalisation(processor), _processed(processor).shape
     if data.size:
         framing = _stretched(*data.size, shape[0])

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raysim.data.encoding.columns import is_free_text, is_scalar, is_text
+from raysim.data.encoding.column_types import is_free_text, is_scalar, is_text
 from raysim.data.encoding.dates import dates_as_text, holds_dates
 from raysim.data.encoding.identifiers import MIN_ROWS_TO_TELL, NumberPatterns, is_sorted_by
 from raysim.storage.tables import Place, folded

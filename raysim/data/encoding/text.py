@@ -12,14 +12,23 @@ import pyarrow as pa
 from raysim.core.catalog import TEXT_WINDOW
 from raysim.core.errors import DataError
 from raysim.core.notices import notify
-from raysim.data.encoding.columns import is_text
-from raysim.storage.downloads import TOKENIZER_FILES, model_folder
+from raysim.data.encoding.column_types import is_text
+from raysim.storage.hub_files import TOKENIZER, files_in, model_folder
 from raysim.storage.hub_models import first_line
 from raysim.storage.tables import Place
 
 PAD = -1
 MARK = 1 << 24
 """Added to an id: in a pair of texts, for each step of its token type; in a chat, where it is no part of an answer."""
+# Runs store a digest of these files, so the lists must stay as they are.
+_USUAL_VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "merges.txt", "chat_template.*")
 
 Column = tuple[pa.Array, Place]
@@ -42,20 +51,31 @@ class Tokenizer:
         self._count = 0
         self._cut = 0
         self._further_windows: list[tuple[int, Any]] = []
-        self._folder: Path = model_folder(name, "data.tokenizer", TOKENIZER_FILES)
+        self._folder: Path = model_folder(name, "data.tokenizer", TOKENIZER)
 
     def digest(self) -> str:
-        files = sorted(file for name in (*TOKENIZER_FILES, *_SETTINGS_FILES) for file in self._folder.glob(name))
-        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        """Return what a run knows its tokenizer by."""
+        if not any((self._folder / name).exists() for name in _USUAL_VOCABULARIES):
+            return self.digest_of_all_files()
+        patterns = (*_USUAL_VOCABULARIES, *_SETTINGS_FILES)
+        return _digest_of(sorted(file for pattern in patterns for file in self._folder.glob(pattern)))
+
+    def digest_of_all_files(self) -> str:
+        return _digest_of(files_in(self._folder, TOKENIZER))
 
     @cached_property
     def loaded(self) -> Any:
         from transformers import AutoTokenizer
 
         try:
-            return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         except Exception as error:  # the Rust library raises plain Exception
             raise DataError(f"data.tokenizer: cannot load {self._name}: {first_line(error)}") from None
+        # Without its files, transformers makes a tokenizer that knows only the special tokens.
+        names = [name for name in tokenizer.vocab_files_names.values() if name != "tokenizer_config.json"]
+        if names and not any((self._folder / name).exists() for name in (*names, "tokenizer.json")):
+            raise DataError(f"data.tokenizer: {self._name} has no {' or '.join(names)}.")
+        return tokenizer
 
     @property
     def vocabulary(self) -> int:
@@ -65,11 +85,11 @@ class Tokenizer:
         """As fields of a `Decoded`."""
         return {"vocabulary": self.vocabulary}
 
-    def decode(self, cells: pa.Array, place: Place) -> np.ndarray:
-        return self.rows([(cells, place)])
+    def rows(self, columns: Sequence[Column], context: Sequence[Column] = ()) -> np.ndarray:
+        """Return each text's first window, of a begin token, the text and an end token.
 
-    def rows(self, columns: Sequence[Column]) -> np.ndarray:
-        """Return each text's first window, of a begin token, the text and an end token."""
+        `context` has the columns of a chat's system message and tools.
+        """
         begin, end = self._ends()
         cut = {"truncation": True, "max_length": self.limit} if self._cuts else {}
         encoded = self.loaded(texts_of(*columns[0]), add_special_tokens=False, verbose=False, **cut)
@@ -128,7 +148,7 @@ class LabelledTokenizer(Tokenizer):
     def facts(self) -> dict[str, Any]:
         return {"tokenizer": {"digest": self.digest(), "padding": self.padding, "vocabulary": self.vocabulary}}
 
-    def rows(self, columns: Sequence[Column]) -> np.ndarray:
+    def rows(self, columns: Sequence[Column], context: Sequence[Column] = ()) -> np.ndarray:
         texts = [texts_of(*column) for column in columns]
         if self.limit < self.loaded.num_special_tokens_to_add(len(texts) > 1) + len(texts):
             raise DataError(f"data.max_tokens: {self.limit} leaves no room beside the tokenizer's own tokens.")
@@ -141,6 +161,10 @@ class LabelledTokenizer(Tokenizer):
             np.array(ids, np.int32) + MARK * np.array(own) for ids, own in zip(encoded["input_ids"], kinds, strict=True)
         ]
         return self._padded([ids if len(ids) else [self.padding] for ids in marked])
+
+
+def _digest_of(files: Sequence[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def texts_of(cells: pa.Array, place: Place) -> list[str]:

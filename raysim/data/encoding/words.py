@@ -11,7 +11,7 @@ from raysim.config.data_schema import DataConfig
 from raysim.core.catalog import LABELLED_TEXT_TOKENS
 from raysim.core.errors import ConfigError
 from raysim.core.notices import notify
-from raysim.data.encoding.columns import is_text
+from raysim.data.encoding.column_types import is_text
 from raysim.data.encoding.decode import StartAgainError, Storage
 from raysim.storage.tables import Place
 

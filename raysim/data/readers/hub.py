@@ -4,10 +4,12 @@ import hashlib
 import json
 import logging
 import re
-from pathlib import Path, PurePosixPath
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path, PurePath, PurePosixPath
 
 from huggingface_hub import HfApi, snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from raysim.core.errors import DataError
 from raysim.core.files import cache_folder, write_atomically
@@ -19,11 +21,15 @@ from raysim.storage.tables import Source
 log = logging.getLogger("raysim")
 
 TIMEOUT_SECONDS = 15
-_SHARD_NAME = re.compile(r"(train|validation|test|valid|val|dev)(?:-.*|_\d+.*)?")
+# The Hub keeps a Parquet copy of a data set that was published in another format on this branch.
+_CONVERTED = "refs/convert/parquet"
+# train, train-00000-of-00002, train_1k and validation_matched.
+_SHARD_NAME = re.compile(r"(train|validation|test|valid|val|dev)(?:[-_].*)?")
+_SHARD_SUFFIX = re.compile(r"-\d+-of-\d+.*")
 
 
 def read_hub(address: str) -> Source:
-    """`address` is OWNER/NAME, or OWNER/NAME/FOLDER for one of a data set's several configurations."""
+    """`address` is OWNER/NAME. After it may come a configuration's folder, or a pattern of files such as `*_sft*`."""
     pieces = address.strip("/").removeprefix("datasets/").split("/", 2)
     if len(pieces) < 2:
         raise DataError(f"data.source: hf://{address} should have the form hf://OWNER/NAME.")
@@ -38,10 +44,10 @@ def read_hub(address: str) -> Source:
         ) from None
     except Exception as error:  # the hub library passes on its HTTP client's own errors
         folder, names = _downloaded_before(repository, subfolder, error)
-    found = {split: [folder / name for name in sorted(names) if _shard_split(name) == split] for split in SPLITS}
-    files = {split: _without_other_splits(own) for split, own in found.items()}
-    if unused := [file.name for split, own in found.items() for file in own if file not in files[split]]:
-        notify(f"Not read from hf://{address}: {some(unused)}.")
+    files = {split: [folder / name for name in sorted(names) if _shard_split(name) == split] for split in SPLITS}
+    for split, own in files.items():
+        if len(joined := dict.fromkeys(map(_published_split, own))) > 1:
+            notify(f"The {split} split of hf://{address} joins {some(list(joined))}.")
     splits = {split: list(map(read_parquet, own)) for split, own in files.items()}
     if not splits["train"]:
         raise DataError(f"data.source: hf://{address} holds no train.parquet.")
@@ -56,22 +62,51 @@ def _shard_split(path: PurePosixPath) -> str | None:
     return SPLIT_WORDS[match[1]] if match else None
 
 
-def _without_other_splits(files: list[Path]) -> list[Path]:
-    """On the Hub, `train_1k` beside `train` or its numbered shards is a split of its own."""
-    named = {file: split_in(file.stem)[1] for file in files if split_in(file.stem)[0]}
-    whole = [file for file, rest in named.items() if SHARD_NUMBER.fullmatch(rest)]
-    return [file for file in files if not whole or file in whole or file not in named]
+def _published_split(path: PurePath) -> str:
+    """Return the Hub's own name for a file's split, such as `validation_matched`."""
+    if not _SHARD_NAME.fullmatch(path.stem.lower()):
+        return path.parent.name
+    word, rest = split_in(path.stem)
+    return str(word) if SHARD_NUMBER.fullmatch(rest) else _SHARD_SUFFIX.sub("", path.stem)
 
 
 def _download(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath]]:
-    info = HfApi().dataset_info(repository, timeout=TIMEOUT_SECONDS)
-    names = _choose([PurePosixPath(file.rfilename) for file in info.siblings or []], repository, subfolder)
-    folder = snapshot_download(repository, repo_type="dataset", allow_patterns=[str(n) for n in names])
+    revision = None
+    listed = _listed_files(repository, revision)
+    if not any(map(_shard_split, listed)):
+        revision = _CONVERTED
+        with suppress(RevisionNotFoundError):
+            listed = _listed_files(repository, revision)
+    names = _without_other_splits(_choose(listed, repository, subfolder), repository)
+    folder = snapshot_download(
+        repository, repo_type="dataset", revision=revision, allow_patterns=[str(name) for name in names]
+    )
     # Lets a later offline run tell a whole download from an interrupted one.
     receipt = _receipt(repository, subfolder)
     receipt.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(receipt, json.dumps([str(folder), *map(str, names)]))
     return Path(folder), names
+
+
+def _listed_files(repository: str, revision: str | None) -> list[PurePosixPath]:
+    info = HfApi().dataset_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
+    return [PurePosixPath(file.rfilename) for file in info.siblings or []]
+
+
+def _without_other_splits(files: list[PurePosixPath], repository: str) -> list[PurePosixPath]:
+    """`train_1k` beside `train` is a split of its own. Held-out splits with longer names, as MNLI's, are joined."""
+    kept: list[PurePosixPath] = []
+    for split in SPLITS:
+        published = {file: _published_split(file) for file in files if _shard_split(file) == split}
+        plain = [file for file, name in published.items() if name.lower() in SPLIT_WORDS]
+        variants = sorted(set(published.values()))
+        if split == "train" and not plain and len(variants) > 1 and any("_" in name for name in variants):
+            options = ", ".join(f"'hf://{repository}/*{name.removeprefix(split)}*'" for name in variants)
+            raise DataError(f"data.source: {repository} has the splits {some(variants)}. Choose one of: {options}.")
+        kept += plain or published
+    if unused := sorted({_published_split(file) for file in files if file not in kept}):
+        notify(f"Not read from hf://{repository}: the splits {some(unused)}.")
+    return kept
 
 
 def _downloaded_before(repository: str, subfolder: str, cause: Exception) -> tuple[Path, list[PurePosixPath]]:
@@ -94,8 +129,8 @@ def _receipt(repository: str, subfolder: str) -> Path:
 def _choose(names: list[PurePosixPath], repository: str, subfolder: str) -> list[PurePosixPath]:
     by_configuration: dict[PurePosixPath, list[PurePosixPath]] = {}
     for name in names:
-        if name.is_relative_to(subfolder) and (split := _shard_split(name)):
-            folder = name.parent.parent if split_in(name.parent.name) == (split, "") else name.parent
+        if (name.is_relative_to(subfolder) or fnmatch(str(name), subfolder)) and _shard_split(name):
+            folder = name.parent.parent if _SHARD_NAME.fullmatch(name.parent.name.lower()) else name.parent
             by_configuration.setdefault(folder, []).append(name)
     if not by_configuration:
         place = f"{repository}/{subfolder}".rstrip("/")

@@ -1,4 +1,4 @@
-"""LEAF's JSON, and JSON Lines."""
+"""LEAF's JSON, and JSON with an object for each row: one on each line, or all in one array."""
 
 import functools
 import json
@@ -46,16 +46,16 @@ def read_leaf(path: Path, data: DataConfig, stored_dialect: Mapping[str, Any] | 
 
 
 def read_json_lines(path: Path, data: DataConfig, stored_dialect: Mapping[str, Any] | None = None) -> Part:
-    lines = _JsonLines(path, _dialect_of(path, data, stored_dialect))
-    return Part(str(path), lines.batches, lines.digest, [path], lines.schema, dialect=lines.dialect)
+    rows = _JsonRows(path, _dialect_of(path, data, stored_dialect))
+    return Part(str(path), rows.batches, rows.digest, [path], rows.schema, dialect=rows.dialect)
 
 
 def _dialect_of(path: Path, data: DataConfig, stored: Mapping[str, Any] | None) -> Callable[[], dict[str, Any]]:
     return functools.cache(lambda: dict(stored) if stored else {"encoding": find_encoding(path, data)})
 
 
-class _JsonLines:
-    """A file with an object on each line. Its columns are the keys of all lines, wherever they first come."""
+class _JsonRows:
+    """A file with an object for each row. Its columns are the keys of all rows, wherever they first come."""
 
     def __init__(self, path: Path, dialect: Callable[[], dict[str, Any]]) -> None:
         self._path = path
@@ -90,11 +90,27 @@ class _JsonLines:
         return values
 
     def _chunks(self) -> Iterator[dict[int, dict[str, Any]]]:
-        """Yield some rows at a time, by the numbers of their lines."""
+        """Yield some rows at a time, by the numbers of their lines or their places in the array, from 1."""
+        rows = self._rows_of_lines() if self._array is None else enumerate(self._array, 1)
+        while chunk := dict(islice(rows, BATCH_ROWS)):
+            yield chunk
+
+    def _rows_of_lines(self) -> Iterator[tuple[int, dict[str, Any]]]:
         with open_text(self._path, self.dialect()["encoding"]) as file:
-            lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-            while chunk := list(islice(lines, BATCH_ROWS)):
-                yield {number: _row(line, f"{self._path}, row {number}") for number, line in chunk}
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    origin = f"{self._path}, row {number}"
+                    yield number, _row(_parse(line, origin), origin)
+
+    @functools.cached_property
+    def _array(self) -> list[dict[str, Any]] | None:
+        """The rows of a file that is one array, which is parsed once and held in memory."""
+        encoding = self.dialect()["encoding"]
+        with open_text(self._path, encoding) as file:
+            if not file.read(1024).lstrip().startswith("["):
+                return None
+        items = enumerate(_document(self._path, encoding), 1)
+        return [_row(item, f"{self._path}, row {number}") for number, item in items]
 
     def _column(self, rows: dict[int, dict[str, Any]], name: str) -> pa.Array:
         origin = f"{self._path}, rows {next(iter(rows))} to {next(reversed(rows))}, column {name!r}"
@@ -107,10 +123,10 @@ def _text_of_tweet(cell: Any) -> Any:
     return cell[4] if is_tweet and all(isinstance(field, str) for field in cell) else cell
 
 
-def _row(line: str, origin: str) -> dict[str, Any]:
-    if not isinstance(row := _parse(line, origin), dict):
-        raise DataError(f"{origin}: each line should be a JSON object.")
-    return row
+def _row(value: Any, origin: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise DataError(f'{origin}: each row should be a JSON object, such as {{"text": ...}}.')
+    return value
 
 
 def _parse(text: str, origin: str) -> Any:
@@ -127,17 +143,24 @@ def _parse(text: str, origin: str) -> Any:
         raise DataError(f"{origin}: {str(error).partition(';')[0]}.") from None
 
 
-def _users(path: Path, encoding: str) -> dict[str, dict[str, list[Any]]]:
-    """Each user's lists, all of one length."""
+def _document(path: Path, encoding: str) -> Any:
     with open_text(path, encoding) as file:
         text = "".join(islice(iter(functools.partial(file.read, 1 << 20), ""), (MAX_DOCUMENT_CHARACTERS >> 20) + 1))
     if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise DataError(f"{path} is over the limit of 2 GiB for one JSON file. Divide its users among several.")
-    document = _parse(text, str(path))
+        raise DataError(f"{path} is over the limit of 2 GiB for one JSON file. Divide it, or save it as JSON Lines.")
+    return _parse(text, str(path))
+
+
+def _users(path: Path, encoding: str) -> dict[str, dict[str, list[Any]]]:
+    """Each user's lists, all of one length."""
+    document = _document(path, encoding)
     # Without `user_data`, it is a plain mapping from clients, as in the code of Nguyen et al.
     data = document.get("user_data", document) if isinstance(document, dict) else None
     if not isinstance(data, dict) or not all(isinstance(lists, dict) and lists for lists in data.values()):
-        raise DataError(f"{path} is not LEAF's JSON, whose user_data maps users to x and y. JSON Lines end in .jsonl.")
+        raise DataError(
+            f"{path} is not LEAF's JSON, whose user_data maps users to x and y. Nor is it a table, which is an array "
+            "with an object for each row, or has one on each line."
+        )
     declared = _declared_counts(document, path) if "users" in document and data is not document else {}
     if missing := sorted(declared.keys() - data.keys()):
         raise DataError(f"{path}: the user {missing[0]!r} is listed, but has no user_data.")

@@ -13,7 +13,7 @@ from raysim.core.catalog import LANGUAGE_MODELS
 from raysim.core.errors import ConfigError
 from raysim.core.notices import notify
 from raysim.data.description import Description
-from raysim.data.encoding.chats import PLAIN_TEMPLATE
+from raysim.data.encoding.chat_templates import PLAIN_TEMPLATE
 from raysim.data.encoding.processors import processor_of
 from raysim.data.encoding.text import Tokenizer
 from raysim.data.new_rows import tokenizer_of
@@ -23,9 +23,11 @@ from raysim.models.building import tensors_of
 from raysim.runs.guarantee import guarantee_of
 from raysim.runs.lineage import shareable_origins
 from raysim.runs.outcomes.choosing import JudgedModel, load_judged_model
+from raysim.runs.outcomes.generation import generation_settings_of
 from raysim.runs.outcomes.provenance import EXPORT_RECORD, METADATA_KEY
 from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import Remote, is_url, local_path
+from raysim.storage.hub_files import PROCESSOR, files_in, model_folder
 from raysim.storage.hub_models import extra, is_timms
 
 if TYPE_CHECKING:
@@ -62,12 +64,15 @@ def export_model(
                 lora.without_adapters(module.float() if settings.frozen_dtype != "float32" else module, True),
                 draft,
             )
-        names = sorted(path.name for path in draft.iterdir())
+        if run.record["model_configuration"] and run.data.is_text:
+            _write_generation_files(run, module, draft)
+        names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
         record = {"files": names, **_describe_use(run, model), **_describe_provenance(run)}
         (draft / EXPORT_RECORD).write_text(json.dumps(record, indent=1))
         for name in stale:
             (folder / name).unlink(missing_ok=True)
         for name in (*names, EXPORT_RECORD):
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.move(draft / name, folder / name)
     if remote := Remote.of(folder):
         remote.upload([*names, EXPORT_RECORD])
@@ -106,7 +111,8 @@ def _replaceable(folder: Path, shown: PathLike, overwrite: bool) -> list[str]:
     if not overwrite:
         raise ConfigError(f"{shown} holds an export. Choose another --out, or replace it with --overwrite.")
     listed = json.loads((folder / EXPORT_RECORD).read_bytes())["files"]
-    return [path.name for path in folder.iterdir() if path.name in listed]
+    present = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return [name for name in present if name in listed]
 
 
 def _published_base(run: "Run") -> str:
@@ -160,6 +166,14 @@ def _write_adapter(run: "Run", module: Any, base: str, folder: Path) -> None:
     adapted.peft_config["default"].base_model_name_or_path = name
     adapted.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
+
+
+def _write_generation_files(run: "Run", module: Any, folder: Path) -> None:
+    """Write the base's generation settings, and the processor of one that also reads images or sound."""
+    # `save_pretrained` would refuse settings that many bases are published with.
+    generation_settings_of(run, module).to_json_file(folder / "generation_config.json")
+    for file in files_in(model_folder(run.model_settings.name, "model.name", PROCESSOR), PROCESSOR):
+        shutil.copyfile(file, folder / file.name)
 
 
 def _outermost(layers: set[str]) -> list[str]:

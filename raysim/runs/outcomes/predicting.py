@@ -12,12 +12,15 @@ from torch import Tensor
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import ConfigError, DataError, blaming
 from raysim.core.notices import collecting, notify, some
+from raysim.data.new_prompts import as_table_of_prompts
 from raysim.data.new_rows import stored_pieces
 from raysim.data.new_sources import copied_columns, opened, stored_batches
 from raysim.metrics.ranked import probabilities
 from raysim.models.anatomy import call
 from raysim.models.tasks import find_task, logits_of
 from raysim.runs.outcomes.choosing import JudgedModel
+from raysim.runs.outcomes.generation import generate_answers
+from raysim.storage.tables import Source
 from raysim.training.batches import Preprocessor
 
 if TYPE_CHECKING:
@@ -26,31 +29,39 @@ if TYPE_CHECKING:
 _BATCH, _LARGE_MODELS_BATCH = 256, 32
 
 
-def predict_rows(run: "Run", model: JudgedModel, given: Any, settings: DataConfig, keep: Sequence[str]) -> pd.DataFrame:
-    module = model.module
+def predict_rows(
+    run: "Run", model: JudgedModel, given: Any, settings: DataConfig, keep: Sequence[str], max_new_tokens: int | None
+) -> pd.DataFrame:
     data = run.data.of_client(model.client)
-    inferred = run.record["inferred"]
     with collecting():  # so that each notice is given once
-        source = opened(given, data, settings, inferred)
+        source = opened(as_table_of_prompts(given) if data.is_chat else given, data, settings, run.record["inferred"])
         if keep and not source:
             raise ConfigError("keep: a bare batch has no columns to copy.")
         columns = copied_columns(source, list(keep)) if source else {}
-        stored = (
-            stored_batches(source, data, settings, inferred)
-            if source
-            else stored_pieces(given, data, settings, inferred)
-        )
-        preprocessor = Preprocessor.of_new_rows(data, getattr(torch, run.record["input_type"]))
-        with torch.no_grad(), blaming("while predicting"):
-            size = _LARGE_MODELS_BATCH if run.record["model_configuration"] else _BATCH
-            batches = _rebatched(map(preprocessor.normalize, stored), size)
-            outputs = [logits_of(call(module, preprocessor.apart(batch))).reshape(len(batch), -1) for batch in batches]
-    if not outputs:
-        raise DataError(f"{source.parts[0].origin if source else 'the batch'} has no rows.")
-    answers = _answers(run, torch.cat(outputs).double().numpy())
+        if not data.is_chat:
+            answers = _answers(run, _outputs(run, model, given if source is None else source, settings))
+        elif source:
+            answers = generate_answers(run, model.module, source, max_new_tokens)
+        else:
+            raise DataError("the batch should list one or more prompts, each a text or a list of messages.")
     if taken := sorted(answers.keys() & columns.keys()):
         raise ConfigError(f"keep: the result has a column {taken[0]} of its own.")
     return pd.DataFrame({name: _as_column(cells) for name, cells in columns.items()} | answers)
+
+
+def _outputs(run: "Run", model: JudgedModel, rows: Any, settings: DataConfig) -> np.ndarray:
+    """`rows` is a `Source` or a bare batch."""
+    data = run.data.of_client(model.client)
+    read = stored_batches if isinstance(rows, Source) else stored_pieces
+    stored = read(rows, data, settings, run.record["inferred"])
+    preprocessor = Preprocessor.of_new_rows(data, getattr(torch, run.record["input_type"]))
+    size = _LARGE_MODELS_BATCH if run.record["model_configuration"] else _BATCH
+    with torch.no_grad(), blaming("while predicting"):
+        batches = _rebatched(map(preprocessor.normalize, stored), size)
+        outputs = [logits_of(call(model.module, preprocessor.apart(one))).reshape(len(one), -1) for one in batches]
+    if not outputs:
+        raise DataError(f"{rows.parts[0].origin if isinstance(rows, Source) else 'the batch'} has no rows.")
+    return torch.cat(outputs).double().numpy()
 
 
 def _as_column(cells: list[Any]) -> Any:

@@ -1,0 +1,69 @@
+"""Held-out splits whose labels are withheld, as those of GLUE's test splits and of competitions are."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raysim.core.notices import notify
+from raysim.data.encoding.column_types import is_scalar
+from raysim.data.encoding.columns import Columns, find_column
+from raysim.data.encoding.identifiers import has_identifier_name
+from raysim.storage.tables import Part, Source
+
+_MINUS_ONE = r"^\s*-1([.,]0*)?\s*$"
+_ZERO = r"^\s*0([.,]0*)?\s*$"
+_BLANK = r"^\s*(nan)?\s*$"
+
+
+def without_withheld_test(source: Source, columns: Columns) -> Source:
+    """Return the source without a test split that has no labels. Its validation split is then the test split."""
+    if not columns.labels or "test" not in source.splits:
+        return source
+    if not all(_is_withheld(source, label) for label in columns.labels):
+        return source
+    splits = {"train": source.splits["train"]}
+    if "validation" in source.splits:
+        splits["test"] = source.splits["validation"]
+        notify("The test split has no labels, so the validation split is the test data.")
+    else:
+        notify("The test split has no labels, so it is left out.")
+    return replace(source, splits=splits)
+
+
+def _is_withheld(source: Source, label: str) -> bool:
+    has_minus_one = False
+    for part in source.splits["test"]:
+        if not find_column(part, label):
+            if _may_have_renamed_label(part, source):
+                return False
+            continue
+        for cells in _labels_as_text(part, label):
+            is_minus_one = pc.match_substring_regex(cells, _MINUS_ONE)
+            if not pc.all(pc.or_(is_minus_one, pc.match_substring_regex(cells, _BLANK))).as_py():
+                return False
+            has_minus_one |= pc.any(is_minus_one).as_py()
+    # Where the classes are -1 and 1, a small test split may have only the first.
+    return not has_minus_one or _training_has(source, label, _ZERO) or not _training_has(source, label, _MINUS_ONE)
+
+
+def _may_have_renamed_label(part: Part, source: Source) -> bool:
+    """Such a file is refused later, with the nearest name."""
+    return any(not source.header.spellings_of(name) and not has_identifier_name(name) for name in part.schema.names)
+
+
+def _training_has(source: Source, label: str, pattern: str) -> bool:
+    batches = (cells for part in source.splits["train"] for cells in _labels_as_text(part, label))
+    return any(pc.any(pc.match_substring_regex(cells, pattern)).as_py() for cells in batches)
+
+
+def _labels_as_text(part: Part, label: str) -> Iterator[pa.Array]:
+    """Yield a file's labels, batch by batch. A missing one is blank, and an array is a word."""
+    spelling = find_column(part, label)
+    for batch in filter(len, part.batches([spelling]) if spelling else ()):
+        cells = batch[spelling]
+        if is_scalar(cells.type) or pa.types.is_null(cells.type):
+            yield cells.cast(pa.large_string()).fill_null("")
+        else:
+            yield pc.if_else(cells.is_null(), "", "array")

@@ -1,0 +1,113 @@
+"""A language model's settings for generation, and a chat model's answers to new prompts."""
+
+import copy
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from raysim.core.errors import ConfigError, DataError, blaming
+from raysim.core.notices import notify, some
+from raysim.core.randomness import derive_seed
+from raysim.data.encoding.chats import ChatTokenizer
+from raysim.data.encoding.conversations import Chat
+from raysim.data.new_prompts import prompts_in
+from raysim.models.anatomy import is_hub_module
+from raysim.storage.hub_files import GENERATION, files_in, model_folder
+from raysim.storage.hub_models import first_line, positions_of, quiet_transformers
+from raysim.storage.tables import Source
+
+if TYPE_CHECKING:
+    from raysim.runs.run import Run
+
+DEFAULT_NEW_TOKENS = 512
+
+
+def chat_tokenizer_of(run: "Run") -> ChatTokenizer:
+    return ChatTokenizer(str(run.data_settings.tokenizer), max_tokens=None)
+
+
+def generation_settings_of(run: "Run", module: Any) -> Any:
+    """Return the base's `GenerationConfig`. A chat model also stops at the token that it has learned to end with."""
+    name = run.model_settings.name
+    folder = model_folder(name, "model.name", GENERATION)
+    if not folder.is_dir():
+        raise DataError(f"model.name: {name} is gone, and has the settings for generation. Give its new place.")
+    kind = quiet_transformers().GenerationConfig
+    try:
+        settings = kind.from_pretrained(folder) if files_in(folder, GENERATION) else module.generation_config
+    except (OSError, ValueError, TypeError) as error:
+        raise DataError(f"model.name: cannot read the generation settings of {name}: {first_line(error)}") from None
+    settings = copy.deepcopy(settings)
+    if run.data.is_chat:
+        stop_tokens = _stop_tokens(settings)
+        ending = chat_tokenizer_of(run).end_of_turn_tokens()
+        if ending and not set(ending) & set(stop_tokens):
+            settings.eos_token_id = [*stop_tokens, ending[-1]]
+    return settings
+
+
+def _stop_tokens(settings: Any) -> list[int]:
+    tokens = settings.eos_token_id
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
+def generate_answers(run: "Run", module: Any, source: Source, max_new_tokens: int | None) -> dict[str, list[str]]:
+    """Return the columns `prediction`, with each prompt's answer, and `finish_reason`."""
+    if not (run.record["model_configuration"] and is_hub_module(module)):
+        raise ConfigError("predict: only a Hugging Face model can generate. For another, call run.model() yourself.")
+    writer = _AnswerWriter(run, module, max_new_tokens)
+    prompts = list(writer.encode_prompts(source))  # a bad row is refused before any time is spent
+    with blaming("while generating"):
+        answers = [writer.answer(prompt) for prompt in prompts]
+    unfinished = [row for row, (_, reason) in enumerate(answers) if reason == "length"]
+    if unfinished:
+        notify(f"The answers of these rows, counted from 0, are cut short: {some(unfinished)}. See --max-new-tokens.")
+    return {"prediction": [text for text, _ in answers], "finish_reason": [reason for _, reason in answers]}
+
+
+class _AnswerWriter:
+    def __init__(self, run: "Run", module: Any, max_new_tokens: int | None) -> None:
+        self._module = module
+        self._tokenizer = chat_tokenizer_of(run)
+        self._seed = run.settings["seed"]
+        self._columns = run.data.columns or []
+        self._excluded = run.data_settings.exclude
+        self._positions = positions_of(run.record["model_configuration"])
+        module.generation_config = generation_settings_of(run, module)
+        self._most_new_tokens = max_new_tokens or module.generation_config.max_new_tokens or DEFAULT_NEW_TOKENS
+
+    def encode_prompts(self, source: Source) -> Iterator[list[int]]:
+        for chat, place, row in prompts_in(source, self._columns, self._excluded):
+            try:
+                yield self._encode(chat)
+            except Exception as error:  # a template raises what it likes
+                raise place.error(row, first_line(error).rstrip(".")) from None
+
+    def _encode(self, chat: Chat) -> list[int]:
+        text = self._tokenizer.template.write_whole(chat, cue=True)
+        ids = self._tokenizer.loaded(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if self._positions and len(ids) >= self._positions:
+            raise ValueError(f"the prompt has {len(ids):,} tokens, and the model reads only {self._positions:,}")
+        return list(ids)
+
+    def answer(self, prompt: list[int]) -> tuple[str, str]:
+        """Return the answer and why it ended. A model that samples is seeded by the run and the prompt alone."""
+        room = self._positions - len(prompt) if self._positions else self._most_new_tokens
+        limit = min(room, self._most_new_tokens)
+        ids = torch.tensor([prompt])
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(self._seed, "generate", *prompt))
+            written = self._module.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=limit,
+                return_dict_in_generate=False,
+                tokenizer=self._tokenizer.loaded,
+            )
+        tokens = written[0, len(prompt) :].tolist()
+        has_stop_token = tokens[-1] in _stop_tokens(self._module.generation_config)
+        text = self._tokenizer.loaded.decode(tokens[:-1] if has_stop_token else tokens, skip_special_tokens=True)
+        if not self._tokenizer.loaded.chat_template:  # raysim's own puts a space after the role
+            text = text.removeprefix(" ")
+        return text, "stop" if has_stop_token or len(tokens) < limit else "length"
