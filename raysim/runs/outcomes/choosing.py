@@ -30,6 +30,8 @@ def load_named_model(run: "Run", round: "RoundChoice", client: str | int | None)
         _refuse_missing_global_model(run)
     if client is None and round != 0 and run.record["incomplete_global_model"]:
         notify(f"{_describe_incomplete(run)} For a model that can predict, use run.model(client=NAME).")
+    if client is None and round is None and run.record["scores_other_weights"]:
+        notify("These are the server's last weights. The method scores others, which predict and export use.")
     if client is None and round in (None, "last") and run.status == "finished":
         return load_final_model(run)
     number = _find_round(run, "last" if round is None else round)
