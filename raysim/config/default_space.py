@@ -37,12 +37,12 @@ _OPTIMIZER_SETTINGS = (
 def default_space(config: Config) -> Space:
     """Return the ranges that a search of this config starts with."""
     values = dotted_values(config.to_dict())
-    ranges = _standard_ranges(config, values)
+    ranges = standard_ranges(config)
     for section in TUNED_PARTS:
         ranges |= _ranges_of_part(config, section, values)
     for key, ends in find_method(config.algorithm.name).traits.search_ranges.items():
         ranges[key] = Range(*ends)
-    return {key: Dimension(each.scale, (each.low, each.high)) for key, each in ranges.items()}
+    return {key: Dimension(each.scale, (each.low, each.high), widens=True) for key, each in ranges.items()}
 
 
 def dotted_values(config: Mapping[str, Any]) -> Layer:
@@ -66,7 +66,9 @@ def tunable_values(config: Mapping[str, Any]) -> Layer:
     return tunable
 
 
-def _standard_ranges(config: Config, values: Layer) -> dict[str, Range]:
+def standard_ranges(config: Config) -> dict[str, Range]:
+    """Return the ranges of the standard keys that this config reads."""
+    values = flat_keys(config.to_dict())
     optimizer = config.client.optimizer
     client_rates = _ADAM_RATES if optimizer == "adam" else _SGD_RATES
     ranges = {}

@@ -1,5 +1,6 @@
 """The settings of a search."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -25,6 +26,10 @@ def _distinct(seeds: list[int]) -> list[int]:
     return seeds
 
 
+def _one_to_list(value: Any) -> Any:
+    return [value] if isinstance(value, Mapping) else value
+
+
 Seeds = Annotated[list[Whole], BeforeValidator(_count_to_list), AfterValidator(_distinct)]
 
 
@@ -43,9 +48,15 @@ class SearchSettings(Settings):
     trials: Repeats | None = None
     """How many configs to try. By default 24, or the whole grid."""
     space: Any = None
-    """The keys to search, with their ranges. By default the method's rates, μ and α."""
+    """The keys to search, with their ranges. By default every learning rate, and the method's own settings."""
     without: Annotated[list[str], listed(str)] = Field(default=[])
     """Keys to leave out of the space, as `server.lr` out of each method's default one."""
+    start_with_base: bool = True
+    """The first trial has the base's own values, where the space holds them. It is never stopped early."""
+    start_with: Annotated[list[dict[str, Any]], BeforeValidator(_one_to_list)] = Field(default=[])
+    """Further trials to run first and to the end, each as values of searched keys. Other keys are as in the base."""
+    confirm: Annotated[int, Field(ge=0, le=1000)] = 3
+    """So many of the best trials run on one more seed, and the best mean wins. With 0 the best trial wins at once."""
     sampler: Literal["bayesian", "random", "grid"] = "bayesian"
     """How trials are chosen."""
     seed: Whole = 0
@@ -59,6 +70,8 @@ class SearchSettings(Settings):
     """The first round at which a trial may be stopped. By default the rounds over the square of `asha_factor`."""
     asha_factor: Annotated[int, Field(ge=2, le=100)] = 2
     """One trial in this many goes on from each check, and the checks are this factor apart."""
+    default_ranges: Literal["current", "0.3"] = "current"
+    """The release whose default ranges are searched. raysim sets it when it resumes a study that 0.3 began."""
 
 
 class SearchSpec(SearchSettings):

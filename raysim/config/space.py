@@ -25,9 +25,28 @@ class Dimension:
     """The two ends of a range, or the choices."""
     whole: bool = False
     """Whether a range is one of whole numbers."""
+    widens: bool = False
+    """Whether a best value at an end of the range moves that end."""
 
-    def to_dict(self) -> dict[str, list[Any]]:
-        return {self.kind: list(self.values)}
+    def to_dict(self) -> dict[str, Any]:
+        form: dict[str, Any] = {self.kind: list(self.values)}
+        return form | {"widen": True} if self.widens else form
+
+    def is_on_scale(self, value: Any) -> bool:
+        """Whether a range of this kind could hold the value, if it were wide enough."""
+        if not is_number(value) or (self.whole and value != int(value)):
+            return False
+        return bool(self.kind != "log" or value > 0)
+
+    def holds(self, value: Any) -> bool:
+        if self.kind == "choice":
+            return value in self.values
+        return bool(self.is_on_scale(value) and self.values[0] <= value <= self.values[1])
+
+    def value_at(self, position: float) -> float:
+        """The inverse of `position`."""
+        low, high = self.values
+        return float(low * (high / low) ** position if self.kind == "log" else low + (high - low) * position)
 
     def position(self, value: float) -> float:
         """Where a value lies in a range, from 0 to 1."""
@@ -59,6 +78,7 @@ class Dimension:
 
 
 Space = dict[str, Dimension]
+Parameters = dict[str, Any]
 
 
 def is_number(value: Any) -> bool:
@@ -81,6 +101,12 @@ def _dimension(key: str, entry: Any, folder: Path) -> Dimension:
     if key in SECTIONS or key.startswith("resources.") or key in ("seed", "evaluation.every"):
         reason = "name one key in it" if key in SECTIONS else "the search sets it for each trial"
         raise ConfigError(f"space.{key}: cannot be searched; {reason}.")
+    widens = False
+    if isinstance(entry, Mapping) and "widen" in entry:
+        widens = entry["widen"]
+        if not isinstance(widens, bool) or "choice" in entry:
+            raise ConfigError(f"space.{key}: widen is true or false, and stands beside a log or a uniform range.")
+        entry = {name: value for name, value in entry.items() if name != "widen"}
     is_one_form = isinstance(entry, Mapping) and len(entry) == 1
     kind, values = next(iter(entry.items())) if is_one_form else (None, None)
     if kind not in ("log", "uniform", "choice") or not isinstance(values, list | tuple) or not values:
@@ -98,4 +124,4 @@ def _dimension(key: str, entry: Any, folder: Path) -> Dimension:
         raise ConfigError(f"space.{key}: the range [{low:g}, {high:g}] is reversed or empty; the low end comes first.")
     if kind == "log" and low <= 0:
         raise ConfigError(f"space.{key}: a log range must stay above zero, and this one starts at {low:g}.")
-    return Dimension(kind, (low, high))
+    return Dimension(kind, (low, high), widens=widens)

@@ -9,7 +9,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
-from raysim.config.space import Dimension, Space, parse_space
+from raysim.config.space import Dimension, Space
 from raysim.core.addresses import mask_secrets
 from raysim.core.errors import brief
 from raysim.reporting.figures import as_data_url, by_round, new_axes, styled
@@ -20,29 +20,44 @@ from raysim.runs.trials import TrialRecord, best_of, read_trials
 
 TEST_SET_WARNING = "Trials were scored on the test set, so test results of the chosen configs are optimistic."
 
+_SOURCES = {"default": "default", "user": "yours", "unknown": "not recorded"}
 _MARKS = {"complete": ("o", "#1f77b4"), "pruned": ("v", "#9aa1ad"), "diverged": ("x", "#d62728"), "failed": ("+", "k")}
 
 
 def edge_warnings(search: Search) -> list[str]:
-    return [tuned.warning for tuned in search.tuned if tuned.warning]
+    """Return the reasons to doubt a search's winner: an end of a range, or a breakdown on the confirming seed."""
+    warnings = [tuned.warning for tuned in search.tuned if tuned.warning]
+    outcome = (search.record.get("best") or {}).get("confirmation")
+    if outcome not in (None, "complete"):
+        warnings.append(f"The winner is not confirmed: on another seed it {outcome}, and no other trial did better.")
+    return warnings
 
 
 def write_search_report(search: Search, path: Path | None = None) -> None:
-    record, settings, space = search.record, search.settings, _space(search)
+    record = search.record
+    settings = search.settings
+    space = {tuned.key: tuned.searched for tuned in search.tuned}
     trials, importances = read_trials(search.directory.storage)
     score = f"{settings['objective']['split']} {record['metric']}"
     best = best_of(trials, record["maximize"])
+    if search.status == "finished":
+        best = next((trial for trial in trials if trial.number == record["best"]["trial"]), best)
+    confirmations = [trial.confirmation for trial in trials if trial.confirmation]
     facts = {"status": search.status, "trials": number(len(trials))}
-    facts["rounds spent"] = number(sum(trial.rounds for trial in trials) * len(settings["seeds"] or [0]))
+    facts["rounds of trials"] = number(sum(trial.rounds for trial in trials) * len(settings["seeds"] or [0]))
+    if confirmations:
+        facts["rounds to confirm"] = number(sum(confirmation.rounds for confirmation in confirmations))
     if best:
-        facts |= {f"best {score}": number(best.score, score)} | {k: number(v) for k, v in best.parameters.items()}
+        facts["winner" if search.status == "finished" else "best so far"] = f"trial {best.number}"
+        facts[score] = number(best.score, score)
+        facts |= {key: number(best.parameters.get(key)) for key in space}
     warnings = [*edge_warnings(search), *filter(None, [record.get("error")])]
     if settings["objective"]["split"] == "test":
         warnings.insert(0, TEST_SET_WARNING)
     if record.get("is_private"):
         warnings.append(UNCOVERED_SEARCH)
-    if best and best.status == "pruned":
-        warnings.append(f"No trial ran to the end. The best is the one that came furthest, to round {best.rounds}.")
+    if best and best.status == "pruned" and not best.confirmation:
+        warnings.append(f"The best trial did not run to the end. It was stopped in round {best.rounds}.")
 
     with styled():
         overview = [_by_trial(trials, score, record["maximize"]), _curves(trials, best, score)]
@@ -51,27 +66,56 @@ def write_search_report(search: Search, path: Path | None = None) -> None:
         if len(keys) == 2:
             by_key[:0] = [_map(keys, space, trials, best, score), *([_importances(importances)] if importances else [])]
         pictures = [[Picture(f.axes[0].get_title("left"), as_data_url(f)) for f in each] for each in (overview, by_key)]
-    rows = [
-        [str(t.number), t.status, _score_text(t, score), *(number(t.parameters.get(k)) for k in space), str(t.rounds)]
-        for t in trials
-    ]
-    for row, trial in zip(rows, trials, strict=True):
-        row.append(brief(trial.error) or "")
     note = "A pruned trial's score is that of the round where it was stopped."
     if record["holds_out_validation"]:
         note += " The search held out its own validation data; best.yaml trains on all the training data."
     best_file = search.directory.best_file
     sections = [
+        _tuned_section(search),
+        *([_confirmation_section(trials, best, space, score)] if confirmations else []),
         Section("Scores", note, pictures[0]),
         Section("Parameters", pictures=pictures[1]),
-        Section("Trials", tables=[Table(["trial", "status", score, *space, "rounds", "error"], rows)]),
+        Section("Trials", tables=[_trials_table(trials, space, score)]),
         Section("best.yaml", code=mask_secrets(best_file.read_text(encoding="utf-8")) if best_file.exists() else ""),
     ]
     write_page(path or search.directory.report, search.path.name, facts, warnings, sections)
 
 
-def _space(search: Search) -> Space:
-    return parse_space(search.settings["space"], search.path)
+def _tuned_section(search: Search) -> Section:
+    rows = []
+    for tuned in search.tuned:
+        widening = tuned.first.describe() if tuned.was_widened else ""
+        place = f"at the {tuned.end} end" if tuned.end else ""
+        rows.append(
+            [tuned.key, tuned.searched.describe(), _SOURCES[tuned.origin], widening, number(tuned.winner), place]
+        )
+    left_alone = ", ".join(f"{key} = {value:g}" for key, value in search.left_alone.items())
+    note = f"Left alone: {left_alone}." if left_alone else ""
+    return Section(
+        "What was tuned", note, tables=[Table(["key", "range", "source", "widened from", "winner", ""], rows)]
+    )
+
+
+def _confirmation_section(trials: list[TrialRecord], best: TrialRecord | None, space: Space, score: str) -> Section:
+    rows = []
+    for trial in trials:
+        if confirmation := trial.confirmation:
+            values = [number(trial.parameters.get(key)) for key in space]
+            scores = [number(each, score) for each in (trial.score, confirmation.score, confirmation.mean)]
+            outcome = "winner" if trial is best else "" if confirmation.status == "complete" else confirmation.status
+            rows.append([str(trial.number), *values, *scores, outcome, brief(confirmation.error) or ""])
+    note = f"The best trials ran again on another seed, and the best mean {score} won."
+    header = ["trial", *space, "in the search", "on the new seed", "mean", "outcome", "error"]
+    return Section("Confirming the winner", note, tables=[Table(header, rows)])
+
+
+def _trials_table(trials: list[TrialRecord], space: Space, score: str) -> Table:
+    rows = []
+    for trial in trials:
+        values = [number(trial.parameters.get(key)) for key in space]
+        outcome = [trial.status, _score_text(trial, score)]
+        rows.append([str(trial.number), trial.origin, *outcome, *values, str(trial.rounds), brief(trial.error) or ""])
+    return Table(["trial", "from", "status", score, *space, "rounds", "error"], rows)
 
 
 def _has_score(trial: TrialRecord) -> bool:
@@ -113,7 +157,7 @@ def _by_trial(trials: list[TrialRecord], score: str, maximize: bool) -> Figure:
 
 
 def _curves(trials: list[TrialRecord], best: TrialRecord | None, score: str) -> Figure:
-    figure, axes = new_axes("Each trial by round; the best in green")
+    figure, axes = new_axes("Each trial by round; the winner in green")
     for trial in trials:
         colour = "#2ca02c" if trial is best else _MARKS.get(trial.status, _MARKS["pruned"])[1]
         if trial.curve:
@@ -143,7 +187,7 @@ def _place(axes: Axes, side: str, key: str, dimension: Dimension, trials: list[T
         axis.set_minor_formatter(NullFormatter() if high / low > 10 else FuncFormatter(lambda value, _: f"{value:g}"))
     else:
         axes.set(**{f"{side}lim": (low - (high - low) * 0.04, high + (high - low) * 0.04)})
-    return values
+    return [value if dimension.is_on_scale(value) else None for value in values]
 
 
 def _against(key: str, dimension: Dimension, trials: list[TrialRecord], score: str) -> Figure:
@@ -153,7 +197,7 @@ def _against(key: str, dimension: Dimension, trials: list[TrialRecord], score: s
 
 
 def _map(keys: list[str], space: Space, trials: list[TrialRecord], best: TrialRecord | None, score: str) -> Figure:
-    figure, axes = new_axes(f"{keys[0]} against {keys[1]}; the best is ringed")
+    figure, axes = new_axes(f"{keys[0]} against {keys[1]}; the winner is ringed")
     xs, ys = (
         np.array(_place(axes, side, key, space[key], trials), float) for side, key in zip("xy", keys, strict=True)
     )

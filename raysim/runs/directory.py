@@ -109,8 +109,18 @@ class RunDirectory(RecordedDirectory):
 
 class SearchDirectory(RecordedDirectory):
     KIND, SETTINGS, MARK = "search", "search.yaml", "maximize"
-    FILES = ("search.yaml", "optuna.db", "optuna.db-journal", "best.yaml", "trials.csv", "report.html", "unfinished")
+    FILES = (
+        "search.yaml",
+        "optuna.db",
+        "optuna.db-journal",
+        "best.yaml",
+        "trials.csv",
+        "confirmations.csv",
+        "report.html",
+        "unfinished",
+    )
     NESTED = ("unfinished",)
+    CONFIRMATION_COLUMNS = ("trial", "seed", "status", "score", "mean", "rounds", "error")
 
     def __init__(self, path: PathLike) -> None:
         super().__init__(path)
@@ -118,6 +128,7 @@ class SearchDirectory(RecordedDirectory):
         self.storage = self.path / "optuna.db"
         self.best_file = self.path / "best.yaml"
         self.trials_file = self.path / "trials.csv"
+        self.confirmations_file = self.path / "confirmations.csv"
         self.unfinished = self.path / "unfinished"
 
 

@@ -12,14 +12,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raysim.config.applicability import PRIVACY_SWITCHES
+from raysim.config.default_space import standard_ranges
 from raysim.config.layers import Layer, as_layer
 from raysim.config.loading import merge_where_applicable
+from raysim.config.methods import BUILT_IN, find_method
+from raysim.config.schema import Config
+from raysim.config.space import Dimension, Space
 from raysim.core.catalog import DATASETS, is_hub_model
 from raysim.core.errors import ConfigError
 from raysim.core.notices import silenced
 
 if TYPE_CHECKING:
     from raysim.data.caching.decoded import Decoded
+    from raysim.data.federated import FederatedData
     from raysim.runs.checkpoints import Checkpoint
 
 Values = dict[str, Any]
@@ -35,8 +40,34 @@ _FAULTS_OF_0_2 = (
 )
 _FAULTS_OF_0_3 = (
     "raysim 0.3 left out the columns that the first file lacked and the keys that came late in JSON Lines, and it took "
-    "sites with names such as val_de_grace for splits."
+    "sites with names such as val_de_grace for splits. It dropped the quotation marks that open a cell of a "
+    "plain TSV file. It left out a chat's tools and system column and some end tokens, and took a label of -1 for a "
+    "class."
 )
+_RANGES_OF_0_3: dict[str, dict[str, tuple[float, float]]] = {
+    "afl": {"algorithm.weight_lr": (1e-5, 0.1)},
+    "apfl": {"algorithm.alpha": (0.1, 1)},
+    "ditto": {"algorithm.pull": (1e-3, 3)},
+    "fedala": {"algorithm.lr": (0.3, 300)},
+    "fedbabu": {"client.lr": (0.01, 3), "evaluation.finetune.lr": (1e-3, 0.3)},
+    "fedcm": {"client.lr": (3e-3, 3), "algorithm.alpha": (0.05, 1)},
+    "feddf": {"algorithm.server_lr": (1e-5, 1e-2)},
+    "feddyn": {"algorithm.alpha": (1e-3, 1)},
+    "fedexp": {"algorithm.eps": (1e-4, 1)},
+    "fedgkt": {"algorithm.server_lr": (1e-3, 1e-1)},
+    "fedlc": {"algorithm.tau": (0.01, 3)},
+    "fedntd": {"algorithm.beta": (0.1, 10)},
+    "fedproto": {"algorithm.weight": (1, 50)},
+    "fedrep": {"algorithm.head_epochs": (1, 5)},
+    "fedrs": {"algorithm.alpha": (0.05, 1)},
+    "fedsam": {"algorithm.rho": (0.005, 0.5)},
+    "ifca": {"algorithm.clusters": (2, 8)},
+    "mime_lite": {"client.lr": (3e-3, 3), "algorithm.momentum": (0.3, 0.95)},
+    "moon": {"algorithm.mu": (0.01, 10)},
+    "per_fedavg": {"algorithm.inner_lr": (1e-2, 0.5)},
+    "pfedme": {"client.lr": (0.01, 0.3), "algorithm.pull": (1, 15), "algorithm.inner_lr": (3e-3, 0.1)},
+    "qfedavg": {"algorithm.q": (1e-3, 1)},
+}
 
 
 # Records
@@ -52,6 +83,8 @@ def migrated_record(kind: str, record: Values, read_settings: Callable[[], Value
         _complete_run(record, read_settings)
     if kind in ("search", "study"):
         record.setdefault("known_faults", _FAULTS_OF_0_3 if version == 4 else _FAULTS_OF_0_2)
+    if kind == "search":
+        record.setdefault("space_origin", "unknown")
     if kind == "study":
         for cell in record.get("cells", []):
             cell.setdefault("searched_in", cell["folder"])
@@ -99,11 +132,33 @@ def _reading_of(data: Values, is_of_0_2: bool) -> Values:
         reading["forms"] = [{"kind": part["kind"], "may_be_pixels": part["scale"] != 1} for part in inputs]
     if data.get("text_unit"):
         reading["text_unit"] = data["text_unit"]
+    if data.get("is_chat"):  # up to 0.3, the loss also covered the line break after an answer's end token
+        reading["learns_whole_turns"] = True
     return reading
 
 
 def _began_before_format_5(record: Mapping[str, Any]) -> bool:
     return bool(record.get("first_format_version", record["format_version"]) < 5)
+
+
+def check_can_go_on(kind: str, record: Mapping[str, Any], data: "FederatedData") -> None:
+    """Refuse to resume a run, a search or a study whose further rounds would not mean what its stored ones do."""
+    if not _began_before_format_5(record):
+        return
+    advice = f"The {kind} still opens. To train on, start a new one."
+    if data.config.asynchrony.kind and data.trace and data.trace.periods:
+        raise ConfigError(
+            "devices.trace: raysim 0.3 left a free slot empty until the next update arrived, and now a client takes it "
+            f"as it comes online. So this {kind} would go on with another schedule. {advice}"
+        )
+    if kind == "run":  # it replays the features that it stored
+        return
+    for column in data.clients.data.table or ():
+        if column["holds_dates"] and not (column["is_free_text"] or column["numbers_rows"]):
+            raise ConfigError(
+                f"data.source: raysim 0.3 took the dates in the column {column['name']!r} for categories, and now they "
+                f"are left out. So new runs could not be compared with this {kind}'s stored ones. {advice}"
+            )
 
 
 # Configs
@@ -170,6 +225,7 @@ def migrated_spec(spec: Values, record: Mapping[str, Any]) -> Values:
     """Return a `search.yaml` or `study.yaml`, with the defaults of its time spelled out where they apply."""
     if int(record["format_version"]) >= 5 or not isinstance(spec.get("base"), list):
         return spec
+    _keep_old_search_rules(spec)
     for layer in _layers(spec):
         layer.pop("data.reading", None)
         if layer.get("resources.path") == "low_rank_head":
@@ -182,6 +238,27 @@ def migrated_spec(spec: Values, record: Mapping[str, Any]) -> Values:
     if _leaves_attackers_to_the_default(spec):
         _add_where(spec, _counts_attackers, {"aggregation.byzantine": 1})
     return spec
+
+
+def _keep_old_search_rules(spec: Values) -> None:
+    """Up to format 4 a search did not start from its base, and its best trial won without being confirmed."""
+    search = spec.get("search", spec)
+    if not isinstance(search, dict):
+        return
+    search.setdefault("start_with_base", False)
+    search.setdefault("confirm", 0)
+    if not search.get("space"):
+        search.setdefault("default_ranges", "0.3")
+
+
+def default_space_of_0_3(config: Config) -> Space:
+    """Return the space that a cell of an old study searches, if its search has yet to begin."""
+    standard = ("client.lr", "server.lr", "client.mu")
+    ranges = {key: (each.low, each.high) for key, each in standard_ranges(config).items() if key in standard}
+    name = config.algorithm.name
+    is_built_in = isinstance(name, str) and name in BUILT_IN
+    ranges |= _RANGES_OF_0_3.get(name, {}) if is_built_in else find_method(name).traits.search_ranges
+    return {key: Dimension("log", ends) for key, ends in ranges.items()}
 
 
 def spec_to_resume(spec: Values, record: Mapping[str, Any]) -> Values:

@@ -5,7 +5,7 @@ from typing import Any
 
 from raysim.core.errors import DataError
 from raysim.data.federated import FederatedData
-from raysim.runs.migrations import searched_fingerprint
+from raysim.runs.migrations import check_can_go_on, searched_fingerprint
 from raysim.runs.recorded import RecordedDirectory
 
 
@@ -23,7 +23,11 @@ def check_same_data(record: Mapping[str, Any], data: FederatedData) -> None:
 def check_same_searched_data(directory: RecordedDirectory, prepared: Iterable[FederatedData]) -> None:
     """Refuse data other than what a search or a study began on."""
     record = directory.record()
-    fingerprints = sorted({searched_fingerprint(data.clients.data, record) for data in prepared})
+    seen = set()
+    for data in prepared:
+        check_can_go_on(directory.KIND, record, data)
+        seen.add(searched_fingerprint(data.clients.data, record))
+    fingerprints = sorted(seen)
     # A search within a study records none, since the study does.
     if record.get("data_fingerprints", fingerprints) != fingerprints:
         problem = f"data.source: the data is not what this {directory.KIND} began on."

@@ -35,7 +35,7 @@ class Search(Stored[SearchDirectory]):
 
     @cached_property
     def best_config(self) -> Config:
-        """`best.yaml`: the base with the best trial's values, ready for `raysim.run`."""
+        """`best.yaml`: the base with the winning trial's values, ready for `raysim.run`."""
         if self._best_config:
             return self._best_config
         settings = migrated_best_config(yaml_io.read_mapping(self.directory.best_file), self.record, self.path)
@@ -43,12 +43,12 @@ class Search(Stored[SearchDirectory]):
 
     @property
     def best_parameters(self) -> dict[str, Any]:
-        """The best trial's values, by dotted key."""
+        """The winning trial's values, by dotted key."""
         return dict(self._best["parameters"])
 
     @property
     def best_score(self) -> float:
-        """The best trial's objective."""
+        """The winning trial's objective, as in `trials`. A trial that did worse on the new seed may have more."""
         return float(self._best["score"])
 
     @property
@@ -77,6 +77,15 @@ class Search(Stored[SearchDirectory]):
     def trials(self) -> "pd.DataFrame":
         """`trials.csv`."""
         return self._table(self.directory.trials_file)
+
+    @property
+    def confirmations(self) -> "pd.DataFrame":
+        """`confirmations.csv`: how the best few trials did on another seed."""
+        if not self.directory.confirmations_file.exists():
+            import pandas as pd
+
+            return pd.DataFrame(columns=list(self.directory.CONFIRMATION_COLUMNS))
+        return self._table(self.directory.confirmations_file)
 
     @property
     def _best(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Reading a search's trials from Optuna's storage."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from statistics import NormalDist, median
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
@@ -16,6 +17,29 @@ from sqlalchemy.exc import SQLAlchemyError
 from raysim.core.errors import DataError
 
 STUDY_NAME = "raysim"
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """A good trial's run on another seed."""
+
+    seed: int
+    status: str
+    """complete, collapsed, diverged or failed."""
+    rounds: int
+    score: float | None = None
+    mean: float | None = None
+    """The mean score over the trial's own seeds and this one."""
+    error: str | None = None
+
+    @property
+    def broke_down(self) -> bool:
+        return self.status in ("collapsed", "diverged")
+
+
+def confirmation_key(trial_number: int) -> str:
+    """Return where the study's attributes hold a confirmation. Optuna lets nothing change a finished trial."""
+    return f"confirmation-{trial_number}"
 
 
 @dataclass(frozen=True)
@@ -30,19 +54,25 @@ class TrialRecord:
     rounds: int
     seconds: float | None
     error: str | None
+    origin: str = "sampler"
+    """base, start_with, widening or sampler."""
+    confirmation: Confirmation | None = None
 
     @classmethod
-    def of(cls, trial: FrozenTrial) -> "TrialRecord":
+    def of(cls, trial: FrozenTrial, study_notes: Mapping[str, Any]) -> "TrialRecord":
         notes = trial.user_attrs
+        confirmation = study_notes.get(confirmation_key(trial.number))
         return cls(
             trial.number,
             notes.get("status", "failed") if trial.state.is_finished() else "running",
             trial.value,
-            trial.params,
+            trial.params | notes.get("off_scale", {}),
             trial.intermediate_values,
             notes.get("rounds", trial.last_step or 0),
             notes.get("seconds"),
             notes.get("error"),
+            notes.get("origin", "sampler"),
+            Confirmation(**confirmation) if confirmation else None,
         )
 
 
@@ -74,34 +104,47 @@ def read_trials(path: Path) -> tuple[list[TrialRecord], dict[str, float]]:
     with quiet_optuna():
         storage = open_storage(path)
         study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
-        records, ranked = records_of(study), ranked_copy(study)
+        records = records_of(study)
+        # Ranges only ever widen, so the latest hold every trial.
+        latest = {key: each for trial in study.get_trials(deepcopy=False) for key, each in trial.distributions.items()}
+        copy = ranked_copy(study, latest)
         storage.engine.dispose()
-        can_tell = len({trial.value for trial in ranked.trials}) > 3 and len(ranked.trials[0].params) > 1
-        return records, optuna.importance.get_param_importances(ranked) if can_tell else {}
+        can_tell = len({trial.value for trial in copy.trials}) > 3 and len(latest) > 1
+        return records, optuna.importance.get_param_importances(copy) if can_tell else {}
 
 
 def records_of(study: optuna.Study) -> list[TrialRecord]:
-    return [TrialRecord.of(trial) for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+    notes = study.user_attrs
+    begun = [trial for trial in study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+    return [TrialRecord.of(trial, notes) for trial in begun]
 
 
-def best_of(trials: list[TrialRecord], maximize: bool) -> TrialRecord | None:
-    """Never one that diverged. A pruned trial counts only where none ran to the end."""
-    sign = 1 if maximize else -1
-    if complete := [trial for trial in trials if trial.status == "complete"]:
-        return max(complete, key=lambda trial: sign * (trial.score or 0))
+def ranked(trials: Sequence[TrialRecord], maximize: bool) -> list[TrialRecord]:
+    """Return the trials that have a score, best first. Pruned ones follow the complete ones, furthest first."""
+    sign = -1 if maximize else 1
+    complete = [trial for trial in trials if trial.status == "complete"]
     pruned = [trial for trial in trials if trial.status == "pruned"]
-    return max(pruned, key=lambda trial: (trial.rounds, sign * (trial.score or 0)), default=None)
+    complete.sort(key=lambda trial: sign * (trial.score or 0))
+    pruned.sort(key=lambda trial: (-trial.rounds, sign * (trial.score or 0)))
+    return complete + pruned
 
 
-def ranked_copy(study: optuna.Study) -> optuna.Study:
-    """Every trial that has ended as a complete one, scored by the normal quantile of its rank."""
+def best_of(trials: Sequence[TrialRecord], maximize: bool) -> TrialRecord | None:
+    """Return the trial that leads by its own score, before any is confirmed."""
+    return next(iter(ranked(trials, maximize)), None)
+
+
+def ranked_copy(study: optuna.Study, space: dict[str, BaseDistribution]) -> optuna.Study:
+    """Return the trials that have ended as complete ones in this space, scored by the normal quantile of their rank."""
     trials = study.get_trials(deepcopy=False)
     estimates = estimated_scores(trials, study.direction == optuna.study.StudyDirection.MAXIMIZE)
-    copy, ordered = optuna.create_study(direction="maximize"), sorted(estimates.values())
+    copy = optuna.create_study(direction="maximize")
+    ordered = sorted(estimates.values())
     for trial in trials:
-        if (estimate := estimates.get(trial.number)) is not None:
+        estimate = estimates.get(trial.number)
+        if estimate is not None and trial.params.keys() == space.keys():
             score = NormalDist().inv_cdf((ordered.index(estimate) + ordered.count(estimate) / 2) / len(ordered))
-            copy.add_trial(create_trial(params=trial.params, distributions=trial.distributions, value=score))
+            copy.add_trial(create_trial(params=trial.params, distributions=space, value=score))
     return copy
 
 

@@ -104,7 +104,13 @@ def _progress(assignment: Assignment, backend: Backend) -> Generator[News, None,
         if not scoring:
             runs[0].finish()
             _attack(*assignment.runs[0], backend)
-    yield News("complete", number, score)
+        initial_score = _initial_score(runs, scoring) if scoring else None
+    yield News("complete", number, score, initial_score=initial_score)
+
+
+def _initial_score(runs: list[Follower], scoring: Scoring) -> float | None:
+    scores = [run.rows[0][_key(run.rows[0], scoring, run.is_personal)] for run in runs]
+    return None if None in scores else statistics.fmean(scores)
 
 
 def _attack(config: Config, path: Path, backend: Backend) -> None:

@@ -2,13 +2,15 @@
 
 Optuna's GP sampler ignores pruned trials, and would keep going back to where they were. It also takes
 scores at face value, so a few diverged trials would flatten the differences among the good ones. Here it
-sees an estimate for every pruned trial, and ranks in place of scores.
+sees an estimate for every pruned trial, and ranks in place of scores. With a few dozen trials it would spend most
+of them in the corners of the space, so it is mostly asked for a point near the best trial.
 """
 
+import math
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler, GPSampler, QMCSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
@@ -16,6 +18,16 @@ from raysim.config.schema import ResourcesConfig
 from raysim.core.environment import isolated
 from raysim.core.randomness import derive_seed
 from raysim.runs.trials import ranked_copy
+
+NEIGHBOURHOOD = 0.2
+"""A local step moves each key by at most this share of its range."""
+GLOBAL_EVERY = 4
+"""One trial in so many may go anywhere in the space."""
+
+
+def startup_trials(keys: int) -> int:
+    """Return how many trials are spread over the space before their scores guide the search."""
+    return keys + 2
 
 
 class SeededSampler(BaseSampler):
@@ -46,17 +58,17 @@ class BayesianSampler(SeededSampler):
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        shadow = ranked_copy(study)
-        if len(shadow.trials) < 2 * len(search_space) + 3:
+        shadow = ranked_copy(study, self._space)
+        if len(shadow.trials) < startup_trials(len(search_space)):
             # A Sobol sequence covers the space more evenly than random points do.
             ranges = {key: each for key, each in search_space.items() if not isinstance(each, CategoricalDistribution)}
             return QMCSampler(scramble=True, seed=self._seed_for("sobol")).sample_relative(study, trial, ranges)
 
+        if trial.number % GLOBAL_EVERY and len({other.value for other in shadow.trials}) > 1:
+            search_space = {key: _around(shadow.best_params[key], each) for key, each in search_space.items()}
         for other in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
-            if other.number != trial.number and other.params:
-                shadow.add_trial(
-                    create_trial(state=other.state, params=other.params, distributions=other.distributions)
-                )
+            if other.number != trial.number and other.params.keys() == self._space.keys():
+                shadow.add_trial(create_trial(state=other.state, params=other.params, distributions=self._space))
         sampler = GPSampler(seed=self._seed_for(trial.number), n_startup_trials=1)
         shadow.ask()
         with isolated(ResourcesConfig(threads=1)):
@@ -65,4 +77,21 @@ class BayesianSampler(SeededSampler):
             return point
         # A trial is repeatable, so the same point again would teach nothing. TPE draws one near the good ones.
         nearby = TPESampler(seed=self._seed_for(trial.number), n_startup_trials=1)
-        return {key: nearby.sample_independent(shadow, shadow.trials[-1], key, d) for key, d in search_space.items()}
+        return {key: nearby.sample_independent(shadow, shadow.trials[-1], key, self._space[key]) for key in point}
+
+
+def _around(centre: Any, whole_range: BaseDistribution) -> BaseDistribution:
+    """Return the part of a range that lies near a value. Choices stay as they are."""
+    if not isinstance(whole_range, FloatDistribution | IntDistribution):
+        return whole_range
+    if whole_range.log:
+        factor = (whole_range.high / whole_range.low) ** NEIGHBOURHOOD
+        ends = (centre / factor, centre * factor)
+    else:
+        distance = (whole_range.high - whole_range.low) * NEIGHBOURHOOD
+        ends = (centre - distance, centre + distance)
+    low = max(ends[0], whole_range.low)
+    high = min(ends[1], whole_range.high)
+    if isinstance(whole_range, IntDistribution):
+        return IntDistribution(math.floor(low), math.ceil(high), whole_range.log)
+    return FloatDistribution(low, high, whole_range.log)

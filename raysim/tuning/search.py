@@ -9,11 +9,13 @@ import optuna
 
 from raysim.config import yaml_io
 from raysim.config.search_schema import SearchSpec
+from raysim.config.space import parse_space
 from raysim.config.specs import dump_spec
 from raysim.core.errors import ConfigError, RaysimError, brief
 from raysim.core.files import write_atomically, write_csv
 from raysim.runs.directory import SearchDirectory
-from raysim.runs.trials import TrialRecord, best_of
+from raysim.runs.trials import Confirmation, TrialRecord, best_of
+from raysim.tuning.confirmation import WinnerRule
 from raysim.tuning.ledger import Ledger
 from raysim.tuning.search_plan import Parameters, SearchPlan
 from raysim.tuning.work import Assignment, News, Scoring, Work
@@ -24,10 +26,24 @@ def create_search(directory: SearchDirectory, plan: SearchPlan, concurrency: Any
     directory.create({directory.spec_file.name: spec_text(plan, concurrency)}, _facts(plan) | record, overwrite=True)
 
 
+def open_search(directory: SearchDirectory, plan: SearchPlan, concurrency: Any) -> "SearchCampaign":
+    """Begin a search or go on with it. One that has begun keeps its space, whatever the defaults have become."""
+    if not directory.record_file.exists():
+        create_search(directory, plan, concurrency)
+        return SearchCampaign(directory, plan)
+    if not plan.settings.space:
+        plan = plan.over(parse_space(directory.settings()["space"], directory.path))
+    directory.write_settings(spec_text(plan, concurrency))
+    return SearchCampaign(directory, plan)
+
+
 def spec_text(plan: SearchPlan, concurrency: Any) -> str:
     """With the space spelled out, so that a later release's defaults cannot change it."""
     settings = {name: getattr(plan.settings, name) for name in type(plan.settings).model_fields}
     settings |= {"base": plan.base, "tune_on": plan.tune_on, "trials": plan.trials, "concurrency": concurrency}
+    settings["start_with"] = [
+        {key: value for key, value in entry.items() if key in plan.space} for entry in plan.start_with
+    ]
     return dump_spec(SearchSpec(**settings | {"space": {key: each.to_dict() for key, each in plan.space.items()}}))
 
 
@@ -41,15 +57,20 @@ class SearchCampaign:
     def __init__(self, directory: SearchDirectory, plan: SearchPlan) -> None:
         self.directory, self.plan = directory, plan
         self.ledger = Ledger(plan, directory.storage)
-        self.live: dict[int, _Trial] = {}
+        self.live: dict[int, _Trial | _ConfirmingRun] = {}
+        """By trial number, the trials and the confirming runs that are under way."""
         self.trials: list[TrialRecord] = self.ledger.trials()
         objective = plan.settings.objective
         mode = "max" if self.ledger.maximize else "min"
         self.scoring = Scoring(objective.split, plan.metric, mode if objective.over == "best" else None)
+        self.rule = WinnerRule(plan.settings.confirm, plan.maximize, len(plan.settings.seeds or [0]))
 
     @property
     def has_more(self) -> bool:
-        return self.ledger.has_more
+        if self.ledger.has_more:
+            return True
+        # What is under way decides which trials are confirmed next.
+        return bool(self.rule.count and (self.live or self._unconfirmed()))
 
     @property
     def is_done(self) -> bool:
@@ -57,10 +78,35 @@ class SearchCampaign:
 
     @property
     def best(self) -> TrialRecord | None:
-        return best_of(self.trials, self.ledger.maximize)
+        """The winner, or until there is one the trial that leads."""
+        return self.rule.winner(self.trials) if self.is_done else best_of(self.trials, self.ledger.maximize)
+
+    @property
+    def confirmations(self) -> dict[int, Confirmation]:
+        """By trial number, the confirming runs that have ended."""
+        return {trial.number: trial.confirmation for trial in self.trials if trial.confirmation}
 
     def next_work(self) -> Work | None:
-        while self.has_more:
+        return self._next_trial() or self._next_confirming_run()
+
+    def _unconfirmed(self) -> list[TrialRecord]:
+        return [trial for trial in self.rule.finalists(self.trials) if not trial.confirmation]
+
+    def _next_confirming_run(self) -> Work | None:
+        if any(trial.status == "running" for trial in self.trials):
+            return None
+        waiting = [trial for trial in self._unconfirmed() if trial.number not in self.live]
+        if not waiting:
+            return None
+        trial = waiting[0]
+        config = self.plan.trial_config(self.ledger.decoded(trial.parameters))[0]
+        config = config.model_copy(update={"seed": self.plan.confirmation_seed})
+        runs = [(config, self.folder_of(trial.number) / f"seed-{config.seed}")]
+        self.live[trial.number] = _ConfirmingRun(self, trial, Assignment(runs, self.scoring))
+        return self.live[trial.number]
+
+    def _next_trial(self) -> Work | None:
+        while self.ledger.has_more:
             trial = self.ledger.ask()
             try:
                 configs = self.plan.trial_configs(self.ledger.parameters(trial))
@@ -69,13 +115,19 @@ class SearchCampaign:
                 continue
             finally:
                 self.trials = self.ledger.trials()
-            runs = [(config, self.folder_of(trial) / f"seed-{config.seed}") for config in configs]
+            runs = [(config, self.folder_of(trial.number) / f"seed-{config.seed}") for config in configs]
             self.live[trial.number] = _Trial(self, trial, Assignment(runs, self.scoring))
             return self.live[trial.number]
         return None
 
-    def folder_of(self, trial: optuna.Trial) -> Path:
-        return self.directory.unfinished / f"trial-{trial.number}"
+    def folder_of(self, trial_number: int) -> Path:
+        return self.directory.unfinished / f"trial-{trial_number}"
+
+    def retire(self, trial_number: int) -> None:
+        """Write the results with those of a trial or a confirming run that has ended, and delete its runs."""
+        del self.live[trial_number]
+        self.write_tables()
+        shutil.rmtree(self.folder_of(trial_number), ignore_errors=True)
 
     def write_tables(self) -> None:
         self.trials = self.ledger.trials()
@@ -85,6 +137,14 @@ class SearchCampaign:
             for t in self.trials
         )
         write_csv(self.directory.trials_file, ["trial", "status", "score", *keys, "rounds", "seconds", "error"], rows)
+        if self.confirmations:
+            confirming_runs = (
+                [number, each.seed, each.status, each.score, each.mean, each.rounds, brief(each.error)]
+                for number, each in self.confirmations.items()
+            )
+            write_csv(self.directory.confirmations_file, self.directory.CONFIRMATION_COLUMNS, confirming_runs)
+        if self.ledger.widened != self.directory.record().get("widened", {}):
+            self.directory.update_record(widened=self.ledger.widened)
         if best := self.best:
             config = self.plan.best_config(self.ledger.decoded(best.parameters))
             write_atomically(self.directory.best_file, yaml_io.dump(config.to_dict()))
@@ -95,7 +155,8 @@ class SearchCampaign:
         self.write_tables()
         self.ledger.close()
         if best := self.best:
-            chosen = {"trial": best.number, "score": best.score, "parameters": best.parameters}
+            chosen: dict[str, Any] = {"trial": best.number, "score": best.score, "parameters": best.parameters}
+            chosen["confirmation"] = best.confirmation.status if best.confirmation else None
             self.directory.update_record(status="finished", best=chosen, error=None)
             self.directory.push()
             return self.ledger.decoded(best.parameters)
@@ -124,6 +185,22 @@ class _Trial:
         if news.status == "complete" and news.score is not None:
             self._trial.report(news.score, news.round)
         search.ledger.tell(self._trial, news.status, news.score, rounds=news.round, seconds=seconds, error=news.error)
-        del search.live[self._trial.number]
-        search.write_tables()
-        shutil.rmtree(search.folder_of(self._trial), ignore_errors=True)
+        search.retire(self._trial.number)
+
+
+class _ConfirmingRun:
+    def __init__(self, search: SearchCampaign, trial: TrialRecord, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.round = 0
+        self._search = search
+        self._trial = trial
+
+    def hear(self, news: News) -> bool:
+        self.round = news.round
+        return False
+
+    def finish(self, news: News) -> None:
+        search = self._search
+        confirmation = search.rule.judge(self._trial, search.plan.confirmation_seed, news)
+        search.ledger.keep_confirmation(self._trial.number, confirmation)
+        search.retire(self._trial.number)

@@ -10,21 +10,31 @@ from typing import Any
 
 from raysim.config.applicability import schema_defaults
 from raysim.config.base import MOST_REPEATS
-from raysim.config.default_space import default_space
+from raysim.config.default_space import default_space, dotted_values
 from raysim.config.layers import Layer, as_layer
 from raysim.config.loading import merge_where_applicable
 from raysim.config.messages import unknown_key
-from raysim.config.schema import NESTED_KEYS, PART_KEYS, Config
-from raysim.config.search_schema import SearchSettings
+from raysim.config.schema import PART_KEYS, Config
+from raysim.config.search_schema import MOST_SEEDS, SearchSettings
+from raysim.config.space import Parameters as Parameters
 from raysim.config.space import Space, parse_space
 from raysim.core import metric_names
-from raysim.core.errors import ConfigError
+from raysim.core.errors import ConfigError, suggest
+from raysim.runs.migrations import default_space_of_0_3
+from raysim.tuning.starting_points import can_start_at, complete_point, stretched_to_hold
 
 DEFAULT_TRIALS = 24
 DEFAULT_VALIDATION = 0.1
 _MAX_PROBES = 64
 
-Parameters = dict[str, Any]
+
+@dataclass(frozen=True)
+class Start:
+    """A trial that comes before the sampler's, and is never stopped early."""
+
+    origin: str
+    """base or start_with."""
+    parameters: Parameters
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,10 @@ class SearchPlan:
     def checked(cls, settings: SearchSettings, base: Sequence[Layer], tune_on: Layer) -> "SearchPlan":
         plan = cls(settings, list(base), tune_on, {})
         config = plan.trial_config({})[0]
-        space = parse_space(settings.space, Path.cwd()) if settings.space else default_space(config)
+        if settings.space:
+            space = parse_space(settings.space, Path.cwd())
+        else:
+            space = default_space(config) if settings.default_ranges == "current" else default_space_of_0_3(config)
         space = {key: dimension for key, dimension in space.items() if key not in settings.without}
         for key in (
             key for key in settings.without if key not in schema_defaults() and not key.startswith(tuple(PART_KEYS))
@@ -48,14 +61,68 @@ class SearchPlan:
             raise ConfigError("without: no key is left to search.")
         if overlap := sorted(space.keys() & tune_on.keys()):
             raise ConfigError(f"tune_on: {overlap[0]} is also searched, so its value here would be ignored.")
-        plan = replace(plan, space=space)
+        return plan.over(space)
+
+    def over(self, space: Space) -> "SearchPlan":
+        """Return the checked plan for this space, whose default ranges stretch to hold the starting points."""
+        plan = replace(self, space=space)
         plan._check()
-        return replace(plan, space=plan._with_whole_ranges())
+        plan = replace(plan, space=plan._with_whole_ranges())
+        if plan.settings.start_with and len(plan.starts) > plan.trials:
+            raise ConfigError(f"trials: the base and start_with alone take {len(plan.starts)}, and not {plan.trials}.")
+        return replace(plan, space=stretched_to_hold(plan.space, [start.parameters for start in plan.starts]))
+
+    @cached_property
+    def starts(self) -> list[Start]:
+        """The first trials, without repeats. A key that one of them leaves open is the sampler's to choose."""
+        base_values = self._values_under({})
+        starts = []
+        is_held = all(can_start_at(each, base_values[key]) for key, each in self.space.items() if key in base_values)
+        if self.settings.start_with_base and is_held:
+            starts.append(Start("base", self._on_the_grid(complete_point(self.space, {}, base_values))))
+        for entry in self.start_with:
+            given = {key: value for key, value in entry.items() if key in self.space}
+            try:
+                values = self._values_under(given)
+            except ConfigError as error:
+                raise ConfigError(f"start_with: {error}") from None
+            point = self._on_the_grid(complete_point(self.space, given, values))
+            if given and all(point != start.parameters for start in starts):
+                starts.append(Start("start_with", point))
+        return [start for start in starts if start.parameters]
+
+    @cached_property
+    def start_with(self) -> list[Layer]:
+        """The entries of `start_with`, by dotted key."""
+        return [as_layer(entry, Path.cwd()) for entry in self.settings.start_with]
+
+    def _values_under(self, parameters: Parameters) -> Layer:
+        config = self.trial_config(parameters)[0]
+        return dotted_values(config.to_dict()) | config.python_objects()
+
+    def _on_the_grid(self, point: Parameters) -> Parameters:
+        if self.settings.sampler != "grid" or not point:
+            return point
+        return {key: point.get(key, dimension.values[0]) for key, dimension in self.space.items()}
 
     @cached_property
     def grid(self) -> list[Parameters]:
+        """The points of a grid search in their order, which begins with the starting points."""
+        first = [start.parameters for start in self.starts]
         combinations = itertools.product(*(dimension.values for dimension in self.space.values()))
-        return [dict(zip(self.space, values, strict=True)) for values in combinations]
+        points = (dict(zip(self.space, values, strict=True)) for values in combinations)
+        return first + [point for point in points if point not in first]
+
+    @property
+    def confirmations(self) -> int:
+        """How many runs confirm the winner, unless all of them break down and more trials are needed."""
+        return min(self.settings.confirm, self.trials) if self.trials > 1 else 0
+
+    @cached_property
+    def confirmation_seed(self) -> int:
+        """A seed that no trial has, and that lies beyond those which a study counts from 0."""
+        taken = {config.seed for config in self.trial_configs({})}
+        return next(seed for seed in itertools.count(MOST_SEEDS) if seed not in taken)
 
     @property
     def trials(self) -> int:
@@ -144,10 +211,7 @@ class SearchPlan:
 
     def _with_whole_ranges(self) -> Space:
         """A range over a key such as client.epochs takes whole numbers."""
-        resolved = [as_layer(self.trial_config(point)[0].to_dict(), Path.cwd()) for point in self.probes()]
-        for values, holder in itertools.product(resolved, NESTED_KEYS):
-            if isinstance(own := values.get(holder), dict):
-                values |= {f"{holder}.{key}": inner for key, inner in own.items()}
+        resolved = [self._values_under(point) for point in self.probes()]
         space = dict(self.space)
         for key, dimension in space.items():
             if dimension.kind != "choice":
@@ -168,3 +232,7 @@ def refuse_unused(plans: Sequence[SearchPlan]) -> None:
     for key, reason in unused[0].items():
         if all(key in others for others in unused):
             raise ConfigError(f"{'space' if key in plans[0].space else 'tune_on'}: {reason}")
+    searched = {key for plan in plans for key in plan.space}
+    for entry in plans[0].start_with:
+        for key in sorted(entry.keys() - searched):
+            raise ConfigError(f"start_with: {key} is not searched. {suggest(key, searched)}".strip())

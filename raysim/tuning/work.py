@@ -34,6 +34,8 @@ class News:
     score: float | None = None
     """Of `round`, if that was evaluated."""
     error: str | None = None
+    initial_score: float | None = None
+    """Of round 0. Only the news that a trial is complete has it."""
 
 
 class Work(Protocol):

@@ -23,17 +23,22 @@ def test_a_search_over_a_range_that_mostly_diverges_finds_a_good_rate(tmp_path, 
     trials = search.trials
     assert "holds out 10%" in caplog.text
     assert {"complete", "pruned", "diverged"} == set(trials.status)
-    assert search.best_score == trials[trials.status == "complete"].score.max() > 0.88
+    confirmed = search.confirmations.set_index("trial")
+    assert set(trials[trials.status == "complete"].score.nlargest(3).index) == set(confirmed.index)
+    winner = confirmed["mean"].idxmax()
+    assert search.best_score == trials.score[winner] > 0.88
     assert (trials[trials.status == "pruned"]["rounds"] < 20).all()
 
     stored = optuna.load_study(study_name=None, storage=f"sqlite:///{search.directory.storage}")
     assert [trial.state == TrialState.PRUNED for trial in stored.trials] == (trials.status == "pruned").tolist()
-    assert stored.best_params == search.best_parameters == {"client.lr": search.best_config.client.lr}
+    assert stored.trials[winner].params == search.best_parameters == {"client.lr": search.best_config.client.lr}
     assert not search.directory.unfinished.exists()
 
     monkeypatch.chdir("/")
     assert raysim.load_config(search.directory.best_file).data.validation == 0
     assert train(search.directory.best_file, {"data.validation": 0.1}).final["validation_accuracy"] == search.best_score
+    again = train(search.directory.best_file, {"data.validation": 0.1, "seed": 1000})
+    assert again.final["validation_accuracy"] == confirmed.score[winner]
 
 
 @pytest.mark.slow

@@ -56,6 +56,7 @@ def test_a_killed_search_repeats_no_finished_trial_and_can_be_extended(tmp_path,
     assert (after.trial.tolist(), set(after.status)) == ([0, 1, 2, 3, 4], {"complete"})
     assert after[:2].equals(before[:2])
     assert after["client.lr"].is_unique
+    assert raysim.load(tmp_path / "out").confirmations.status.tolist() == ["complete"] * 3
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from raysim.runs.recorded import FORMAT_VERSION
 from raysim.tuning.search_plan import SearchPlan
 from raysim.tuning.study_plan import cells_of
 from tests.support import ROOT, flat
+from tests.systems.three import three
 
 STORED = ROOT / "tests" / "stored"
 VERSIONS = sorted(path.name for path in STORED.glob("version-*"))
@@ -75,9 +76,11 @@ def test_a_stored_search_and_study_open(stored):
 @pytest.mark.slow
 def test_a_stored_search_goes_on(warm_ray, stored):
     before = raysim.load(stored / "search").trials["score"]
-    after = raysim.resume(stored / "search", ["trials=4"], progress=False).trials["score"]
-    assert len(after) == 4
-    assert after[:3].equals(before)
+    is_released = raysim.load(stored / "search").record["format_version"] < 5
+    search = raysim.resume(stored / "search", ["trials=4"], progress=False)
+    assert len(search.trials) == 4
+    assert search.trials["score"][:3].equals(before)
+    assert search.confirmations.empty == is_released
 
 
 @pytest.mark.parametrize("name", TABLES)
@@ -124,6 +127,24 @@ def test_an_old_search_knows_its_table_by_the_fingerprint_of_float32():
     assert searched_fingerprint(data, raysim.load(STORED / "version-4/search").record) == run.record["data_fingerprint"]
 
 
+def test_an_old_asynchronous_run_on_clients_that_come_and_go_is_not_resumed(tmp_path, train):
+    trace = "client,active,inactive,finish_time\nA,0,1,2\nB,1,2,2\nC,1,2,2\n"
+    run = train(three(tmp_path, trace), {"asynchrony": "fedasync"})
+    run.directory.update_record(first_format_version=4)
+    with pytest.raises(raysim.ConfigError, match="left a free slot empty"):
+        raysim.resume(run.path, {"rounds": 2, **run.config.python_objects()}, **QUIET)
+
+
+def test_an_old_search_that_had_dates_as_a_feature_is_not_resumed(tmp_path):
+    rows = "".join(f"2020-01-0{1 + row % 3},{row % 7},{row % 2}\n" for row in range(60))
+    (tmp_path / "visits.csv").write_text(f"day,dose,label\n{rows}")
+    base = {"data.source": str(tmp_path / "visits.csv"), "partition.clients": 2, "model.name": "linear"}
+    edited_spec(tmp_path, "search", base=[base])
+    raysim.load(tmp_path / "search").directory.update_record(settings=None)
+    with pytest.raises(raysim.ConfigError, match="the dates in the column 'day'"):
+        raysim.resume(tmp_path / "search", ["trials=4"], progress=False)
+
+
 def edited_spec(tmp_path, kind, **changes):
     """What a search or a study of format 4 with these keys would go on with."""
     folder = shutil.copytree(STORED / "version-4" / kind, tmp_path / kind)
@@ -144,6 +165,15 @@ def test_the_cells_of_an_old_study_keep_the_defaults_of_their_time(tmp_path):
     assert (plain.resources.path, plain.privacy.is_on) == ("auto", False)
     assert (private.privacy.assume_public, private.privacy.seed) == (True, 0)
     assert attacked.to_dict()["aggregation"]["byzantine"] == 1
+
+
+def test_an_old_study_searches_by_the_rules_and_the_ranges_of_its_time(tmp_path):
+    cells = {"tuned": {"evaluation.finetune": {"epochs": 1}}, "mime": {"algorithm.name": "mime_lite"}}
+    spec = load_spec(StudySpec, edited_spec(tmp_path, "study", axes={"cell": cells}, search={"asha_factor": 2}))
+    tuned, mime = (cell.search for cell in cells_of(spec))
+    assert list(tuned.space) == ["client.lr", "server.lr"]
+    assert mime.space["algorithm.momentum"].to_dict() == {"log": [0.3, 0.95]}
+    assert (tuned.starts, tuned.confirmations) == ([], 0)
 
 
 def test_an_old_search_over_the_noise_keeps_it_repeatable(tmp_path):

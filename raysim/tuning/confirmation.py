@@ -1,0 +1,60 @@
+"""Choosing a search's winner, after its best few trials have run on another seed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raysim.runs.trials import Confirmation, TrialRecord, ranked
+from raysim.tuning.work import News
+
+
+@dataclass(frozen=True)
+class WinnerRule:
+    count: int
+    """How many trials are confirmed at a time."""
+    maximize: bool
+    seeds: int
+    """The number of seeds that a trial's own score is the mean of."""
+
+    def finalists(self, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
+        """Return the best few trials, and the next few for as long as all before them broke down on the new seed."""
+        candidates = ranked(trials, self.maximize)
+        if not self.count or len(candidates) < 2:
+            return []
+        complete = [trial for trial in candidates if trial.status == "complete"]
+        batches = [complete[start : start + self.count] for start in range(0, len(complete), self.count)]
+        batches += [[trial] for trial in candidates if trial.status == "pruned"]
+        finalists = []
+        for batch in batches:
+            finalists += batch
+            if not all(trial.confirmation and trial.confirmation.broke_down for trial in batch):
+                break
+        return finalists
+
+    def winner(self, trials: Sequence[TrialRecord]) -> TrialRecord | None:
+        """Return the finalist with the best mean over all its seeds, or else the best trial not seen to diverge."""
+        means = {}
+        for trial in self.finalists(trials):
+            if trial.confirmation and trial.confirmation.mean is not None:
+                means[trial.number] = self._sign * trial.confirmation.mean
+        candidates = ranked(trials, self.maximize)
+        if means:
+            return max((trial for trial in candidates if trial.number in means), key=lambda trial: means[trial.number])
+        stable = [trial for trial in candidates if not (trial.confirmation and trial.confirmation.broke_down)]
+        return next(iter(stable or candidates), None)
+
+    def judge(self, trial: TrialRecord, seed: int, news: News) -> Confirmation:
+        """A run has collapsed if it made less than half of its trial's gain over the untrained model."""
+        if news.status != "complete":
+            return Confirmation(seed, news.status, news.round, error=news.error)
+        assert trial.score is not None and news.score is not None
+        has_collapsed = False
+        if news.initial_score is not None:
+            expected_gain = self._sign * (trial.score - news.initial_score)
+            gain = self._sign * (news.score - news.initial_score)
+            has_collapsed = expected_gain > 0 and gain < expected_gain / 2
+        mean = (self.seeds * trial.score + news.score) / (self.seeds + 1)
+        return Confirmation(seed, "collapsed" if has_collapsed else "complete", news.round, news.score, mean)
+
+    @property
+    def _sign(self) -> int:
+        return 1 if self.maximize else -1
