@@ -124,10 +124,11 @@ def test_a_workbook_reads_as_its_csv(tmp_path, form):
     assert read(save(tmp_path / "book.xlsx", **FORMS[form])) == read(save_csv(tmp_path / "clean.csv"))
 
 
-def test_formulas_give_their_values_and_a_wrong_size_cuts_nothing(tmp_path):
+def test_formulas_give_their_values_and_a_wrong_size_or_style_loses_nothing(tmp_path):
     path = save(tmp_path / "book.xlsx")
     edit_xml(path, r'(<c r="B\d+" t="n">)<v>', r"\1<f>1+1</f><v>")
     edit_xml(path, r'(<c r="C5")', r'<c r="B5" t="str"><f>""</f><v></v></c>\1')
+    edit_xml(path, '<c r="B2"', '<c r="B2" s="99"')
     edit_xml(path, r'<dimension ref="[^"]*"', '<dimension ref="A1:B2"')
     assert read(path) == read(save_csv(tmp_path / "clean.csv"))
 
@@ -154,6 +155,12 @@ def test_formulas_that_all_hold_a_placeholder_are_refused_unless_excluded(tmp_pa
     with pytest.raises(raysim.DataError, match="'double': the formula has not been calculated"):
         read(path)
     assert read(path, exclude=["double"]) == read(save_csv(tmp_path / "clean.csv"))
+
+
+def test_a_formula_of_text_without_a_value_is_not_an_empty_cell(tmp_path):
+    path = edit_xml(save(tmp_path / "book.xlsx"), '(<c r="C5")', r'<c r="B5" t="str"><f>B4</f></c>\1')
+    with pytest.raises(raysim.DataError, match="row 5, column 'weight': the formula has not been calculated"):
+        read(path)
 
 
 def test_a_row_of_totals_is_no_example(tmp_path):

@@ -18,6 +18,8 @@ from raysim.data.readers.streams import check_expansion, digest_of
 # openpyxl's streaming mode has no merged cells, and its other mode takes a kilobyte a cell.
 _MERGED_RANGE = re.compile(rb"<(?:\w+:)?mergeCell\s[^>]*?ref=[\"']([A-Z]+\d+:[A-Z]+\d+)")
 _FORMULA_TAG = re.compile(rb"<(?:\w+:)?f[\s>]")
+# It also gives the same for a formula whose value is the empty text and one that has none, as R's openxlsx writes it.
+_FORMULA_WITHOUT_VALUE = re.compile(rb'<c r="([A-Z]+\d+)"[^>]*><f[^>]*>[^<]*</f></c>')
 _TOTAL = re.compile(r"=(?:SUM\(|AVERAGE\(|SUBTOTAL\(\d+,)(?:([A-Z]+)(\d+):\1(\d+)|\w*\[.+\])\)")
 _LITERAL_IN_FORMAT = re.compile(r'"[^"]*"|[\\_*].')
 # XlsxWriter, which pandas prefers, marks its workbooks so, and stores 0 as the value of every formula.
@@ -60,7 +62,7 @@ def _parse(path: Path, decimal: str) -> list[Sheet]:
                     content = source.read()
                 sheet.merged = [_merged_range(found) for found in _MERGED_RANGE.findall(content)]
                 if _FORMULA_TAG.search(content):
-                    _note_formulas(sheet, with_values, with_formulas, may_have_placeholders)
+                    _note_formulas(sheet, with_values, with_formulas, content, may_have_placeholders)
                 sheets.append(sheet)
     return [sheet for sheet in sheets if sheet.rows]
 
@@ -116,13 +118,17 @@ def _merged_range(reference: bytes) -> tuple[int, int, int]:
     return cells.min_col - 1, cells.min_row, cells.max_row
 
 
-def _note_formulas(sheet: Sheet, with_values: Any, with_formulas: Any, may_have_placeholders: bool) -> None:
+def _note_formulas(
+    sheet: Sheet, with_values: Any, with_formulas: Any, content: bytes, may_have_placeholders: bool
+) -> None:
+    without_value = {place.decode() for place in _FORMULA_WITHOUT_VALUE.findall(content)}
     results = {}
     for values, formulas in zip(_stored_rows(with_values), _stored_rows(with_formulas), strict=True):
         for result, cell in zip(values, formulas, strict=True):
             if cell.data_type != "f":
                 continue
-            results[cell.row, cell.column - 1] = "" if result.data_type == "str" else result.value
+            is_empty_text = result.data_type == "str" and cell.coordinate not in without_value
+            results[cell.row, cell.column - 1] = "" if is_empty_text else result.value
             if _is_total(cell):
                 sheet.totals.append(cell.row)
     are_placeholders = may_have_placeholders and all(value == 0 and value is not False for value in results.values())
@@ -152,12 +158,19 @@ def _text_of(cell: Any, decimal: str) -> str:
         return str(value.date() if value.time() == datetime.time() else value)
     if not isinstance(value, int | float):
         return str(value)
-    number_format = cell.number_format or ""
+    number_format = _number_format_of(cell)
     if "%" in number_format and "%" in _LITERAL_IN_FORMAT.sub("", number_format):
         return number_text(Decimal(repr(value)) * 100, decimal) + "%"
     if isinstance(value, int) and value >= 0 and not number_format.strip("0"):  # a code such as 007
         return str(value).zfill(len(number_format))
     return number_text(Decimal(repr(value)), decimal)
+
+
+def _number_format_of(cell: Any) -> str:
+    try:
+        return str(cell.number_format or "")
+    except IndexError:  # some programs name styles that they do not write, which Excel accepts
+        return ""
 
 
 def number_text(number: Decimal, decimal: str) -> str:
