@@ -7,8 +7,7 @@ model. It never leaves the client.
 """
 
 from dataclasses import dataclass
-
-from pydantic import Field
+from typing import Annotated
 
 import raysim
 
@@ -22,7 +21,7 @@ class Personal:
 
 class Ditto(raysim.Algorithm):
     class Settings(raysim.Settings):
-        pull: float = Field(default=0.1, ge=0)
+        pull: Annotated[raysim.NonNegative, raysim.Range(1e-3, 3)] = 0.1
         """λ: 0 trains each client alone, and a large value gives the server's model."""
 
     def init_client(self, weights: raysim.Weights) -> Personal:

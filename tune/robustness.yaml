@@ -26,7 +26,7 @@ axes:
     none: {}
     label flip: {adversary: label_flip}
     sign flip: {adversary: {kind: sign_flip, scale: 5}}
-    ALIE: {adversary: alie}
+    ALIE: {adversary: {kind: alie, side: above}} # the side that does more harm here
     IPM: {adversary: ipm}
     min-max: {adversary: min_max}
     backdoor: {adversary: {kind: backdoor, boost: 5}}

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from raysim.config import method_files
 from raysim.config.base import Count, NonNegative, Positive, Repeats, Settings, Share
 from raysim.config.parts import Choice, users_class
+from raysim.config.ranges import Range
 from raysim.core.errors import ConfigError, suggest
 from raysim.storage import usercode
 
@@ -27,7 +28,7 @@ class Traits:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults that replace the schema's."""
     search_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    """The method's own keys that a search with no `space` covers, on a log scale."""
+    """Log-scale ranges for standard keys such as `client.lr`. A setting of the method's own declares a `Range`."""
     exact_mean: bool = False
     """The server's state is right only while it gets the plain mean of this round's updates."""
     sends_delta: bool = True
@@ -52,7 +53,7 @@ class Traits:
 
 
 class FedDynSettings(Settings):
-    alpha: Positive = 0.01
+    alpha: Annotated[Positive, Range(1e-3, 1)] = 0.01
     """The weight α of the dynamic regulariser."""
     evaluate_cohort_mean: bool = False
     """Also evaluate the mean of the cohort's models, as FedDyn's own code does."""
@@ -80,7 +81,7 @@ class FedGKTSettings(Settings):
     """The server's passes over each round's uploads."""
     server_batch_size: Count = 32
     """Examples a server step."""
-    server_lr: Positive = 0.01
+    server_lr: Annotated[Positive, Range(1e-3, 0.1)] = 0.01
     """The rate of the server's SGD."""
     server_momentum: Share = 0.9
     """The momentum of the server's SGD."""
@@ -105,7 +106,6 @@ FEDDYN = Traits(
     ("sgd",),
     ignores=("server.weighting",),
     implies={"server.optimizer": "sgd", "server.lr": 1},
-    search_ranges={"algorithm.alpha": (1e-3, 1)},
     exact_mean=True,
 )
 SCAFFOLD = Traits(("sgd",), ("sgd",), ignores=("server.weighting",), exact_mean=True, extras_follow_update=True)
@@ -114,7 +114,6 @@ FEDGKT = Traits(
     implies={"model.name": "resnet8", "model.init": "random", "model.trainable": "all"},
     defaults={"model.name": "resnet8", "client.lr": 0.05, "client.momentum": 0.9, "asynchrony.buffer": 1},
     asynchronous=True,
-    search_ranges={"algorithm.server_lr": (1e-3, 1e-1)},
     features=("reads",),
     sends_delta=False,
 )

@@ -22,7 +22,7 @@ from raysim.training.directions import Direction
 from raysim.training.equipment import Workshop
 from raysim.training.passes import PassCounter
 from raysim.training.requests import Request, Trained, along
-from raysim.training.steps import Loss, OutputLoss, Solver
+from raysim.training.steps import Loss, OutputLoss, Solver, direction_of
 from raysim.training.workload import Workload
 
 # `Client.shuffled` without a length is taken for an endless loop once it is past both of these.
@@ -99,6 +99,7 @@ class Client:
         epochs: int | None = None,
         steps: int | None = None,
         lr: float | None = None,
+        weight_decay: float | None = None,
         forward_only: bool = False,
         output_loss: Callable[[Any, Batch], Tensor] | None = None,
         direction: Direction | None = None,
@@ -122,6 +123,7 @@ class Client:
         steps = steps or (epochs * self._steps_an_epoch(examples) if epochs else self._steps(examples))
         solver = self.solver(mu, anchor, shift)
         solver = solver if lr is None else replace(solver, lr=lr)
+        solver = solver if weight_decay is None else replace(solver, weight_decay=weight_decay)
         loss = self._loss(loss, output_loss, data)
         slopes = partial(along, self.passes.watch_direction(direction)) if direction else None
         return self._run_request(data, steps, start, solver, loss, forward_only, mask, moments, slopes)
@@ -143,6 +145,13 @@ class Client:
         """No step: `delta` is the mean gradient over all the client's data, or `data`, in train mode."""
         steps = self._steps_an_epoch(len(self._chosen(data)))
         return self._run_request(data, steps, at, None, self._loss(loss, output_loss, data), forward_only)
+
+    def clip_and_decay(self, gradient: Tensor, parameters: Tensor) -> Tensor:
+        """Return a gradient at `parameters` as a local step takes it, under `client.clip` and `client.weight_decay`.
+
+        `train` does this by itself. It is for a step or a momentum of the method's own.
+        """
+        return direction_of(gradient.clone(), parameters, self.solver(mu=0))
 
     @torch.no_grad()
     def loss(self, at: Weights | None = None) -> float:

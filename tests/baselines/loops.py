@@ -76,37 +76,51 @@ def ditto(clients, x, cohorts):
     own = {}
     for cohort in cohorts:
         for i in cohort:
-            own[i] = sgd(lambda p: loss_of(clients[i])(p) + 0.1 / 2 * (p - x).square().sum(), own.get(i, x), 1)
+            own[i] = sgd(lambda p: loss_of(clients[i])(p) + 0.1 / 2 * (p - x).square().sum(), own.get(i, x))
         x, _ = fedavg(clients, x, [cohort])
     return x, [own.get(i, x) for i in range(len(clients))]
 
 
-def apfl(clients, x, cohorts):
+def clipped_and_decayed(gradient, p, clip=math.inf, weight_decay=0):
+    return gradient * min(1, clip / gradient.norm()) + weight_decay * p
+
+
+def apfl(clients, x, cohorts, momentum=0, **regularisers):
     own = {}
     for cohort in cohorts:
+        ends = {}
         for i in cohort:
             (v, a), y, loss = own.get(i, (x, torch.tensor(0.5).double())), x, loss_of(clients[i])
+            velocity_y = velocity_v = 0
             for _ in range(STEPS):
                 of_v, of_a = grad(lambda p: loss(a * p + (1 - a) * y), v), grad(lambda p: loss(p * v + (1 - p) * y), a)
-                y, v, a = sgd(loss, y, 1), v - RATE * of_v, (a - RATE * of_a).clamp(0, 1)
+                velocity_y = momentum * velocity_y + clipped_and_decayed(grad(loss, y), y, **regularisers)
+                velocity_v = momentum * velocity_v + clipped_and_decayed(of_v, v, **regularisers)
+                y, v, a = y - RATE * velocity_y, v - RATE * velocity_v, (a - RATE * of_a).clamp(0, 1)
             own[i] = v, a
-        x, _ = fedavg(clients, x, [cohort])
+            ends[i] = y
+        x = mean(clients, ends)
     return x, [a * v + (1 - a) * x for v, a in (own.get(i, (x, 1)) for i in range(len(clients)))]
 
 
-def pfedme(clients, x, cohorts):
-    own = {}
+def pfedme(clients, x, cohorts, refresh=True, weight_decay=0):
+    def train(data, y):
+        theta = y
+        for _ in range(STEPS):
+            theta = sgd(
+                lambda p: loss_of(data)(p) + weight_decay / 2 * p @ p + 3 / 2 * (p - y).square().sum(),
+                theta,
+                5,
+                rate=0.01,
+            )
+            y = y - RATE * 3 * (y - theta)
+        return y, theta
+
+    last = {}
     for cohort in cohorts:
-        ends = dict.fromkeys(cohort, x)
-        for i in cohort:
-            own[i] = x
-            for _ in range(STEPS):
-                own[i] = sgd(
-                    lambda p: loss_of(clients[i])(p) + 3 / 2 * (p - ends[i]).square().sum(), own[i], 5, rate=0.01
-                )
-                ends[i] = ends[i] - RATE * 3 * (ends[i] - own[i])
-        x = mean(clients, ends)
-    return x, [own.get(i, x) for i in range(len(clients))]
+        last |= {i: train(clients[i], x) for i in cohort}
+        x = mean(clients, {i: last[i][0] for i in cohort})
+    return x, [train(data, x)[1] if refresh else last.get(i, (x, x))[1] for i, data in enumerate(clients)]
 
 
 def per_fedavg(clients, x, cohorts, hessian=False):
@@ -118,19 +132,23 @@ def per_fedavg(clients, x, cohorts, hessian=False):
     return x, [sgd(loss_of(data), x, 1) for data in clients]
 
 
-def fedala(clients, x, cohorts):
-    own = {}
+def fedala(clients, x, cohorts, refresh=True):
+    def fitted(i):
+        (v, mix, visits), loss, losses = own[i], loss_of(clients[i]), []
+        while visits and len(losses) < (50 if visits == 1 else 1):
+            losses.append(loss(v + (x - v) * mix).item())
+            mix = sgd(lambda m: loss(v + (x - v) * m), mix, 1, HEAD, 20).clamp(0, 1)
+            if len(losses) > 10 and torch.tensor(losses[-10:]).std(correction=0) < 0.1:
+                break
+        return mix
+
+    own = [(x, torch.ones_like(x), 0)] * len(clients)
     for cohort in cohorts:
         for i in cohort:
-            (v, mix, visits), loss, losses = own.get(i, (x, torch.ones_like(x), 0)), loss_of(clients[i]), []
-            while visits and len(losses) < (50 if visits == 1 else 1):
-                losses.append(loss(v + (x - v) * mix).item())
-                mix = sgd(lambda m: loss(v + (x - v) * m), mix, 1, HEAD, 20).clamp(0, 1)
-                if len(losses) >= 10 and torch.tensor(losses[-10:]).std(correction=0) < 0.1:
-                    break
-            own[i] = sgd(loss, v + (x - v) * mix), mix, visits + 1
+            (v, _, visits), mix = own[i], fitted(i)
+            own[i] = sgd(loss_of(clients[i]), v + (x - v) * mix), mix, visits + 1
         x = mean(clients, {i: own[i][0] for i in cohort})
-    return x, [v + (x - v) * mix for v, mix, _ in (own.get(i, (x, 1, 0)) for i in range(len(clients)))]
+    return x, [v + (x - v) * (fitted(i) if refresh else mix) for i, (v, mix, _) in enumerate(own)]
 
 
 def ifca(clients, models, cohorts):
@@ -184,20 +202,32 @@ def fedntd(data, x):
     return sgd(lambda p: loss_of(data)(p) + 4 * (untrue(x) * (untrue(x) / untrue(p)).log()).sum(1).mean(), x)
 
 
-def leaning(share, remembered):
-    def loop(clients, x, cohorts):
-        u = torch.zeros_like(x)
-        for cohort in cohorts:
-            ends = {i: sgd(lambda p: share * loss_of(clients[i])(p) + (1 - share) * u @ p, x) for i in cohort}
-            u = mean(clients, {i: remembered(u, clients[i], x, y) for i, y in ends.items()})
-            x = mean(clients, ends)
-        return x, None
+def fedcm(clients, x, cohorts, weight_decay=0):
+    def objective(i, p):
+        return 0.1 * (loss_of(clients[i])(p) + weight_decay / 2 * p @ p) + 0.9 * u @ p
 
-    return loop
+    u = torch.zeros_like(x)
+    for cohort in cohorts:
+        end = mean(clients, {i: sgd(lambda p: objective(i, p), x) for i in cohort})
+        u = (x - end) / (RATE * STEPS)
+        x = end
+    return x, None
 
 
-fedcm = leaning(0.1, lambda u, data, x, y: (x - y) / (RATE * STEPS))
-mime_lite = leaning(0.1, lambda u, data, x, y: 0.9 * u + 0.1 * grad(loss_of(data), x))
+def mime_lite(clients, x, cohorts, **regularisers):
+    """As FedJAX has it, where the regulariser is part of every gradient."""
+
+    def gradient(i, p):
+        return clipped_and_decayed(grad(loss_of(clients[i]), p), p, **regularisers)
+
+    u = torch.zeros_like(x)
+    for cohort in cohorts:
+        ends = dict.fromkeys(cohort, x)
+        for _ in range(STEPS):
+            ends = {i: y - RATE * (0.1 * gradient(i, y) + 0.9 * u) for i, y in ends.items()}
+        u = 0.9 * u + 0.1 * mean(clients, {i: gradient(i, x) for i in cohort})
+        x = mean(clients, ends)
+    return x, None
 
 
 def fedexp(clients, x, cohorts):
@@ -229,13 +259,18 @@ def afl(clients, x, cohorts):
     return x, None
 
 
-def fedproto(clients, x, cohorts):
+def fedproto(clients, x, cohorts, predicts="own_classes"):
     def loss(p, data):
         pairs = zip(forward(p, data[0])[1], data[1].tolist(), strict=True)
         return loss_of(data)(p) + sum((h - known[k]).square().mean() for h, k in pairs if k in known) / len(data[1])
 
-    def nearest(p):
-        return lambda inputs: torch.stack([-(forward(p, inputs)[1] - known[k]).square().mean(1) for k in range(3)], 1)
+    def nearest(p, data):
+        def logits(inputs):
+            near = torch.stack([-(forward(p, inputs)[1] - known[k]).square().mean(1) for k in range(3)], 1)
+            is_candidate = torch.tensor([k in data[1] or predicts == "all_classes" for k in range(3)])
+            return near.where(is_candidate, near[:, is_candidate].amin(1, keepdim=True) - 1)
+
+        return logits
 
     own, known = [x] * len(clients), {}
     for cohort in cohorts:
@@ -244,7 +279,7 @@ def fedproto(clients, x, cohorts):
         hidden = torch.cat([forward(own[i], clients[i][0])[1] for i in cohort])
         labels = torch.cat([clients[i][1] for i in cohort])
         known |= {k: hidden[labels == k].mean(0) for k in labels.tolist()}
-    return None, list(map(nearest, own))
+    return None, list(map(nearest, own, clients))
 
 
 def feddf(clients, x, cohorts, public):
@@ -260,23 +295,32 @@ def feddf(clients, x, cohorts, public):
     return x, None
 
 
-def fedmd(clients, x, cohorts, public):
+def fedmd(clients, x, cohorts, public, digest_loss="absolute"):
+    power = 1 if digest_loss == "absolute" else 2
     own = [x] * len(clients)
     for cohort in cohorts:
         agreed = sum(forward(own[i], public)[0] for i in cohort) / len(cohort)
         for i in cohort:
             own[i] = sgd(
-                loss_of(clients[i]), sgd(lambda p: (forward(p, public)[0] - agreed).square().mean(), own[i], 1)
+                loss_of(clients[i]), sgd(lambda p: (forward(p, public)[0] - agreed).abs().pow(power).mean(), own[i], 1)
             )
     return None, own
 
 
-def heterofl(clients, x, cohorts):
+def heterofl(clients, x, cohorts, mask=True, clip=1, weight_decay=0):
     for cohort in cohorts:
         total, holders = 0, 0
         for i in cohort:
             (inputs, labels), width = clients[i], (1, 0.25, 0.5)[i % 3]
-            y = sgd(lambda p: F.cross_entropy(forward(p, inputs, width)[0], labels), x)
-            total, holders = total + y * (y != x), holders + (y != x)
+            has_class = torch.tensor([k in labels or not mask for k in range(3)])
+            has_unit = torch.arange(5) < math.ceil(5 * width)
+            is_held = torch.cat(
+                [has_unit.repeat_interleave(4), has_unit, has_class.outer(has_unit).flatten(), has_class]
+            )
+            y = x
+            for _ in range(STEPS):
+                gradient = grad(lambda p: F.cross_entropy(forward(p, inputs, width)[0] * has_class, labels), y)
+                y = y - RATE * clipped_and_decayed(gradient, y, clip or math.inf, weight_decay)
+            total, holders = total + y * is_held, holders + is_held
         x = (total / holders).where(holders > 0, x)
     return x, None

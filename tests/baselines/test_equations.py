@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from raysim.config.method_files import method_modules
@@ -50,8 +51,10 @@ def clients_of(data):
     return [tensors(data.clients.gathered([data.clients.index.client_span(client)])) for client in range(4)]
 
 
-def check_against_loop(train, config, name, settings, **arguments):
-    run = train(config, {"algorithm": {"name": name, **settings}, "data.public": 0.2 * (name in WITH_PUBLIC)})
+def check_against_loop(train, config, name, settings, client=None, **arguments):
+    overrides = {"algorithm": {"name": name, **settings}, "data.public": 0.2 * (name in WITH_PUBLIC)}
+    run = train(config, overrides | {f"client.{key}": value for key, value in (client or {}).items()})
+    arguments |= client or {}
     data = prepare_data(run.config)
     experiment, clients, cohorts = assemble(data), clients_of(data), list(run.metrics.cohort[1:])
     start = first = experiment.model.weights.parameters
@@ -61,7 +64,7 @@ def check_against_loop(train, config, name, settings, **arguments):
     shared, own = getattr(loops, name)(clients, start, cohorts, **arguments)
     close = {"rtol": 0, "atol": 1e-6 if arguments.get("hessian") else 1e-9}
     if shared is not None:
-        torch.testing.assert_close(flat(run.model()), shared, **close)
+        torch.testing.assert_close(flat(run.model("last")), shared, **close)
     assert ("personal_test_loss" in run.final) == (own is not None)
     tests = [
         tensors(data.evaluation["test"].gathered([data.evaluation["test"].index.client_span(c)])) for c in range(4)
@@ -78,6 +81,34 @@ def check_against_loop(train, config, name, settings, **arguments):
 @pytest.mark.parametrize("name", LOOPED)
 def test_it_equals_its_plain_loop_and_not_fedavg(train, config, name):
     check_against_loop(train, config, name, SETTINGS.get(name, {}))
+
+
+@pytest.mark.parametrize(
+    ("name", "client"),
+    [
+        ("mime_lite", {"weight_decay": 0.2, "clip": 0.3}),
+        ("fedcm", {"weight_decay": 0.2}),
+        ("pfedme", {"weight_decay": 0.2}),
+        ("apfl", {"weight_decay": 0.2, "clip": 0.3, "momentum": 0.5}),
+        ("heterofl", {"weight_decay": 0.2, "clip": 0.3}),
+    ],
+)
+def test_weight_decay_and_clipping_reach_every_model_that_trains(train, config, name, client):
+    check_against_loop(train, config, name, SETTINGS.get(name, {}), client)
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [
+        ("pfedme", {"refresh": False}),
+        ("fedala", {"refresh": False}),
+        ("fedproto", {"predicts": "all_classes"}),
+        ("fedmd", {"digest_loss": "squared"}),
+        ("heterofl", {"mask": False}),
+    ],
+)
+def test_a_variant_equals_its_plain_loop(train, config, name, variant):
+    check_against_loop(train, config, name, SETTINGS.get(name, {}) | variant, **variant)
 
 
 def test_per_fedavgs_differences_give_the_exact_second_order_step(train, config):
@@ -110,6 +141,7 @@ UNIFORM, ALONE = {"server.weighting": "uniform"}, {"algorithm": "local"}
     ("name", "settings", "equal", "models"),
     [
         ("ditto", {}, {}, "global"),
+        ("ditto", {"pull": 0}, ALONE, "everyone"),
         ("ditto", {"pull": 0, "personal_epochs": 2}, ALONE, "everyone"),
         ("apfl", {}, {}, "global"),
         ("apfl", {"alpha": 1, "adaptive": False}, ALONE, "everyone"),
@@ -132,7 +164,7 @@ UNIFORM, ALONE = {"server.weighting": "uniform"}, {"algorithm": "local"}
         ("fedproto", {"weight": 1e-14}, ALONE, "own"),
         ("feddf", {"server_steps": 0}, {}, "global"),
         ("fedmd", {"digest_epochs": 0}, ALONE, "own"),
-        ("heterofl", {"widths": [1]}, UNIFORM, "global"),
+        ("heterofl", {"widths": [1], "mask": False}, UNIFORM | {"client.clip": 1}, "global"),
     ],
 )
 def test_its_limiting_case(train, config, name, settings, equal, models):
@@ -140,7 +172,9 @@ def test_its_limiting_case(train, config, name, settings, equal, models):
     shared |= {key: value for key, value in equal.items() if key.startswith("client")}
     run, other = train(config, shared | {"algorithm": {"name": name, **settings}}), train(config, shared | equal)
     client, its = None if models == "global" else 2, 2 if equal is ALONE else None
-    torch.testing.assert_close(flat(run.model(client=client)), flat(other.model(client=its)), rtol=0, atol=1e-11)
+    torch.testing.assert_close(
+        flat(run.model("last", client=client)), flat(other.model(client=its)), rtol=0, atol=1e-11
+    )
 
 
 @pytest.mark.parametrize("name", ["fedper", "lg_fedavg", "fedbn"])
@@ -181,11 +215,44 @@ def test_the_scalar_problem(tmp_path, train, monkeypatch, algorithm, iterates, p
         assert run.model(client=client).x.item() == pytest.approx(alpha * own + (1 - alpha) * iterates[1], abs=2e-6)
     if algorithm["name"] == "afl":
         assert run.final["largest_weight"] == pytest.approx(0.6364, abs=6e-5)
-        assert run.final["averaged_test_loss"] == pytest.approx((sum(iterates) / 2 - 0.5) ** 2 / 2 + 1 / 8, abs=2e-6)
+        assert run.final["test_loss"] == pytest.approx((sum(iterates) / 2 - 0.5) ** 2 / 2 + 1 / 8, abs=2e-6)
 
 
-def test_fedexp_also_scores_the_mean_of_its_last_two_models(train, config):
-    run = train(config, {"algorithm": "fedexp", "checkpoint.every": 1})
-    data = tensors(prepare_data(run.config).evaluation["test"].block(0))
-    middle = (flat(run.model(7)) + flat(run.model(8))) / 2
-    assert run.final["averaged_test_loss"] == pytest.approx(loops.loss_of(data)(middle).item())
+@pytest.mark.parametrize(("name", "averaged_rounds"), [("fedexp", [3, 4]), ("afl", [1, 2, 3, 4])])
+def test_a_mean_of_iterates_is_scored_predicts_and_is_exported(train, config, tmp_path, name, averaged_rounds):
+    run = train(config, {"algorithm": name, "rounds": 4, "checkpoint": {"every": 1, "keep": 4}})
+    inputs, labels = tensors(prepare_data(run.config).evaluation["test"].block(0))
+    mean = torch.stack([flat(run.model(number)) for number in averaged_rounds]).mean(dim=0)
+    loss_at = loops.loss_of((inputs, labels))
+    assert run.final["test_loss"] == pytest.approx(loss_at(mean).item())
+    assert run.final["last_iterate_test_loss"] == pytest.approx(loss_at(flat(run.model(4))).item())
+
+    probabilities = run.predict(inputs.numpy()).drop(columns="prediction").to_numpy()
+    np.testing.assert_allclose(probabilities, loops.forward(mean, inputs)[0].softmax(dim=1), atol=1e-6)
+    exported = run.model(4)
+    exported.load_state_dict(safetensors.torch.load_file(run.export(tmp_path / "export") / "model.safetensors"))
+    torch.testing.assert_close(flat(exported), mean)
+
+
+def test_afl_averages_the_running_statistics_with_the_parameters(train, config):
+    run = train(config, {"algorithm": "afl", "model": batch_norm64, "rounds": 3, "checkpoint": {"every": 1, "keep": 3}})
+    model = run.model()
+    iterates = [run.model(number).state_dict() for number in (1, 2, 3)]
+    model.load_state_dict({key: sum(iterate[key] for iterate in iterates) / 3 for key in iterates[0]})
+    inputs, labels = tensors(prepare_data(run.config).evaluation["test"].block(0))
+    assert run.final["test_loss"] == pytest.approx(torch.nn.functional.cross_entropy(model(inputs), labels).item())
+
+
+def test_ifca_gives_every_cluster_a_new_head_on_a_trained_body(train, config):
+    """One trained head among random ones would be chosen by every client, for ever."""
+    trained = train(config)
+    run = train(config, {"algorithm": "ifca", "model.init": str(trained.path), "rounds": 0})
+    experiment = assemble(prepare_data(run.config))
+    start = flat(trained.model())
+    for model, _ in experiment.algorithm.init_server(experiment.model.weights):
+        assert torch.equal(model.parameters != start, loops.HEAD)
+
+
+def test_lg_fedavg_shares_as_many_layers_as_it_is_told(train, config):
+    run = train(config, {"algorithm": {"name": "lg_fedavg", "shared_layers": 2}})
+    torch.testing.assert_close(flat(run.model(client=0)), flat(train(config).model()))

@@ -50,7 +50,7 @@ STEERED, OF_OUTPUTS = ("apfl", "pfedme", "per_fedavg", "fedsam"), ("fedlc", "fed
 @pytest.mark.parametrize("name", NAMES)
 def test_the_fast_paths_equal_the_plain_one(train, name):
     paths = {convolutional: "compiled"}
-    if name not in (*STEERED, *OF_OUTPUTS, "fedbn"):
+    if name not in (*STEERED, *OF_OUTPUTS, "fedbn", "heterofl"):
         paths[dense] = "low_rank"
     for model, path in paths.items():
         fast, plain = (train(SMALL | quick(name), {"model": model, "resources.path": p}) for p in ("auto", "plain"))
@@ -94,10 +94,47 @@ def test_the_bytes_are_those_of_its_protocol(train, tmp_path, name):
     assert (run.final["bytes_up"], run.final["bytes_down"]) == (4 * up, 4 * down)
 
 
+TUNED = {
+    "afl": "weight_lr",
+    "apfl": "alpha",
+    "ditto": "pull",
+    "fedala": "lr",
+    "fedcm": "alpha",
+    "feddf": "server_lr",
+    "fedexp": "eps",
+    "fedlc": "tau",
+    "fedntd": "beta temperature",
+    "fedproto": "weight",
+    "fedrep": "head_epochs",
+    "fedrs": "alpha",
+    "fedsam": "rho",
+    "ifca": "clusters",
+    "mime_lite": "momentum",
+    "moon": "mu temperature",
+    "per_fedavg": "inner_lr",
+    "pfedme": "pull inner_lr",
+    "qfedavg": "q",
+}
+
+
+@pytest.mark.parametrize(
+    ("base", "keys"),
+    [
+        ({"selection": "oort"}, {"selection.penalty", "selection.percentile"}),
+        ({"aggregation": "centered_clipping"}, {"aggregation.radius"}),
+        ({"adversary": "alie"}, set()),  # a search for accuracy would choose the weakest attack
+    ],
+)
+def test_a_search_covers_a_selection_and_a_rule_but_no_attack(base, keys):
+    assert plan_of({"base": base}).space.keys() - {"client.lr", "server.lr"} == keys
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_search_with_no_space_covers_valid_ranges(name):
     plan = plan_of({"base": {"algorithm": name, "data.public": 0.1}})
-    assert {"client.lr", *BUILT_IN[name].traits.search_ranges} <= plan.space.keys() and not plan.unused_keys()
+    own = {f"algorithm.{setting}" for setting in TUNED.get(name, "").split()}
+    assert {key for key in plan.space if key.startswith("algorithm.")} == own
+    assert "client.lr" in plan.space and not plan.unused_keys()
 
 
 @pytest.mark.parametrize("name", NAMES)

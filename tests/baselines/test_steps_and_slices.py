@@ -105,9 +105,10 @@ def corner(whole, like):
 def test_heterofl_trains_real_slices_and_then_measures_the_statistics(train):
     config = ONE | {"model": Residual, "partition.clients": 2, "client": {"batch_size": "full", "epochs": 2, "lr": 0.1}}
     config |= {
-        "algorithm": {"name": "heterofl", "widths": [1, 0.5]},
+        "algorithm": {"name": "heterofl", "widths": [1, 0.5], "mask": False},
         "client.weight_decay": 0.1,
         "client.momentum": 0.5,
+        "client.clip": None,
     }
     del config["client.batch_size"]
     run, start = train(config), train(config, {"rounds": 0}).model()

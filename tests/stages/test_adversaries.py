@@ -24,7 +24,8 @@ def hostile_vector(train, tmp_path, adversary, honest=HONEST, count=1):
 @pytest.mark.parametrize(
     ("adversary", "sent"),
     [
-        ({"kind": "alie"}, (5, 3.598076)),
+        ({"kind": "alie"}, (-1, -1.598076)),
+        ({"kind": "alie", "side": "above"}, (5, 3.598076)),
         ({"kind": "ipm"}, (-4, -2)),
         ({"kind": "min_max"}, (0.190326, -0.567223)),
         ({"kind": "sign_flip", "scale": 3}, (-21, -27)),
@@ -39,7 +40,7 @@ def test_alies_own_z(train, tmp_path, honest, hostile, z):
     points = [(at, at % 3) for at in range(honest)]
     sent, run = hostile_vector(train, tmp_path, {"kind": "alie", "z": "auto"}, points, hostile)
     assert run.final["z"] == pytest.approx(z, abs=1e-6)
-    np.testing.assert_allclose(sent, np.mean(points, 0) + run.final["z"] * np.std(points, 0, ddof=1))
+    np.testing.assert_allclose(sent, np.mean(points, 0) - run.final["z"] * np.std(points, 0, ddof=1))
 
 
 @pytest.mark.parametrize("kind", ["alie", "min_max"])

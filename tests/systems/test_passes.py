@@ -33,8 +33,8 @@ def round_lengths(run):
         ({"algorithm": "moon"}, [13, 3 * 13, 3 * 13]),
         ({"algorithm": "fedntd"}, [2 * 13]),
         ({"algorithm": "fedproto"}, [2 * 13, 2 * 13]),
-        # With no step in its fit the loss stands still, so the first fit takes 10 passes over 10 of 13 examples.
-        ({"algorithm": {"name": "fedala", "lr": 1e-9}}, [13, 13 + 10 * 10, 13 + 10]),
+        # With no step in its fit the loss stands still, so the first fit takes 11 passes over 10 of 13 examples.
+        ({"algorithm": {"name": "fedala", "lr": 1e-9}}, [13, 13 + 11 * 10, 13 + 10]),
         # Each of three steps takes two fresh batches, so that makes two epochs.
         ({"algorithm": "per_fedavg"}, [2 * 13]),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import raysim
-from raysim.systems.oort import Known, scores_of
+from raysim.systems.oort import Known, score_clients
 from raysim.systems.population import Population
 from tests.systems.three import three
 
@@ -40,9 +40,38 @@ def test_power_of_choice_keeps_the_worst_and_pays_for_all_candidates(train, tmp_
 
 
 def test_oorts_scores():
-    known = Known(np.arange(3), np.array([[0.0, 1, 1], [5, 4, 2], [100, 9, 11]]))
-    bonus = np.sqrt(0.1 * np.log(10) / np.array([1, 4, 9]))
-    np.testing.assert_allclose(scores_of(known, 10), (np.array([0, 5 / 81, 1]) + bonus) * [1, 0.8**2, (1.6 / 11) ** 2])
+    """Three clients have been tried, and two have not. The 30th percentile of the times is 1.2."""
+    utilities = np.array([0.0, 5, 100, 40, 70])
+    known = Known(30, np.arange(5), utilities, np.array([1, 4, 9, 0, 0]), np.array([1.0, 2, 11, 1, 6]))
+    tried = np.array([0, 5 / 81, 1]) + np.sqrt(0.1 * np.log(10) / np.array([1, 4, 9]))
+    speeds = np.array([1, 1.2 / 2, 1.2 / 11, 1, 1.2 / 6])
+    np.testing.assert_allclose(score_clients(known, 10, penalty=2), [*tried, 40, 70] * speeds**2)
+
+
+def oort_with_times(tmp_path, seconds, **overrides):
+    """Clients of two examples each, with these times for an example."""
+    trace = tmp_path / "devices.csv"
+    trace.write_text("client,seconds_per_example\n" + "".join(f"{i},{time}\n" for i, time in enumerate(seconds)))
+    config = {"model": "linear", "data.limit": 2 * len(seconds), "partition.clients": len(seconds)}
+    return config | {"devices.trace": str(trace), "selection.kind": "oort", "evaluation.every": 0} | overrides
+
+
+def test_oort_explores_quick_clients_first(train, tmp_path):
+    run = train(oort_with_times(tmp_path, [100, 100, 1] * 20, rounds=2), {"server.cohort": 2})
+    assert {client % 3 for client in run.metrics.cohort[1:].explode()} == {2}
+
+
+@pytest.mark.parametrize("cut", [{"selection.deadline": 5}, {"selection.over": 1.5}])
+def test_oort_asks_a_straggler_only_once(train, tmp_path, cut):
+    run = train(oort_with_times(tmp_path, [100] * 2 + [1] * 10, rounds=12), cut | {"server.cohort": 4})
+    asked = Counter(span[0] for spans in run.metrics.timeline[1:] for span in spans)
+    assert (asked[0], asked[1]) == (1, 1)
+
+
+def test_oort_ranks_a_bounded_share_of_the_population_and_still_fills_its_cohorts(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("raysim.systems.oort.MOST_UNTRIED", 2)
+    run = train(oort_with_times(tmp_path, [1] * 100, rounds=12), {"server.cohort": 2, "devices.availability": 0.1})
+    assert {len(cohort) for cohort in run.metrics.cohort[1:]} == {2} and run.final["clients_seen"] > 12
 
 
 def test_oort_explores_and_then_prefers_quick_clients(train):

@@ -4,6 +4,8 @@ client   direction = α·g + (1 − α)·u
 server   u ← Σ pᵢ·Δᵢ/(η·Kᵢ), from zero; it is sent beside x
 """
 
+from typing import Annotated
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -15,14 +17,14 @@ State = tuple[Tensor, raysim.Moments]
 
 class FedCM(raysim.Algorithm):
     class Settings(raysim.Settings):
-        alpha: float = Field(default=0.1, gt=0, le=1)
+        alpha: Annotated[float, raysim.Range(0.05, 1)] = Field(default=0.1, gt=0, le=1)
         """The share of the client's own gradient in a step."""
 
     traits = raysim.Algorithm.traits.but(
         client_optimizers=("sgd",),
         implies={"client.momentum": 0},
         features=("derived",),
-        search_ranges={"client.lr": (3e-3, 3), "algorithm.alpha": (0.05, 1)},
+        search_ranges={"client.lr": (3e-3, 3)},
     )
     fixed_work = True
 

@@ -2,10 +2,11 @@
 
 server   η = max(1, Σ pᵢ·‖Δᵢ‖² / (2·(‖G‖² + ε)));   x ← x − η·G
 
-x oscillates, so the mean of the last two is also scored, as `averaged_test_accuracy`.
+x oscillates, so the model that is scored is the mean of the last two. x itself gives `last_iterate_test_accuracy`.
 """
 
 from collections.abc import Iterator
+from typing import Annotated
 
 from torch import Tensor
 
@@ -14,13 +15,12 @@ import raysim
 
 class FedExP(raysim.Algorithm):
     class Settings(raysim.Settings):
-        eps: raysim.Positive = 1e-3
+        eps: Annotated[raysim.Positive, raysim.Range(1e-4, 3)] = 1e-3
         """Bounds the server's rate where the mean update is small."""
 
     traits = raysim.Traits(
         implies={"server.optimizer": "sgd", "server.lr": 1},
         features=("derived",),
-        search_ranges={"algorithm.eps": (1e-4, 1)},
     )
     fixed_work = True
 
@@ -38,5 +38,5 @@ class FedExP(raysim.Algorithm):
         return raysim.ServerUpdate(x.sub(mean, alpha=rate), x, metrics={"server_rate": rate})
 
     def evaluated_models(self, weights: raysim.Weights, previous: Tensor) -> Iterator[raysim.Candidate]:
-        yield raysim.Candidate(weights)
-        yield raysim.Candidate(weights.with_parameters((weights.parameters + previous) / 2), "averaged")
+        yield raysim.Candidate(weights.with_parameters((weights.parameters + previous) / 2))
+        yield raysim.Candidate(weights, "last_iterate")

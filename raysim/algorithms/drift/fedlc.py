@@ -5,7 +5,7 @@ loss = CE of zₖ − τ·nₖ^(−1/4), with 1e-8 for a count of zero
 Evaluation takes the raw logits.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
@@ -14,12 +14,10 @@ import raysim
 
 class FedLC(raysim.Algorithm):
     class Settings(raysim.Settings):
-        tau: raysim.NonNegative = 1.0
+        tau: Annotated[raysim.NonNegative, raysim.Range(0.01, 3)] = 1.0
         """The strength of the calibration."""
 
-    traits = raysim.Algorithm.traits.but(
-        needs_classes=True, features=("reads",), search_ranges={"algorithm.tau": (0.01, 3)}
-    )
+    traits = raysim.Algorithm.traits.but(needs_classes=True, features=("reads",))
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

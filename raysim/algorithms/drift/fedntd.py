@@ -3,7 +3,7 @@
 loss = CE + β·T²·KL(softmax(z under x / T) ‖ softmax(z / T)), with the true class removed from both
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,12 @@ import raysim
 
 class FedNTD(raysim.Algorithm):
     class Settings(raysim.Settings):
-        beta: raysim.NonNegative = 1.0
+        beta: Annotated[raysim.NonNegative, raysim.Range(0.1, 10)] = 1.0
         """The weight of the distillation."""
-        temperature: raysim.Positive = 1.0
+        temperature: Annotated[raysim.Positive, raysim.Range(0.5, 4)] = 1.0
         """Its temperature."""
 
-    traits = raysim.Algorithm.traits.but(needs_classes=True, search_ranges={"algorithm.beta": (0.1, 10)})
+    traits = raysim.Algorithm.traits.but(needs_classes=True)
 
     def check_model(self, module: nn.Module) -> None:
         if self.setup.data.num_classes < 3:

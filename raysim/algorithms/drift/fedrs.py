@@ -5,7 +5,7 @@ loss = CE, with zₖ multiplied by α where the client has no example of class k
 Evaluation takes the raw logits.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 from torch import Tensor
@@ -15,12 +15,10 @@ import raysim
 
 class FedRS(raysim.Algorithm):
     class Settings(raysim.Settings):
-        alpha: float = Field(default=0.5, ge=0, le=1)
+        alpha: Annotated[float, raysim.Range(0.05, 1)] = Field(default=0.5, ge=0, le=1)
         """The factor on the logits of missing classes."""
 
-    traits = raysim.Algorithm.traits.but(
-        needs_classes=True, features=("reads",), search_ranges={"algorithm.alpha": (0.05, 1)}
-    )
+    traits = raysim.Algorithm.traits.but(needs_classes=True, features=("reads",))
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

@@ -3,6 +3,8 @@
 direction = g(y + ρ·g/‖g‖), on the same batch and dropout masks, with one norm over the whole model
 """
 
+from typing import Annotated
+
 from torch import Tensor
 
 import raysim
@@ -10,10 +12,10 @@ import raysim
 
 class FedSAM(raysim.Algorithm):
     class Settings(raysim.Settings):
-        rho: raysim.NonNegative = 0.1
+        rho: Annotated[raysim.NonNegative, raysim.Range(0.005, 0.5)] = 0.1
         """How far uphill the gradient is taken."""
 
-    traits = raysim.Algorithm.traits.but(features=("own gradients",), search_ranges={"algorithm.rho": (0.005, 0.5)})
+    traits = raysim.Algorithm.traits.but(features=("own gradients",))
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

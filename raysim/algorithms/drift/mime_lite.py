@@ -2,7 +2,11 @@
 
 client   direction = (1 − β)·g + β·u;   it also sends ∇Fᵢ(x)
 server   u ← β·u + (1 − β)·Σ pᵢ·∇Fᵢ(x); it is sent beside x
+
+Both g and ∇Fᵢ are clipped and have the weight decay, or only the share 1 − β of either would act.
 """
+
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -14,14 +18,14 @@ State = tuple[Tensor, raysim.Moments]
 
 class MimeLite(raysim.Algorithm):
     class Settings(raysim.Settings):
-        momentum: raysim.Share = 0.9
+        momentum: Annotated[raysim.Share, raysim.Range(0, 0.95, scale="uniform")] = 0.9
         """The server's momentum β."""
 
     traits = raysim.Algorithm.traits.but(
         client_optimizers=("sgd",),
         implies={"client.momentum": 0},
         features=("sums", "own gradients"),
-        search_ranges={"client.lr": (3e-3, 3), "algorithm.momentum": (0.3, 0.95)},
+        search_ranges={"client.lr": (3e-3, 3)},
     )
     fixed_work = True
 
@@ -34,7 +38,8 @@ class MimeLite(raysim.Algorithm):
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         beta = self.settings.momentum
         trained = client.train(lr=(1 - beta) * client.lr, shift=beta / (1 - beta) * client.message if beta else None)
-        return raysim.ClientUpdate(trained, sums={"gradient": client.mean_weight * client.gradient().delta})
+        gradient = client.clip_and_decay(client.gradient().delta, client.weights.parameters)
+        return raysim.ClientUpdate(trained, sums={"gradient": client.mean_weight * gradient})
 
     def update_server(self, round: raysim.Round, state: State) -> raysim.ServerUpdate:
         parameters, moments = self.server_step(round, state[1])

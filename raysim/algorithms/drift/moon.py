@@ -5,6 +5,8 @@ a = cos(h, h under x)/T      b = cos(h, h under the client's last y)/T      loss
 h is the head's input; the authors' projection head is left out. A first visit has CE alone.
 """
 
+from typing import Annotated
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -17,12 +19,10 @@ Last = tuple[raysim.Weights, bool]
 
 class MOON(raysim.Algorithm):
     class Settings(raysim.Settings):
-        mu: raysim.NonNegative = 1.0
+        mu: Annotated[raysim.NonNegative, raysim.Range(1e-3, 10)] = 1.0
         """The weight of the contrastive term."""
-        temperature: raysim.Positive = 0.5
+        temperature: Annotated[raysim.Positive, raysim.Range(0.1, 1)] = 0.5
         """Its temperature."""
-
-    traits = raysim.Algorithm.traits.but(search_ranges={"algorithm.mu": (0.01, 10)})
 
     def check_model(self, module: nn.Module) -> None:
         if self.setup.data.is_text:

@@ -2,10 +2,12 @@
 
 server   pᵢ = wᵢ / Σ wⱼ over the N of the cohort;   wᵢ gains γ·(m/N)·Fᵢ(x) there;   w is projected onto the simplex
 
-w starts at 1/m. The running mean of x is also scored, as `averaged_test_accuracy`.
+w starts at 1/m. The model that is scored is the running mean of x. x itself gives `last_iterate_test_accuracy`.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -13,25 +15,24 @@ from torch import Tensor
 import raysim
 
 NEARLY_ZERO = 1e-20  # so that a cohort with no weight at all counts equally
-State = tuple[Tensor, Tensor, raysim.Moments]
+State = tuple[Tensor, raysim.Weights, raysim.Moments]
 """w, the running mean, and the server optimizer's memory."""
 
 
 class AFL(raysim.Algorithm):
     class Settings(raysim.Settings):
-        weight_lr: raysim.NonNegative = 0.01
+        weight_lr: Annotated[raysim.NonNegative, raysim.Range(1e-5, 0.1)] = 0.01
         """The rate γ of the clients' weights."""
 
     traits = raysim.Algorithm.traits.but(
         implies={"server.weighting": "uniform"},
         features=("upload", "reads"),
-        search_ranges={"algorithm.weight_lr": (1e-5, 0.1)},
     )
     fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:
         mixture = torch.full((self.setup.clients,), 1 / self.setup.clients, dtype=torch.float64)
-        return mixture, weights.parameters, raysim.Moments()
+        return mixture, weights, raysim.Moments()
 
     def broadcast(self, state: State) -> Tensor:
         return state[0]
@@ -45,21 +46,28 @@ class AFL(raysim.Algorithm):
         return raysim.ClientUpdate(client.train(), weight=weight, upload=loss, bytes_down=client.weights.nbytes)
 
     def update_server(self, round: raysim.Round, state: State) -> raysim.ServerUpdate:
+        assert round.statistics is not None
         mixture, mean, moments = state
         parameters, moments = self.server_step(round, moments)
-        losses, rate = (
-            mixture.new_tensor(list(round.uploads.values())),
-            self.settings.weight_lr * len(mixture) / len(round.uploads),
-        )
+        losses = mixture.new_tensor(list(round.uploads.values()))
+        rate = self.settings.weight_lr * len(mixture) / len(round.uploads)
         mixture = onto_simplex(mixture.index_add(0, torch.tensor(list(round.uploads)), losses, alpha=rate))
-        state = mixture, mean.lerp(parameters, 1 / round.number), moments
+        # The newest running statistics would not fit the mean of the parameters, so they are averaged too.
+        statistics = mean.statistics.lerp(round.statistics, 1 / round.number)
+        mean = replace(
+            mean,
+            parameters=mean.parameters.lerp(parameters, 1 / round.number),
+            statistics=statistics.where(statistics.isfinite(), round.statistics),  # a mask may hold infinities
+        )
+        state = mixture, mean, moments
         return raysim.ServerUpdate(
             parameters, state, metrics={"largest_weight": mixture.max().item()}, statistics=round.statistics
         )
 
     def evaluated_models(self, weights: raysim.Weights, state: State) -> Iterator[raysim.Candidate]:
-        yield raysim.Candidate(weights)
-        yield raysim.Candidate(weights.with_parameters(state[1]), "averaged")
+        _, mean, _ = state
+        yield raysim.Candidate(replace(mean, counters=weights.counters))
+        yield raysim.Candidate(weights, "last_iterate")
 
 
 def onto_simplex(point: Tensor) -> Tensor:

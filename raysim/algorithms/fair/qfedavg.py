@@ -7,19 +7,19 @@ The clients' sizes play no part.
 """
 
 import math
+from typing import Annotated
 
 import raysim
 
 
 class QFedAvg(raysim.Algorithm):
     class Settings(raysim.Settings):
-        q: raysim.NonNegative = 0.1
+        q: Annotated[raysim.NonNegative, raysim.Range(1e-3, 5)] = 0.1
         """How much more a higher loss counts."""
 
     traits = raysim.Traits(
         implies={"server.optimizer": "sgd", "server.lr": 1, "server.weighting": "uniform"},
         features=("sums", "reads", "free weights"),
-        search_ranges={"algorithm.q": (1e-3, 1)},
     )
     fixed_work = True
 

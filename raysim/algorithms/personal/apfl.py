@@ -2,9 +2,13 @@
 
 each batch, from the old values   y ← y − η·g(y);   v ← v − η·α·g(w);   α ← clamp(α − η·⟨v − y, g(w)⟩, 0, 1)
 
-w has x in the place of y when it is evaluated, and running statistics of its own.
+w has x in the place of y when it is evaluated, and running statistics of its own. Clipping, weight decay and
+momentum act on the steps of both y and v.
 """
 
+from typing import Annotated
+
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -15,14 +19,12 @@ Own = tuple[raysim.Weights, float]
 
 class APFL(raysim.Algorithm):
     class Settings(raysim.Settings):
-        alpha: float = Field(default=0.5, ge=0, le=1)
+        alpha: Annotated[float, raysim.Range(0.1, 1)] = Field(default=0.5, ge=0, le=1)
         """The first share α of a client's own model in the mix."""
         adaptive: bool = True
         """Whether each client learns its α."""
 
-    traits = raysim.Algorithm.traits.but(
-        client_optimizers=("sgd",), features=("own gradients",), search_ranges={"algorithm.alpha": (0.1, 1)}
-    )
+    traits = raysim.Algorithm.traits.but(client_optimizers=("sgd",), features=("own gradients",))
     fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> Own:
@@ -34,12 +36,15 @@ class APFL(raysim.Algorithm):
 
     def train_client(self, client: raysim.Client, state: Own) -> raysim.ClientUpdate:
         own, alpha = state
+        velocity = torch.zeros_like(own.parameters)
 
         def direction(step: raysim.LocalStep) -> Tensor:
             nonlocal alpha
-            shared, gap = step.gradient(), own.parameters - step.parameters
+            shared = step.gradient()
+            gap = own.parameters - step.parameters
             mixed = step.gradient(own.with_parameters(step.parameters.add(gap, alpha=alpha)))
-            own.parameters.sub_(mixed, alpha=client.lr * alpha)
+            velocity.mul_(self.setup.config.client.momentum).add_(client.clip_and_decay(alpha * mixed, own.parameters))
+            own.parameters.sub_(velocity, alpha=client.lr)
             if self.settings.adaptive:
                 alpha = min(1.0, max(0.0, alpha - client.lr * gap.dot(mixed).item()))
             return shared

@@ -3,6 +3,8 @@
 client   y trains as under FedAvg;   then v trains along g(v) + pull·(v − x), with the x that it received
 """
 
+from typing import Annotated
+
 from pydantic import Field
 
 import raysim
@@ -10,12 +12,11 @@ import raysim
 
 class Ditto(raysim.Algorithm):
     class Settings(raysim.Settings):
-        pull: raysim.NonNegative = 0.1
+        pull: Annotated[raysim.NonNegative, raysim.Range(1e-3, 3)] = 0.1
         """How strongly the personal model is held to the server's."""
-        personal_epochs: int = Field(default=1, ge=1, le=10**6)
-        """The personal model's epochs a round. Under `client.steps`, multiples of those."""
+        personal_epochs: int | None = Field(default=None, ge=1, le=10**6)
+        """The personal model's epochs a round, or multiples of `client.steps`. By default the shared one's."""
 
-    traits = raysim.Algorithm.traits.but(search_ranges={"algorithm.pull": (1e-3, 3)})
     fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> raysim.Weights:
@@ -25,7 +26,11 @@ class Ditto(raysim.Algorithm):
         return own
 
     def train_client(self, client: raysim.Client, own: raysim.Weights) -> raysim.ClientUpdate:
-        shared, pull, epochs = client.train(), self.settings.pull, self.settings.personal_epochs
-        if steps := self.setup.config.client.steps:
-            return raysim.ClientUpdate(shared, client.train(own, mu=pull, steps=epochs * steps).weights)
-        return raysim.ClientUpdate(shared, client.train(own, mu=pull, epochs=epochs).weights)
+        shared = client.train()
+        epochs = self.settings.personal_epochs
+        steps = self.setup.config.client.steps
+        if epochs and steps:
+            personal = client.train(own, mu=self.settings.pull, steps=epochs * steps)
+        else:
+            personal = client.train(own, mu=self.settings.pull, epochs=epochs)
+        return raysim.ClientUpdate(shared, personal.weights)

@@ -4,9 +4,11 @@ w = v + (x − v)⊙W on the top layers, and x below them
 client   on a sample, W ← clamp(W − lr·g(w)⊙(x − v), 0, 1);   then y trains from w;   it sends x − y, and v ← y
 
 W starts at 1. The first visit fits nothing, the second fits until the loss settles, and later ones make one pass.
+A client is scored by the w that its next visit would start from.
 """
 
 import statistics
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -14,7 +16,10 @@ from torch import Tensor, nn
 
 import raysim
 
-MOST_PASSES, WINDOW, SETTLED = 50, 10, 0.1
+MOST_PASSES = 50
+# The first fit ends once the losses of so many passes, not counting the first, have a deviation below SETTLED.
+WINDOW = 10
+SETTLED = 0.1
 Own = tuple[Tensor, Tensor, int]
 """v, W and the visits so far."""
 
@@ -25,40 +30,51 @@ class FedALA(raysim.Algorithm):
         """How many of the last layers with parameters are mixed."""
         share: float = Field(default=0.8, gt=0, le=1)
         """The share of a client's examples that the mix is fitted on."""
-        lr: raysim.NonNegative = 1.0
-        """The rate of that fit."""
+        lr: Annotated[raysim.NonNegative, raysim.Range(0.3, 300)] = 1.0
+        """The learning rate of that fit."""
+        refresh: bool = True
+        """Every client fits its mix to the newest model to be scored. False is quicker, and keeps its last mix."""
 
-    traits = raysim.Algorithm.traits.but(features=("reads",), search_ranges={"algorithm.lr": (0.3, 300)})
+    traits = raysim.Algorithm.traits.but(features=("reads",))
 
     def check_model(self, module: nn.Module) -> None:
         self._top = self.part(f"head:{self.settings.layers}")
 
     def init_client(self, weights: raysim.Weights) -> Own:
-        return (top := self._top.pick(weights.parameters)), torch.ones_like(top), 0
+        top = self._top.pick(weights.parameters)
+        return top, torch.ones_like(top), 0
 
-    def personal_model(self, weights: raysim.Weights, state: Own) -> raysim.Weights:
+    def personalize(self, client: raysim.Client, state: Own) -> raysim.Weights:
         own, mix, _ = state
-        return weights.with_parameters(
-            self._top.place(weights.parameters, own.lerp(self._top.pick(weights.parameters), mix))
-        )
+        if self.settings.refresh:
+            mix = self._fit_mix(client, state)
+        return self._mix_models(client.weights, own, mix)
 
     def train_client(self, client: raysim.Client, state: Own) -> raysim.ClientUpdate:
-        _, mix, visits = state
-        if visits and self.settings.lr:
-            self._fit(client, state, MOST_PASSES if visits == 1 else 1)
-        trained = client.train(self.personal_model(client.weights, state))
+        own, _, visits = state
+        mix = self._fit_mix(client, state)
+        trained = client.train(self._mix_models(client.weights, own, mix))
         return raysim.ClientUpdate(trained, (self._top.pick(trained.weights.parameters), mix, visits + 1))
 
-    def _fit(self, client: raysim.Client, state: Own, passes: int) -> None:
-        (own, mix, _), generator = state, client.generator("sample")
+    def _mix_models(self, shared: raysim.Weights, own: Tensor, mix: Tensor) -> raysim.Weights:
+        top = own.lerp(self._top.pick(shared.parameters), mix)
+        return shared.with_parameters(self._top.place(shared.parameters, top))
+
+    def _fit_mix(self, client: raysim.Client, state: Own) -> Tensor:
+        """Return W after this visit's fit."""
+        own, mix, visits = state
+        if not (visits and self.settings.lr):
+            return mix
+        generator = client.generator("sample")
         rows = torch.randperm(client.examples, generator=generator, device=generator.device)
-        sample, gap = (
-            rows[: max(1, round(self.settings.share * client.examples))],
-            self._top.pick(client.weights.parameters) - own,
-        )
-        losses: list[float] = []
-        while len(losses) < passes and not (len(losses) >= WINDOW and statistics.pstdev(losses[-WINDOW:]) < SETTLED):
+        sample = rows[: max(1, round(self.settings.share * client.examples))]
+        gap = self._top.pick(client.weights.parameters) - own
+        losses = []
+        for _ in range(MOST_PASSES if visits == 1 else 1):
             for batch in sample.split(client.batch_size):
-                found = client.gradient(self.personal_model(client.weights, state), data=client.subset(batch))
-                mix.sub_(self._top.pick(found.delta) * gap, alpha=self.settings.lr).clamp_(0, 1)
-            losses.append(found.loss)
+                gradient = client.gradient(self._mix_models(client.weights, own, mix), data=client.subset(batch))
+                mix = mix.sub(self._top.pick(gradient.delta) * gap, alpha=self.settings.lr).clamp_(0, 1)
+            losses.append(gradient.loss)
+            if len(losses) > WINDOW and statistics.pstdev(losses[-WINDOW:]) < SETTLED:
+                break
+        return mix

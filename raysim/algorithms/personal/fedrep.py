@@ -3,6 +3,8 @@
 client   its own head trains alone for `head_epochs`;   then the body trains alone;   it sends the body's Δ
 """
 
+from typing import Annotated
+
 from pydantic import Field
 
 import raysim
@@ -11,10 +13,9 @@ from raysim.algorithms.personal.fedper import FedPer
 
 class FedRep(FedPer):
     class Settings(raysim.Settings):
-        head_epochs: int = Field(default=5, ge=1, le=10**6)
+        head_epochs: Annotated[int, raysim.Range(1, 10)] = Field(default=5, ge=1, le=10**6)
         """The head's epochs, before the body's."""
 
-    traits = FedPer.traits.but(search_ranges={"algorithm.head_epochs": (1, 5)})
     fixed_work = True
 
     def train(self, client: raysim.Client, start: raysim.Weights) -> raysim.Trained:

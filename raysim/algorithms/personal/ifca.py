@@ -3,10 +3,12 @@
 client   j = argmin Fᵢ(xⱼ) on its training data;   y trains from xⱼ;   it sends j and xⱼ − y
 server   each xⱼ takes a step on the mean Δ of those who chose it, or stays
 
-Evaluation chooses in the same way. There is no single global model.
+Evaluation chooses in the same way. There is no single global model. From `model.init`, all the models take that body,
+and each draws a new head.
 """
 
 from dataclasses import replace
+from typing import Annotated
 
 from torch import nn
 
@@ -17,12 +19,10 @@ Cluster = tuple[raysim.Weights, raysim.Moments]
 
 class IFCA(raysim.Algorithm):
     class Settings(raysim.Settings):
-        clusters: raysim.Count = 2
+        clusters: Annotated[raysim.Count, raysim.Range(2, 8)] = 2
         """How many models the server keeps."""
 
-    traits = raysim.Algorithm.traits.but(
-        global_model=False, sends_delta=False, features=("reads",), search_ranges={"algorithm.clusters": (2, 8)}
-    )
+    traits = raysim.Algorithm.traits.but(global_model=False, sends_delta=False, features=("reads",))
     fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:
@@ -33,8 +33,11 @@ class IFCA(raysim.Algorithm):
             )
 
     def init_server(self, weights: raysim.Weights) -> list[Cluster]:
-        drawn = self.part("all" if self.setup.config.model.init == "random" else "head")
+        is_pretrained = self.setup.config.model.init != "random"
+        drawn = self.part("head" if is_pretrained else "all")
         others = [drawn.put(weights, drawn.take(self.fresh_weights(j))) for j in range(1, self.settings.clusters)]
+        if is_pretrained and others:  # every client would prefer the one trained head to all the new ones
+            weights = drawn.put(weights, drawn.take(self.fresh_weights(0)))
         if any(other.parameters.equal(weights.parameters) for other in others):
             raise raysim.ConfigError(
                 "model.name: ifca's models must start apart, and this one is the same under any seed."

@@ -5,9 +5,19 @@ client   y = (its own body, x's head) trains as a whole;   it sends the head's Î
 The authors start from a model that FedAvg has trained. Give that run as `model.init`.
 """
 
+from typing import Any
+
+import raysim
 from raysim.algorithms.personal.fedper import FedPer
 
 
 class LGFedAvg(FedPer):
-    sends = "head"
+    class Settings(raysim.Settings):
+        shared_layers: raysim.Count = 1
+        """How many of the last layers with parameters are the shared head. The authors share 2 or 3 of 5."""
+
     fixed_work = True
+
+    def __init__(self, settings: Settings, setup: Any) -> None:
+        super().__init__(settings, setup)
+        self.sends = f"head:{settings.shared_layers}"

@@ -6,6 +6,8 @@ with `hessian`, first         u ← u − a·(g₃(y + δu) − g₃(y − δu))
 Clients have equal weight. The personal model is x after one step at the rate a on a training batch.
 """
 
+from typing import Annotated
+
 from torch import Tensor
 
 import raysim
@@ -15,7 +17,7 @@ DELTA = 1e-3
 
 class PerFedAvg(raysim.Algorithm):
     class Settings(raysim.Settings):
-        inner_lr: raysim.NonNegative | None = None
+        inner_lr: Annotated[raysim.NonNegative, raysim.Range(0.01, 0.5)] | None = None
         """The rate a of the adapting step. By default the client's rate."""
         hessian: bool = False
         """Include the second-order term, by finite differences."""
@@ -24,7 +26,6 @@ class PerFedAvg(raysim.Algorithm):
         client_optimizers=("sgd",),
         implies={"server.weighting": "uniform"},
         features=("own gradients",),
-        search_ranges={"algorithm.inner_lr": (1e-2, 0.5)},
     )
 
     def personalize(self, client: raysim.Client, state: None) -> raysim.Weights:

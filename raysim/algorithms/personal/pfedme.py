@@ -2,8 +2,11 @@
 
 each batch, from θ = y = x   `inner_steps` times θ ← θ − inner_lr·(g(θ) + pull·(θ − y));   then y ← y − η·pull·(y − θ)
 
-The paper's β is `server.lr`.
+The paper's β is `server.lr`. Weight decay belongs to the loss, so it is part of g(θ) and not of y's step. Every client
+is scored by the θ that it trains from the newest x.
 """
+
+from typing import Annotated
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,17 +16,19 @@ import raysim
 
 class PFedMe(raysim.Algorithm):
     class Settings(raysim.Settings):
-        pull: raysim.Positive = 15.0
+        pull: Annotated[raysim.Positive, raysim.Range(1, 30)] = 15.0
         """The paper's λ, which ties the personal model and the shared one together."""
         inner_steps: int = Field(default=5, ge=1, le=10**6)
         """The personal model's steps on each batch."""
-        inner_lr: raysim.Positive = 0.01
-        """Their rate."""
+        inner_lr: Annotated[raysim.Positive, raysim.Range(3e-3, 0.1)] = 0.01
+        """Their learning rate."""
+        refresh: bool = True
+        """Every client trains its θ anew to be scored. False is quicker, and scores the θ of its last round."""
 
     traits = raysim.Algorithm.traits.but(
         client_optimizers=("sgd",),
         features=("own gradients",),
-        search_ranges={"client.lr": (0.01, 0.3), "algorithm.pull": (1, 15), "algorithm.inner_lr": (3e-3, 0.1)},
+        search_ranges={"client.lr": (0.01, 0.3)},
     )
     fixed_work = True
 
@@ -34,20 +39,26 @@ class PFedMe(raysim.Algorithm):
                     f"{key} times algorithm.pull is {product:g}. Above 2, pFedMe's steps can overshoot and grow."
                 )
 
-    def init_client(self, weights: raysim.Weights) -> raysim.Weights:
-        return weights
+    def init_client(self, weights: raysim.Weights) -> raysim.Weights | None:
+        return None if self.settings.refresh else weights
 
-    def personal_model(self, weights: raysim.Weights, own: raysim.Weights) -> raysim.Weights:
-        return own
+    def personalize(self, client: raysim.Client, last: raysim.Weights | None) -> raysim.Weights:
+        return self._train_both(client)[1] if last is None else last
 
-    def train_client(self, client: raysim.Client, own: raysim.Weights) -> raysim.ClientUpdate:
-        personal, pull = client.weights.parameters.clone(), self.settings.pull
+    def train_client(self, client: raysim.Client, last: raysim.Weights | None) -> raysim.ClientUpdate:
+        shared, personal = self._train_both(client)
+        return raysim.ClientUpdate(shared, None if self.settings.refresh else personal)
+
+    def _train_both(self, client: raysim.Client) -> tuple[raysim.Trained, raysim.Weights]:
+        """Return y and θ."""
+        personal = client.weights.parameters.clone()
+        pull = self.settings.pull
 
         def direction(step: raysim.LocalStep) -> Tensor:
             for _ in range(self.settings.inner_steps):
-                pulled = step.gradient(personal).add_(personal - step.parameters, alpha=pull)
-                personal.sub_(pulled, alpha=self.settings.inner_lr)
+                gradient = client.clip_and_decay(step.gradient(personal), personal)
+                personal.sub_(gradient.add_(personal - step.parameters, alpha=pull), alpha=self.settings.inner_lr)
             return pull * (step.parameters - personal)
 
-        trained = client.train(direction=direction)
-        return raysim.ClientUpdate(trained, trained.weights.with_parameters(personal))
+        trained = client.train(direction=direction, weight_decay=0)
+        return trained, trained.weights.with_parameters(personal)

@@ -6,6 +6,7 @@ The authors stop early on labelled data. This takes a fixed number of steps.
 """
 
 from dataclasses import replace
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -17,7 +18,7 @@ class FedDF(raysim.Algorithm):
     class Settings(raysim.Settings):
         server_steps: int = Field(default=100, ge=0, le=10**8)
         """The steps of distillation a round."""
-        server_lr: raysim.Positive = 1e-3
+        server_lr: Annotated[raysim.Positive, raysim.Range(1e-5, 0.01)] = 1e-3
         """Their first rate."""
         server_batch_size: raysim.Count = 128
         """Public examples a step."""
@@ -27,7 +28,6 @@ class FedDF(raysim.Algorithm):
         needs_public_data=True,
         features=("upload",),
         extras_follow_update=True,
-        search_ranges={"algorithm.server_lr": (1e-5, 1e-2)},
     )
     server_trains = True
     fixed_work = True

@@ -1,13 +1,13 @@
 """FedMD (Li and Wang 2019): models stay private, and clients agree on their logits for public examples.
 
 first phase    the cohort sends its logits for the round's public examples;   the server returns their plain mean
-second phase   each client fits that mean by squared error, and then trains on its own data
+second phase   each client fits that mean by absolute error, and then trains on its own data
 
-The authors' code fits by absolute error, after pretraining.
+The authors first train each model on the public labels. Give such a run as `model.init`.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -23,6 +23,8 @@ class FedMD(raysim.Algorithm):
         """How many public examples a round draws."""
         digest_epochs: int = Field(default=1, ge=0, le=10**6)
         """A client's passes over them."""
+        digest_loss: Literal["absolute", "squared"] = "absolute"
+        """The error by which it fits the mean logits: the authors', or FL-bench's."""
 
     traits = raysim.Traits(
         ignores=("server.weighting",), global_model=False, sends_delta=False, needs_classes=True, needs_public_data=True
@@ -45,8 +47,10 @@ class FedMD(raysim.Algorithm):
         return torch.stack(list(answers.values())).mean(dim=0)
 
     def train_client(self, client: raysim.Client, own: raysim.Weights) -> raysim.ClientUpdate:
+        error = functional.l1_loss if self.settings.digest_loss == "absolute" else functional.mse_loss
+
         def disagreement(outputs: Any, batch: raysim.Batch) -> Tensor:
-            return functional.mse_loss(raysim.logits_of(outputs), client.message[batch.indices])
+            return error(raysim.logits_of(outputs), client.message[batch.indices])
 
         if epochs := self.settings.digest_epochs:
             public = client.public(self.settings.public_examples)

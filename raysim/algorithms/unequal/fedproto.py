@@ -3,10 +3,11 @@
 client   loss = CE + weight·mean((h − c_label)²);   then it sends the mean h and the count of each class that it holds
 server   cₖ ← their mean, weighted by the counts; a class that nobody reports keeps its own
 
-A class with no prototype adds nothing to the loss. A client predicts the class of the nearest prototype.
+A class with no prototype adds nothing to the loss. Of the classes that it holds, a client predicts the one with the
+nearest prototype.
 """
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -36,8 +37,10 @@ class Nearest(nn.Module):
 
 class FedProto(raysim.Algorithm):
     class Settings(raysim.Settings):
-        weight: raysim.NonNegative = 1.0
+        weight: Annotated[raysim.NonNegative, raysim.Range(0.1, 50)] = 1.0
         """The weight of the distance to the prototype."""
+        predicts: Literal["own_classes", "all_classes"] = "own_classes"
+        """A client predicts among the classes that it holds, as the authors' do, or among all, as PFLlib's do."""
 
     traits = raysim.Traits(
         ignores=("server.weighting",),
@@ -45,7 +48,6 @@ class FedProto(raysim.Algorithm):
         sends_delta=False,
         needs_classes=True,
         features=("reads",),
-        search_ranges={"algorithm.weight": (1, 50)},
     )
 
     def init_server(self, weights: raysim.Weights) -> Prototypes:
@@ -58,7 +60,11 @@ class FedProto(raysim.Algorithm):
         return prototypes
 
     def personalize(self, client: raysim.Client, own: raysim.Weights) -> raysim.Weights | nn.Module:
-        return Nearest(client.module(own), client.message, self.setup.data.num_classes) if client.message else own
+        prototypes: Prototypes = client.message
+        if self.settings.predicts == "own_classes":
+            counts = client.class_counts.tolist()
+            prototypes = {label: prototype for label, prototype in prototypes.items() if counts[label]}
+        return Nearest(client.module(own), prototypes, self.setup.data.num_classes) if prototypes else own
 
     def train_client(self, client: raysim.Client, own: raysim.Weights) -> raysim.ClientUpdate:
         def loss(module: nn.Module, batch: raysim.Batch) -> Tensor:

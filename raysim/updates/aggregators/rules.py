@@ -1,7 +1,7 @@
 """The mean, and the robust rules. Those are unweighted, since a malicious client can claim any size."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raysim.config.base import Positive, Repeats, share_of
 from raysim.config.protection_schema import RuleSettings
+from raysim.config.ranges import Range
 from raysim.core.errors import ConfigError
 from raysim.core.notices import notify
 from raysim.updates.aggregators.base import Aggregator, count_rows
@@ -155,7 +156,7 @@ class CenteredClipping(Aggregator):
     """v ← v + mean clip(Δᵢ − v, radius), from the last round's v (Karimireddy et al. 2021)."""
 
     class Settings(RuleSettings):
-        radius: Positive = 1.0
+        radius: Annotated[Positive, Range(0.01, 10)] = 1.0
         """How far one update can pull."""
 
     reads_byzantine = False

@@ -45,11 +45,13 @@ class Colluding(Adversary, ABC):
 
 
 class ALIE(Colluding):
-    """A little is enough (Baruch et al. 2019): μ + z·σ."""
+    """A little is enough (Baruch et al. 2019): μ − z·σ."""
 
     class Settings(AdversarySettings):
         z: Annotated[float, Field(ge=-1e36, le=1e36)] | Literal["auto"] = DEFAULT_Z
         """In standard deviations. `auto` is the paper's bound, which is 0 or less in a small cohort."""
+        side: Literal["below", "above"] = "below"
+        """The authors send μ − z·σ, below the mean. ByzFL sends μ + z·σ."""
 
     def forged(self, mean: Tensor, deviation: Tensor, at: Context) -> Tensor:
         if (z := self.settings.z) == "auto":
@@ -57,7 +59,7 @@ class ALIE(Colluding):
             swayed = at.asked // 2 + 1 - (at.asked - honest)
             z = statistics.NormalDist().inv_cdf(1 - swayed / honest) if 1 <= swayed < honest else DEFAULT_Z
             at.metrics["z"] = z
-        return mean.add(deviation, alpha=z)
+        return mean.add(deviation, alpha=-z if self.settings.side == "below" else z)
 
 
 class IPM(Colluding):
