@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raysim.config.data_schema import DataConfig
 from raysim.core.errors import DataError
@@ -20,8 +22,14 @@ from raysim.storage import uploads
 from raysim.storage.buckets import downloaded, is_url
 from raysim.storage.tables import WHERE, Part, SettingNeededError, Source, folded
 
-Entries = list[tuple[int, Any]]
-"""Values of a column, each with the index of its row. A cell that holds a list has several."""
+
+@dataclass(frozen=True)
+class Entries:
+    """A column's values, of which a cell that holds a list has several."""
+
+    values: list[Any]
+    rows: np.ndarray
+    """The index of each value's row."""
 
 
 def locate_file(place: str, key: str) -> Path:
@@ -89,28 +97,29 @@ class SideTable:
         return names
 
     def entries(self, column: str) -> Entries:
-        return list(enumerate(self._cells[column]))
+        return Entries(self._cells[column], np.arange(len(self._where)))
 
     def numbers(self, columns: Mapping[str, Entries]) -> dict[str, np.ndarray]:
         """Return the entries as numbers, with a percentage as a fraction. One column's decimal mark settles others'."""
-        texts = {name: _as_texts([cell for _, cell in entries]) for name, entries in columns.items()}
+        texts = {name: _as_texts(entries.values) for name, entries in columns.items()}
         for name, cells in texts.items():
             is_number = are_numbers(cells)
             if not is_number.all():
-                raise self.error(name, columns[name][is_number.argmin()][0], "is not a number")
+                raise self.error(name, columns[name].rows[is_number.argmin()], "is not a number")
         # The entries of all columns are batches of one table, so that they may differ in number.
         batches = []
+        where = pa.array(self._where)
         for name, entries in columns.items():
-            cells = dict.fromkeys(columns, pa.nulls(len(entries), pa.large_string())) | {name: texts[name]}
-            batches.append(pa.record_batch(cells | {WHERE: [str(self._where[row]) for row, _ in entries]}))
+            cells = dict.fromkeys(columns, pa.nulls(len(entries.rows), pa.large_string())) | {name: texts[name]}
+            batches.append(pa.record_batch(cells | {WHERE: where.take(entries.rows)}))
         part = Part(self.origin, lambda _: iter(batches), str, has_decimal_commas=self._part.has_decimal_commas)
         with _blaming(self.key):
             source = typed(Source({"train": [part]}, format="csv"), Roles(frozenset(columns)), DataConfig())
         converted = source.parts[0].batches(list(columns))
         numbers = {}
-        for name, entries in columns.items():
-            values = next(converted)[name].to_numpy() if entries else np.empty(0)
-            is_percentage = np.array([isinstance(cell, str) and "%" in cell for _, cell in entries], bool)
+        for name, cells in texts.items():
+            values = next(converted)[name].to_numpy() if len(cells) else np.empty(0)
+            is_percentage = pc.match_substring(cells, "%").to_numpy(zero_copy_only=False)
             numbers[name] = np.where(is_percentage, values / 100, values)
         return numbers
 

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -97,13 +98,14 @@ def _sources_of_keys(
 
 
 def _list_entries(table: SideTable, column: str) -> Entries:
-    entries: Entries = []
-    one_number = _DECIMAL_COMMA if table.has_decimal_commas else _GROUPED_THOUSANDS
-    for row, cell in table.entries(column):
+    has_decimal_commas = table.has_decimal_commas
+    one_number = _DECIMAL_COMMA if has_decimal_commas else _GROUPED_THOUSANDS
+    lists = []
+    for row, cell in enumerate(table.entries(column).values):
         if isinstance(cell, str) and one_number.fullmatch(cell.strip()):
             raise table.error(column, row, "could be one number or a list. Write it as [1000.5] or as [10, 30]")
-        entries += [(row, item) for item in _items_of(cell, table.has_decimal_commas)]
-    return entries
+        lists.append(_items_of(cell, has_decimal_commas))
+    return Entries(list(chain.from_iterable(lists)), np.repeat(np.arange(len(lists)), list(map(len, lists))))
 
 
 def _items_of(cell: Any, has_decimal_commas: bool) -> list[Any]:
@@ -119,14 +121,14 @@ def _check_range(table: SideTable, column: str, entries: Entries, values: np.nda
     if column in _CHANCES:
         is_valid &= values <= 1
     if not is_valid.all():
-        raise table.error(column, entries[is_valid.argmin()][0], "is out of range")
+        raise table.error(column, entries.rows[is_valid.argmin()], "is out of range")
 
 
 def _periods(table: SideTable, entries: dict[str, Entries], numbers: dict[str, np.ndarray]) -> Periods:
     periods: Periods = [([], [], length) for length in numbers["finish_time"].tolist()]
-    for (row, _), time in zip(entries["active"], numbers["active"].tolist(), strict=True):
+    for row, time in zip(entries["active"].rows.tolist(), numbers["active"].tolist(), strict=True):
         periods[row][0].append(time)
-    for (row, _), time in zip(entries["inactive"], numbers["inactive"].tolist(), strict=True):
+    for row, time in zip(entries["inactive"].rows.tolist(), numbers["inactive"].tolist(), strict=True):
         periods[row][1].append(time)
     for row, (starts, ends, _) in enumerate(periods):
         times = [time for pair in zip(starts, ends, strict=False) for time in pair]
