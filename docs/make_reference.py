@@ -21,7 +21,7 @@ OPENING = """# Look up a setting or a command
 
 `python docs/make_reference.py` writes this page from the schemas. Keys [come in layers](run-an-experiment.md#configs),
 and each method [reads only some](choose-a-method.md#which-keys-apply). A search or a study may also name another that
-it [`extends`](compare-methods.md#a-study).
+it [`extends`](compare-methods.md#cells).
 """
 
 

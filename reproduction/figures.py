@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import raysim
-from raysim.reporting.comparison import Entry
+from raysim.reporting.comparing.entries import Entry
 from raysim.reporting.figures import by_round, encoded, styled
 from reproduction import challenges, where_to_begin
 from reproduction.tables import FOLDER, read, rows_of
@@ -66,7 +66,7 @@ def draw_curves(name: str, study: raysim.Study) -> None:
         for axes, metric in zip(figure.subplots(1, len(_PANELS)), _PANELS, strict=True):
             for cell in (cell for cell in study.cells if labels <= set(cell.labels.values())):
                 start = cell.labels["model.init"]
-                for rows in Entry(cell).finished:
+                for rows in Entry(cell).finished.values():
                     points = [(row["round"], row[metric]) for row in rows if row.get(metric) is not None]
                     axes.plot(*zip(*points, strict=True), color=_COLOURS[start], alpha=0.7, label=start)
             axes.set_title(metric.replace("_", " ").capitalize())

@@ -26,9 +26,9 @@ def write_table(name: str, study: raysim.Study) -> None:
         _extras(raysim.Run(study.path / row.directory)) if row.status == "finished" else {}
         for row in table.itertuples()
     ]
-    table = table.drop(columns=["directory", "error", "rounds_to_target", "rounds_to_target_step"]).join(
-        pd.DataFrame(extras)
-    )
+    table = table.drop(
+        columns=["directory", "error", "rounds_to_target", "rounds_to_target_step", "ranked_score"], errors="ignore"
+    ).join(pd.DataFrame(extras))
     _write(name, table.replace({"public_data": "pretrained"}))
 
 

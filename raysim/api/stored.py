@@ -1,7 +1,8 @@
 """What can be done with a stored run, search or study."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from raysim.api.running import Callback, resume_run
@@ -74,30 +75,42 @@ def report(
     out: PathLike | None = None,
     target: float | None = None,
     metric: str | None = None,
+    labels: Sequence[str] | None = None,
+    baseline: str | None = None,
 ) -> Path:
     """Compare runs on one page, or write the page of one run, search or study again. Returns its path.
 
-    Runs that differ only in their seed are averaged. `target` is the accuracy that rounds are counted to.
-    `metric` ranks them, and compares the clients.
+    Runs that differ only in their seed are averaged. `metric` ranks them, and compares the clients. `target` is the
+    value of it that rounds are counted to. `labels` names each of `paths`, and runs of one label are its seeds.
+    `baseline` is the name that the others are tested against, by default the first.
     """
     given = [paths] if isinstance(paths, str | os.PathLike | Result) else list(paths)
-    results = [each if isinstance(each, Result) else _reportable(each) for each in given]
-    results = list({result.path.resolve(): result for result in results}.values())
-    if not results:
+    if not given:
         raise ConfigError("report: name at least one directory.")
-    if target is not None and not 0 < target <= 1:
-        raise ConfigError(f"--target: an accuracy lies above 0 and up to 1 (got {target:g}).")
+    names = [None] * len(given) if labels is None else _checked_labels(labels, len(given))
+    opened = [each if isinstance(each, Result) else _reportable(each) for each in given]
+    distinct = {result.path.resolve(): (result, name) for result, name in zip(opened, names, strict=True)}
+    results = [result for result, _ in distinct.values()]
+    if target is not None and not math.isfinite(target):
+        raise ConfigError(f"--target: should be a finite number (got {target:g}).")
     page = local_path(out or (results[0].directory.report if len(results) == 1 else "comparison.html"))
     if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out: {page} should be the name of an .html file.")
     page.parent.mkdir(parents=True, exist_ok=True)
-    from raysim.reporting.dispatch import write_report
+    from raysim.reporting.dispatch import ReportOptions, write_report
 
-    write_report(results, page, target, metric)
+    write_report(results, page, ReportOptions(target, metric, baseline, [name for _, name in distinct.values()]))
     if remote := Remote.of(page.parent):
         figures = page.with_name(f"{page.stem}-files").glob("*")
         remote.upload([*(path.relative_to(page.parent).as_posix() for path in figures), page.name])
     return page
+
+
+def _checked_labels(labels: Sequence[str], count: int) -> list[str | None]:
+    names = [labels] if isinstance(labels, str) else [str(label) for label in labels]
+    if len(names) != count or not all(name.strip() for name in names):
+        raise ConfigError(f"--label: give one name for each of the {count} directories, in their order (got {names}).")
+    return list(names)
 
 
 def _reportable(path: PathLike) -> Result:

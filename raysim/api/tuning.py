@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from raysim.config import yaml_io
 from raysim.config.layers import Overrides, layers_of, parse_overrides
 from raysim.config.schema import CODE_KEYS
 from raysim.config.search_schema import MOST_SEEDS, SearchSpec
@@ -18,10 +17,11 @@ from raysim.runs.migrations import spec_to_resume
 from raysim.runs.recorded import PathLike
 from raysim.runs.searches import Search
 from raysim.tuning.search_plan import SearchPlan, refuse_unused
-from raysim.tuning.study_plan import CellWork, cells_of
+from raysim.tuning.study_plan import cells_of
+from raysim.tuning.study_work import CellWork, count_work
 
 _CHANGEABLE = ("trials", "concurrency", "resources.workers", "data.source")
-_CHANGEABLE_IN_A_STUDY = (*_CHANGEABLE, "rounds", "seeds", "target", "rank_by")
+_CHANGEABLE_IN_A_STUDY = (*_CHANGEABLE, "rounds", "seeds", "target", "rank_by", "baseline")
 
 
 def tune(
@@ -49,26 +49,39 @@ def study(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Study:
-    """Run a study: tune each cell, and run its best config on every seed."""
-    spec = load_spec(StudySpec, study, overrides)
-    directory = StudyDirectory(default_out(study, "study") if out is None else out)
-    directory.check_available(overwrite)
-    return _study(spec, directory, is_new=True, address=address, progress=progress)
+    """Run a study: tune each cell, and run its best config on every seed.
 
-
-def plan_study(study: SpecLike, overrides: Overrides = None, *, timed: bool = False) -> list[CellWork]:
-    """Check a study, and list its cells and their work.
-
-    No data is read and nothing runs, unless `timed`: then a round of each kind of cell is timed in this process.
+    A study that `out` already holds grows: its unchanged cells are kept, and those that are replaced are set aside.
     """
     spec = load_spec(StudySpec, study, overrides)
-    works = [(cell, CellWork.of(cell, spec.seeds)) for cell in cells_of(spec)]
-    if not timed:
-        return [work for _, work in works]
-    from raysim.tuning.estimates import Estimator
+    directory = StudyDirectory(default_out(study, "study") if out is None else out)
+    is_growing = not overwrite and directory.holds_study()
+    directory.check_available(overwrite or is_growing)
+    return _study(spec, directory, start="grow" if is_growing else "new", address=address, progress=progress)
 
-    estimator = Estimator()
-    return [estimator.timed(cell, work) for cell, work in works]
+
+def plan_study(
+    study: SpecLike, overrides: Overrides = None, *, out: PathLike | None = None, timed: bool = False
+) -> list[CellWork]:
+    """Check a study, and list its cells and their work.
+
+    With the `out` of a stored study, each cell has a `status`, and only the work that is left is counted. That reads
+    the data, to tell whether it has changed. Otherwise no data is read and nothing runs, unless `timed`: then a round
+    of each kind of cell is timed in this process.
+    """
+    spec = load_spec(StudySpec, study, overrides)
+    cells = cells_of(spec)
+    works = [count_work(cell, spec.seeds) for cell in cells]
+    if out is not None and (directory := StudyDirectory(out)).holds_study():
+        from raysim.tuning.study_launch import plan_growth
+
+        works = plan_growth(spec, cells, directory)
+    if timed:
+        from raysim.tuning.estimates import Estimator
+
+        estimator = Estimator()
+        works[: len(cells)] = map(estimator.timed, cells, works)
+    return works
 
 
 def resume_search(directory: SearchDirectory, overrides: Overrides, address: str | None, progress: bool) -> Search:
@@ -92,7 +105,7 @@ def resume_study(directory: StudyDirectory, overrides: Overrides, address: str |
     for old, new in zip(cells_of(before), cells_of(spec), strict=True) if "run_on.rounds" in changes else ():
         if (rounds := new.run_config(0, {}).rounds) < (planned := old.run_config(0, {}).rounds):
             raise ConfigError(f"rounds: a resume can extend a study, but {rounds} is below its {planned}.")
-    return _study(spec, directory, is_new=False, address=address, progress=progress)
+    return _study(spec, directory, start="resume", address=address, progress=progress)
 
 
 def stored_spec(directory: SearchDirectory | StudyDirectory) -> dict[str, Any]:
@@ -105,16 +118,14 @@ def stored_spec(directory: SearchDirectory | StudyDirectory) -> dict[str, Any]:
 
 def _refuse_edits(directory: SearchDirectory | StudyDirectory, changeable: tuple[str, ...]) -> None:
     """Refuse an edit of the stored file, unless a resume may change that key."""
-    now, written = (
-        dict(_leaves(each)) for each in (yaml_io.read_mapping(directory.spec_file), directory.settings_as_written())
-    )
+    now, written = (dict(_leaves(each)) for each in (directory.settings_file_values(), directory.settings_as_written()))
     for key in written | now:
         if now.get(key) != written.get(key) and not any(
             f".{name}." in f".{key}." for name in changeable if name != "rounds"
         ):
             raise ConfigError(
                 f"{key}: {directory.spec_file} has been edited, from {written.get(key)!r} to {now.get(key)!r}. "
-                f"Put the value back to resume, or start a new {directory.KIND} from the edited file."
+                f"Put the value back to resume, or start the edited file as a {directory.KIND}."
             )
 
 

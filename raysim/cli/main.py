@@ -70,18 +70,17 @@ def study(
     address: AddressOption = None,
     overwrite: OverwriteOption = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cells and the work, and estimate it.")] = False,
-    no_timing: Annotated[
-        bool, typer.Option("--no-timing", help="With --dry-run: read no data, and time nothing.")
-    ] = False,
+    no_timing: Annotated[bool, typer.Option("--no-timing", help="With --dry-run: time nothing.")] = False,
 ) -> None:
-    """Tune each cell of a comparison, and run it on several seeds."""
+    """Tune each cell of a comparison, and run it on several seeds. With the same --out again, the study grows."""
     if dry_run:
         from raysim.cli.summaries import print_estimates, print_plan
 
-        print_plan(raysim.plan_study(study, overrides))
+        stored = None if overwrite else out
+        print_plan(raysim.plan_study(study, overrides, out=stored))
         if not no_timing:
             print("\nTiming a round of each kind of cell. --no-timing leaves that out.", file=sys.stderr)
-            print_estimates(raysim.plan_study(study, overrides, timed=True))
+            print_estimates(raysim.plan_study(study, overrides, out=stored, timed=True))
     elif no_timing:
         raise ConfigError("--no-timing: it goes with --dry-run.")
     else:
@@ -120,11 +119,18 @@ def attack(
 def report(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Runs or studies, or one search.")],
     out: Annotated[str | None, typer.Option(metavar="FILE", help="The page. By default comparison.html.")] = None,
-    target: Annotated[float | None, typer.Option(help="Count the rounds to this accuracy, from 0 to 1.")] = None,
+    target: Annotated[
+        float | None, typer.Option(help="Count the rounds to this score. Accuracy is from 0 to 1.")
+    ] = None,
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="Rank and compare by this, such as auc.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Name a directory. Give one for each, in their order.")
+    ] = None,
+    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="Test the others against this one.")] = None,
 ) -> None:
     """Compare runs on one page, or write one directory's report again."""
-    print(with_addresses(f"Report: {raysim.report(folders, out=out, target=target, metric=metric)}"))
+    page = raysim.report(folders, out=out, target=target, metric=metric, labels=label or None, baseline=baseline)
+    print(with_addresses(f"Report: {page}"))
 
 
 @app.command()

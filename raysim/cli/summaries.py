@@ -3,14 +3,14 @@
 from raysim.core.files import with_addresses
 from raysim.core.notices import some
 from raysim.core.terminal import show
-from raysim.reporting.pages import Table, number
+from raysim.reporting.pages import Table, counted, number
 from raysim.reporting.progress import headline
 from raysim.reporting.tables import print_table
 from raysim.runs.experiments import Study
 from raysim.runs.guarantee import guarantee_of
 from raysim.runs.run import Run
 from raysim.runs.searches import Search
-from raysim.tuning.study_plan import CellWork
+from raysim.tuning.study_work import SET_ASIDE, CellWork
 
 
 def summarize(result: Run | Search | Study) -> None:
@@ -25,11 +25,21 @@ def summarize(result: Run | Search | Study) -> None:
     elif isinstance(result, Search):
         _summarize_search(result)
     else:
-        from raysim.reporting.study_report import comparison_of
-
-        print_table(comparison_of(result).summary())
-        print(with_addresses(f"Results: {result.directory.results_file}"))
+        _summarize_study(result)
     print(with_addresses(f"Report: {result.directory.report}"))
+
+
+def _summarize_study(study: Study) -> None:
+    from raysim.reporting.comparing.tables import summary_table
+    from raysim.reporting.comparing.verdict import state_verdict
+    from raysim.reporting.study_report import comparison_of
+
+    comparison = comparison_of(study)
+    table = summary_table(comparison)
+    print_table(table)
+    for line in (*table.notes, *state_verdict(comparison)):
+        show(line)
+    print(with_addresses(f"Results: {study.directory.results_file}"))
 
 
 def _summarize_search(search: Search) -> None:
@@ -43,23 +53,39 @@ def _summarize_search(search: Search) -> None:
     print(with_addresses(f"Config: {search.directory.best_file}"))
 
 
-def print_plan(cells: list[CellWork]) -> None:
-    counts = [[cell.trials, cell.trial_rounds, cell.runs, cell.run_rounds] for cell in cells]
-    rows = [[c.name, ", ".join(c.searched), *map(number, own)] for c, own in zip(cells, counts, strict=True)]
-    total = [
-        f"{len(cells)} cell{'s' * (len(cells) > 1)}",
-        "",
-        *(number(sum(each)) for each in zip(*counts, strict=True)),
+def print_plan(works: list[CellWork]) -> None:
+    cells = [work for work in works if work.status != SET_ASIDE]
+    counts = [
+        [cell.trials, cell.confirmations, cell.runs, cell.trial_rounds + cell.confirmation_rounds + cell.run_rounds]
+        for cell in cells
     ]
-    print_table(Table(["cell", "searched", "trials", "their rounds, at most", "runs", "their rounds"], [*rows, total]))
+    rows = [
+        [cell.name, _status_of(cell), ", ".join(cell.searched), *map(number, own)]
+        for cell, own in zip(cells, counts, strict=True)
+    ]
+    totals = [number(sum(column)) for column in zip(*counts, strict=True)]
+    rows.append([counted(len(cells), "cell"), "", "", *totals])
+    print_table(
+        Table(["cell", "status", "searched", "trials", "confirming runs", "final runs", "rounds, at most"], rows)
+    )
+    for work in works:
+        if work.status == SET_ASIDE:
+            show(f"Set aside, and not deleted: {work.name}, in cells/{work.folder}")
 
 
-def print_estimates(cells: list[CellWork]) -> None:
+def _status_of(cell: CellWork) -> str:
+    return f"{cell.status}: {some(cell.changes, 3)}" if cell.changes else cell.status
+
+
+def print_estimates(works: list[CellWork]) -> None:
+    cells = [work for work in works if work.status != SET_ASIDE]
     timed = [cell for cell in cells if cell.problem is None]
     if timed:
-        rows = [[cell.name, f"{cell.round_seconds:,.3f}", f"{cell.worker_hours:,.3f}"] for cell in timed]
-        total = [f"{len(timed)} of {len(cells)} cells", "", f"{sum(cell.worker_hours or 0 for cell in timed):,.3f}"]
-        print_table(Table(["cell", "seconds a round", "worker-hours"], [*rows, total]))
+        rows = [
+            [cell.name, cell.path or "", f"{cell.round_seconds:,.3f}", f"{cell.worker_hours:,.3f}"] for cell in timed
+        ]
+        total = [f"{len(timed)} of {len(cells)} cells", "", "", f"{sum(cell.worker_hours or 0 for cell in timed):,.3f}"]
+        print_table(Table(["cell", "execution path", "seconds a round", "worker-hours"], [*rows, total]))
         devices = " or ".join(sorted({"GPU" if cell.device == "cuda" else "CPU" for cell in timed}))
         print(
             f"That is for workers like this machine's {devices}, if nothing stops early. "

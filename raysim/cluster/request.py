@@ -86,7 +86,8 @@ def accept() -> Request:
         # The job's working directory is Ray's to delete.
         out = str(Path.home() / Path(out).expanduser())
     if kind := DIRECTORIES.get(request.command):
-        kind(out).check_available(request.overwrite)
+        # A stored study grows.
+        kind(out).check_available(request.overwrite or kind is StudyDirectory)
     logs = _join_cluster()
     _check_resources(request.resources)
     if not is_url(out):

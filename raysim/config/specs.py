@@ -76,6 +76,9 @@ def _anchored(source: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             values[name] = as_layer(_mapping(values[name], name), folder)
     if values.get("space") is not None:
         values["space"] = {key: each.to_dict() for key, each in parse_space(values["space"], folder).items()}
+    if isinstance(starts := values.get("start_with"), Mapping | list):
+        entries = starts if isinstance(starts, list) else [starts]
+        values["start_with"] = [as_layer(_mapping(entry, "start_with"), folder) for entry in entries]
     if isinstance(values.get("search"), Mapping):
         values["search"] = _anchored(values["search"], folder)
     if "axes" in values:

@@ -1,11 +1,22 @@
 """The settings of a study."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from raysim.config.base import Count, Settings
 from raysim.config.search_schema import SearchSettings, Seeds
+
+
+def compared_axis(axes: Collection[str]) -> str:
+    """Return the axis whose values are ranked: the one named `method`, or else the first."""
+    return "method" if "method" in axes else next(iter(axes), "")
+
+
+def _as_label(value: Any) -> Any:
+    """The values of an axis such as `client.mu: [0, 0.1]` are named by their text."""
+    return str(value) if isinstance(value, int | float) else value
 
 
 class StudySpec(Settings):
@@ -25,7 +36,9 @@ class StudySpec(Settings):
     """Overrides for the final runs alone."""
     rank_by: str | None = None
     """The metric that ranks the cells, named as an objective is. By default the search's, or else accuracy."""
-    target: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The report gives the rounds to this accuracy. By default 95% of the best cell's."""
+    baseline: Annotated[str | None, BeforeValidator(_as_label)] = None
+    """The method that the others are tested against. By default the first."""
+    target: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    """The report gives the rounds to this value of the ranked score. By default within 5% of the best cell's."""
     concurrency: Count | Literal["auto"] = "auto"
     """Trials and runs at a time. `auto` fills the cluster."""

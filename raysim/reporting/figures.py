@@ -2,8 +2,9 @@
 
 import base64
 import io
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +16,34 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentF
 
 from raysim.reporting.pages import is_share
 
-_DASHES = ("-", "--", ":", "-.")
+COLUMN_WIDTH = 3.3
+"""In inches, that of a column in a two-column paper."""
+
+# Neighbours differ in their dashes and their markers too, so that they can be told apart in grey.
+_COLOURS = (
+    "#0b5394",
+    "#e08a00",
+    "#1b9e77",
+    "#b2182b",
+    "#8e6bbf",
+    "#222222",
+    "#56a8dd",
+    "#8c564b",
+    "#d36fae",
+    "#7f7f1f",
+)
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1, 1, 1)), (0, (2, 2)))
+_LONGEST_LABEL = 42
+_MARKERS = "os^Dv<P>X*p"
+_COLUMN_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "figure.titlesize": 9,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "legend.handlelength": 3,
+    "legend.columnspacing": 1,
+}
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -34,9 +62,9 @@ _STYLE: Any = {
 
 
 @contextmanager
-def styled() -> Iterator[None]:
-    """Draw and save inside this block."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+def styled(for_column: bool = False) -> Iterator[None]:
+    """Draw and save inside this block. Figures for a paper's column have its size of type."""
+    with matplotlib.rc_context(_STYLE | _COLUMN_STYLE if for_column else _STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         yield
 
@@ -81,7 +109,37 @@ def scale_for(axis: Axis, metric: str) -> None:
 
 def line_style(place: int) -> dict[str, Any]:
     """How the method at this place is drawn in every figure."""
-    return {"color": matplotlib.colormaps["tab10"](place % 10), "linestyle": _DASHES[place // 10 % 4]}
+    dashes = _DASHES[(place + place // len(_COLOURS)) % len(_DASHES)]
+    return {"color": _COLOURS[place % len(_COLOURS)], "linestyle": dashes}
+
+
+def marker_of(place: int) -> str:
+    return _MARKERS[place % len(_MARKERS)]
+
+
+def fitted_to_column(figure: Figure | None) -> Figure | None:
+    """Narrow a figure of a run's page to a column's width. Its type keeps its size."""
+    if figure:
+        figure.set_size_inches(COLUMN_WIDTH, 0.85 * figure.get_figheight())
+    return figure
+
+
+def legend_rows(labels: Sequence[str]) -> int:
+    """Return the rows that `add_legend` needs at a column's width."""
+    return math.ceil(len(labels) / _legend_columns(labels))
+
+
+def _legend_columns(labels: Sequence[str]) -> int:
+    longest = max(len(shortened(label, _LONGEST_LABEL)) for label in labels)
+    fitting = max(1, int(COLUMN_WIDTH / (0.5 + 0.068 * longest)))
+    return math.ceil(len(labels) / math.ceil(len(labels) / fitting))
+
+
+def add_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    shown = [shortened(label, _LONGEST_LABEL) for label in labels]
+    # A label that starts with an underscore would be left out.
+    shown = [f" {label}" if label.startswith("_") else label for label in shown]
+    figure.legend(handles, shown, loc="outside lower center", ncols=_legend_columns(labels))
 
 
 def shortened(name: str, most: int = 24) -> str:

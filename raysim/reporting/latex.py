@@ -9,8 +9,13 @@ from raysim.reporting.pages import Table
 
 # In digits of a 10-point font.
 _PAGE_WIDTH, _GAP, _HEADER_WIDTH, _LABEL_WIDTH = 69, 2.4, 12, 24
-_NUMBER = re.compile(r"[-+−≤ ]*\d|–$")
+_NUMBER = re.compile(r"[-+−≤<\[ ]*\d|–$")
 _UNCERTAIN = re.compile(r"([-+−]?[\d.e+-]+) (\[\S+, \S+\]|± [\d.e+-]+)(%?)")
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+_GREEK_NAMES = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon varphi chi "
+    "psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -22,20 +27,22 @@ _LATEX = {
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
-    "\n": " ",
-    "\r": " ",
     "≤": r"$\le$",
     "±": r"$\pm$",
     "–": "--",
-    "μ": r"$\mu$",
-    "α": r"$\alpha$",
-    "ε": r"$\varepsilon$",
-    "δ": r"$\delta$",
-    "σ": r"$\sigma$",
-    "λ": r"$\lambda$",
-    "ρ": r"$\rho$",
-    "β": r"$\beta$",
-    "η": r"$\eta$",
+    "≥": r"$\ge$",
+    "≈": r"$\approx$",
+    "≠": r"$\ne$",
+    "∞": r"$\infty$",
+    "→": r"$\to$",
+    "×": r"$\times$",
+    "†": r"$\dagger$",
+    "‡": r"$\ddagger$",
+    "§": r"$\mathsection$",
+    '"': r"\texttt{\char34}",
+    "`": "{`}",
+    **dict.fromkeys(map(chr, [*range(32), 127]), " "),
+    **{letter: f"$\\{name}$" for letter, name in zip(_GREEK, _GREEK_NAMES.split(), strict=True)},
     "−": "$-$",
     "²": "$^2$",
 }
@@ -56,7 +63,8 @@ def as_latex(table: Table) -> str:
     if is_tight := sum(column.width for column in columns) > _PAGE_WIDTH:
         columns = [_column(own, is_tight=True) for own in texts]
     parts = [_tabular(part, r" \\[2pt]" if is_tight else r" \\") for part in _parts(columns, table.labels)]
-    return f"% {_escaped(table.caption)}\n" * bool(table.caption) + "\\par\\medskip\\noindent\n".join(parts)
+    comments = [f"% {escape(text)}\n" for text in (table.caption, *table.notes) if text]
+    return "".join(comments) + "\\par\\medskip\\noindent\n".join(parts)
 
 
 def _parts(columns: list[_Column], labels: int) -> Iterator[list[_Column]]:
@@ -82,12 +90,12 @@ def _column(texts: tuple[str, ...], is_tight: bool) -> _Column:
     for place, text in enumerate(texts):
         if place and is_tight and (match := _UNCERTAIN.fullmatch(text)):
             value, spread = match[1] + match[3], match[2]
-            cells.append(_stacked([_escaped(value), rf"[-3pt]\scriptsize {_escaped(spread)}"], side, "t"))
+            cells.append(_stacked([escape(value), rf"[-3pt]\scriptsize {escape(spread)}"], side, "t"))
             widths.append(max(len(value) + len(match[3]), 0.8 * len(spread)))
             continue
         most = _LABEL_WIDTH if place else _HEADER_WIDTH
         lines = textwrap.wrap(text, most, break_long_words=False, break_on_hyphens=False) if is_tight else []
-        cells.append(_stacked(list(map(_escaped, lines)), side, "t" if place else "b") if lines[1:] else _escaped(text))
+        cells.append(_stacked(list(map(escape, lines)), side, "t" if place else "b") if lines[1:] else escape(text))
         widths.append(max(map(len, lines or [text])))
     return _Column(cells, max(widths) + _GAP, side)
 
@@ -96,5 +104,7 @@ def _stacked(lines: list[str], side: str, anchor: str) -> str:
     return rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}" + r"\\".join(lines) + r"\end{tabular}"
 
 
-def _escaped(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+def escape(text: str) -> str:
+    """Make a user's text print as it is. Two hyphens would otherwise join to a dash."""
+    pieces = re.split(r"(?<=-)(?=-)", text)
+    return "{}".join(piece.translate(str.maketrans(_LATEX)) for piece in pieces)

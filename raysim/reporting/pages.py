@@ -1,5 +1,6 @@
 """Self-contained HTML pages. Every value is escaped."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +24,8 @@ class Picture:
     description: str
     url: str
     wide: bool = False
+    is_narrow: bool = False
+    """Whether it was drawn for a paper's column."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Table:
     caption: str = ""
     labels: int = 1
     """How many of the first columns name a row."""
+    bold: Collection[tuple[int, int]] = ()
+    """Cells, by row and column."""
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -43,11 +49,31 @@ class Section:
     code: str = ""
 
 
-def write_page(path: Path, title: str, facts: dict[str, str], warnings: list[str], sections: list[Section]) -> None:
-    environment = Environment(loader=PackageLoader("raysim.reporting"), autoescape=True, trim_blocks=True)
+def write_page(
+    path: Path,
+    title: str,
+    facts: dict[str, str],
+    warnings: list[str],
+    sections: list[Section],
+    opening: Sequence[str] = (),
+) -> None:
     shown = [section for section in sections if section.pictures or section.tables or section.code]
-    page = environment.get_template("page.html").render(title=title, facts=facts, warnings=warnings, sections=shown)
+    page = _render("page.html", title=title, opening=opening, facts=facts, warnings=warnings, sections=shown)
     write_atomically(path, page)
+
+
+def render_summary(title: str, paragraphs: Sequence[str], tables: Sequence[Table]) -> str:
+    """Return a piece of HTML that takes its style from the notebook."""
+    return _render("summary.html", title=title, paragraphs=paragraphs, tables=tables)
+
+
+def _render(template: str, **values: object) -> str:
+    environment = Environment(loader=PackageLoader("raysim.reporting"), autoescape=True, trim_blocks=True)
+    return environment.get_template(template).render(**values)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def number(value: object, metric: str = "") -> str:

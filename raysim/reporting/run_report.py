@@ -28,8 +28,8 @@ DIAGNOSTICS = {
     "epsilon": "Privacy spent, ε",
     "clipped_share": "Share of the updates that were clipped",
     "clip": "The adaptive clipping norm",
-    "adversaries": "Hostile clients in the cohort",
-    "adversaries_selected": "Hostile clients that the rule let in",
+    "adversaries": "Malicious clients in the cohort",
+    "adversaries_selected": "Malicious clients that the aggregation let in",
     "clamped_share": "Share of the values that secure aggregation clamped",
     "staleness": "Mean staleness of a step's updates",
     "dropped_clients": "Clients that dropped out",
@@ -65,7 +65,8 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
         rows = [{key: value for key, value in row.items() if key != "timeline"} for row in rows]
     facts |= {
         "parameters": number(record["parameters"]),
-        "training": f"{sum(row['seconds'] for row in rows):,.1f} s",
+        "real training time": f"{sum(row['seconds'] for row in rows):,.1f} s",
+        "execution path": describe_execution(run),
         "sent up": readable_size(sum(row["bytes_up"] for row in rows)),
         "sent down": readable_size(sum(row["bytes_down"] for row in rows)),
     }
@@ -85,7 +86,7 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
                 " ".join([record["reading"], *run.notices]).strip(),
                 pictures=[Picture("Classes by client", as_data_url(partition, "png"), wide=True)],
             ),
-            Section(f"Metrics of round {final.get('round')}", " ".join(notes), tables=_final_tables(final)),
+            Section(f"Metrics of round {final.get('round')}", " ".join(notes), tables=final_tables(final)),
             Section(
                 "Config",
                 ", ".join(f"{name} {version}" for name, version in record["versions"].items() if version),
@@ -94,6 +95,12 @@ def write_run_report(run: Run, path: Path | None = None) -> None:
         ]
     warnings = [text for text in (record.get("error"), privacy_note) if text]
     write_page(path or run.directory.report, run.path.name, facts, warnings, sections)
+
+
+def describe_execution(run: Run) -> str:
+    """Name what a run's real seconds depend on: its execution path and its device."""
+    path = run.settings["resources"].get("path", "plain")
+    return f"{path}, {'GPU' if run.record['device'] == 'cuda' else 'CPU'}"
 
 
 def _evaluated_series(keys: list[str]) -> dict[str, dict[str, str]]:
@@ -207,7 +214,7 @@ def _test_examples(run: Run) -> Section:
     return Section("Test examples", pictures=pictures)
 
 
-def _final_tables(final: Row) -> list[Table]:
+def final_tables(final: Row) -> list[Table]:
     keys = [key for key in final if key not in _BOOKKEEPING and not _is_spread(key, final)]
     spreads = dict(zip(_SPREAD, ("mean of clients", "worst tenth", "std", "lowest", "highest"), strict=True))
     spreads = {suffix: title for suffix, title in spreads.items() if any(key + suffix in final for key in keys)}

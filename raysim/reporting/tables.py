@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import rich.box
@@ -18,6 +19,7 @@ _UNSETTLED = ("running", "waiting")
 
 def as_rich(table: Table) -> rich.table.Table:
     shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    shown.caption = Text(table.caption, justify="left") if table.caption else None
     for title in table.header:
         shown.add_column(Text(title), overflow="fold")
     for row in table.rows:
@@ -33,6 +35,11 @@ def print_table(table: Table) -> None:
     show(drawn.get().removesuffix("\n"))
 
 
+def can_update_in_place() -> bool:
+    console = Console(stderr=True)
+    return console.is_terminal or console.is_jupyter
+
+
 class LiveTable:
     """On a terminal, a table that updates in place. Elsewhere each row is printed once it is settled.
 
@@ -41,7 +48,7 @@ class LiveTable:
 
     def __init__(self, build: Callable[[], Table], enabled: bool) -> None:
         self._build, self._console = build, Console(stderr=True)
-        is_live = self._console.is_terminal or self._console.is_jupyter
+        is_live = can_update_in_place()
         self._prints_lines = enabled and not is_live
         self._live = None
         if enabled and is_live:
@@ -67,8 +74,8 @@ class LiveTable:
             # Where not all rows fit: those at work, then the best, then the latest.
             urgency = {"running": 0, "best": 1, "waiting": 3}
             places = sorted(range(len(table.rows)), key=lambda at: (urgency.get(table.rows[at][1], 2), -at))
-            shown = sorted(places[: max(self._console.height - 5, 3)])
-            self._live.update(as_rich(Table(table.header, [table.rows[at] for at in shown])))
+            shown = sorted(places[: max(self._console.height - 6, 3)])
+            self._live.update(as_rich(replace(table, rows=[table.rows[at] for at in shown])))
         elif self._prints_lines:
             self._print_settled(self._build())
 

@@ -1,6 +1,7 @@
 """The files of a run, a search, a study and an attack."""
 
 import contextlib
+import itertools
 import os
 import re
 import time
@@ -16,7 +17,7 @@ from raysim.core.files import write_atomically
 from raysim.runs import mirror
 from raysim.runs.metrics import MetricsLog
 from raysim.runs.migrations import migrated_settings
-from raysim.runs.recorded import PathLike, RecordedDirectory
+from raysim.runs.recorded import FORMAT_VERSION, PathLike, RecordedDirectory
 from raysim.storage.buckets import Remote, local_path
 
 EVENTS = (
@@ -134,7 +135,7 @@ class SearchDirectory(RecordedDirectory):
 
 class StudyDirectory(RecordedDirectory):
     KIND, SETTINGS, MARK = "study", "study.yaml", "cells"
-    FILES = ("study.yaml", "cells", "results.csv", "report.html", "report-files")
+    FILES = ("study.yaml", "cells", "results.csv", "report.html", "report-files", "earlier")
     NESTED = ("cells",)
 
     def __init__(self, path: PathLike) -> None:
@@ -142,6 +143,41 @@ class StudyDirectory(RecordedDirectory):
         self.spec_file = self.path / "study.yaml"
         self.results_file = self.path / "results.csv"
         self.cells = self.path / "cells"
+        self.earlier = self.path / "earlier"
+
+    def holds_study(self) -> bool:
+        """Tell whether a study is stored here. For a bucket, that brings the working copy up to date."""
+        if not self._is_own_record():
+            return False
+        open_directory(self.location)
+        return True
+
+    def settings_file_values(self) -> dict[str, Any]:
+        """Until `switch_to` has written the file, the record's copy counts."""
+        record = self.record()
+        if record.get("is_switching"):
+            return dict(yaml_io.parse(record["settings"], str(self.record_file)))
+        return super().settings_file_values()
+
+    def switch_to(self, settings: str, **record: Any) -> None:
+        """Change the settings and the cells in one write, so that no kill leaves one without the other."""
+        self.update_record(**record, settings=settings, format_version=FORMAT_VERSION, is_switching=True)
+        self.push()
+        write_atomically(self.spec_file, settings)
+        self.push()
+        self.update_record(is_switching=False)
+        self.push()
+
+    def keep_earlier_version(self) -> None:
+        """Copy the settings, the results and the report to `earlier/N`, before the study grows past them."""
+        folder = next(path for count in itertools.count(1) if not (path := self.earlier / str(count)).exists())
+        folder.mkdir(parents=True)
+        write_atomically(folder / self.SETTINGS, self.record().get("settings") or self.spec_file.read_bytes())
+        for path in (self.results_file, self.report, *self.path.glob("report-files/*")):
+            if path.is_file():
+                copy = folder / path.relative_to(self.path)
+                copy.parent.mkdir(exist_ok=True)
+                write_atomically(copy, path.read_bytes())
 
 
 class AttackDirectory(RecordedDirectory):

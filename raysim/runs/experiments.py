@@ -1,5 +1,6 @@
 """A stored study, opened for reading, and the opening of any stored result."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raysim.config.layers import Overrides
 from raysim.runs.attacks import Attack
 from raysim.runs.directory import AttackDirectory, RunDirectory, SearchDirectory, StudyDirectory, open_directory
+from raysim.runs.metrics import Row
 from raysim.runs.recorded import PathLike
 from raysim.runs.run import Run
 from raysim.runs.searches import Search
@@ -36,6 +38,8 @@ class CellResult:
     labels: dict[str, str]
     seeds: list[SeedResult]
     search: Search | None = None
+    study: Path | None = None
+    """The directory of the study that it belongs to."""
 
     @property
     def name(self) -> str:
@@ -66,15 +70,38 @@ class Study(Stored[StudyDirectory]):
     @property
     def cells(self) -> list[CellResult]:
         """Each has its `labels`, its tuned `parameters`, its `search`, and `seeds` with a `status` and a `run`."""
-        seeds, cells = self.settings["seeds"], []
+        seeds = self.settings["seeds"]
+        is_running = self.status == "running"
+        cells = []
         for cell in self.record["cells"]:
             folder = self.directory.cells / cell["folder"]
-            results = [_seed_result(folder, seed, cell["errors"].get(str(seed))) for seed in seeds]
-            search = SearchDirectory(self.directory.cells / cell["searched_in"] / "search")
-            cells.append(
-                CellResult(cell["labels"], results, Search(search.path) if search.record_file.exists() else None)
-            )
+            results = [_seed_result(folder, seed, cell["errors"].get(str(seed)), is_running) for seed in seeds]
+            directory = SearchDirectory(self.directory.cells / cell["searched_in"] / "search")
+            search = Search(directory.path) if directory.record_file.exists() else None
+            cells.append(CellResult(cell["labels"], results, search, self.path))
         return cells
+
+    @property
+    def curves(self) -> "pd.DataFrame":
+        """One row for each round of each run, with a column for each axis, `seed`, `round` and each metric.
+
+        What a round did not measure is NaN. A metric that has the name of an axis ends in `_measured`.
+        """
+        import pandas as pd
+
+        axes = list(self.settings["axes"])
+        rows = []
+        for cell in self.cells:
+            for seed in cell.seeds:
+                history = seed.run.directory.metrics.read() if seed.run else []
+                rows += [cell.labels | {"seed": seed.seed} | _as_columns(row, axes) for row in history]
+        return pd.DataFrame(rows) if rows else pd.DataFrame(columns=list(dict.fromkeys([*axes, "seed", "round"])))
+
+
+def _as_columns(row: Row, axes: list[str]) -> dict[str, float]:
+    """Keep a round's numbers, and leave out its lists, such as the cohort."""
+    numbers = {key: math.nan if value is None else value for key, value in row.items() if not isinstance(value, list)}
+    return {f"{key}_measured" if key in axes else key: value for key, value in numbers.items()}
 
 
 def open_result(path: PathLike, overrides: Overrides = None) -> Run | Search | Study | Attack:
@@ -86,9 +113,11 @@ def open_result(path: PathLike, overrides: Overrides = None) -> Run | Search | S
     return Search(path, overrides) if isinstance(directory, SearchDirectory) else Study(path)
 
 
-def _seed_result(folder: Path, seed: int, error: str | None) -> SeedResult:
+def _seed_result(folder: Path, seed: int, error: str | None, is_study_running: bool) -> SeedResult:
     path = folder / f"seed-{seed}"
     run = Run(path) if RunDirectory(path).record_file.exists() else None
     if error or not run:
         return SeedResult(seed, "failed" if error else "pending", run, error)
-    return SeedResult(seed, run.status, run, run.record.get("error"))
+    # A stopped study's runs may take a moment to end, and a bucket never learns that they have.
+    status = "interrupted" if run.status == "running" and not is_study_running else run.status
+    return SeedResult(seed, status, run, run.record.get("error"))

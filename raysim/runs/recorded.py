@@ -74,13 +74,13 @@ class RecordedDirectory:
                 f"{self.record_file} has format version {version}, and this raysim reads up to "
                 f"{FORMAT_VERSION}. Upgrade raysim."
             )
-        return migrations.migrated_record(self.KIND, dict(record), self._settings_file_values)
+        return migrations.migrated_record(self.KIND, dict(record), self.settings_file_values)
 
     def settings(self) -> dict[str, Any]:
         """Return the settings of a search or a study as the current format would have them."""
-        return migrations.migrated_spec(self._settings_file_values(), self.record())
+        return migrations.migrated_spec(self.settings_file_values(), self.record())
 
-    def _settings_file_values(self) -> dict[str, Any]:
+    def settings_file_values(self) -> dict[str, Any]:
         return yaml_io.read_mapping(self.path / self.SETTINGS)
 
     def update_record(self, **changes: Any) -> None:
@@ -99,7 +99,7 @@ class RecordedDirectory:
         """Return the record's copy of the settings, or the file's values where it has no copy."""
         if text := self.record().get("settings"):
             return dict(yaml_io.parse(text, str(self.record_file)))
-        return self._settings_file_values()
+        return self.settings_file_values()
 
     def status(self) -> str:
         """As recorded, except that `running` with no live process is `interrupted`. A bucket cannot tell."""

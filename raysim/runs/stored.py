@@ -22,6 +22,12 @@ class Stored(Generic[Directory]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.location!r}, status={self.status!r})"
 
+    def _repr_html_(self) -> str | None:
+        """Return the summary that a notebook shows."""
+        from raysim.reporting.notebook import summarize_as_html
+
+        return summarize_as_html(self)
+
     @property
     def path(self) -> Path:
         """The directory; for a bucket, its working copy on this machine."""

@@ -15,7 +15,8 @@ from raysim.core.notices import silenced
 from raysim.engine.transport.backend import LocalBackend
 from raysim.runs.run import Run
 from raysim.tuning.execution import Follower
-from raysim.tuning.study_plan import Cell, CellWork
+from raysim.tuning.study_plan import Cell
+from raysim.tuning.study_work import CellWork
 
 log = logging.getLogger("raysim")
 
@@ -29,6 +30,7 @@ class Pace:
     round_seconds: float
     evaluation_seconds: float
     device: str
+    path: str
 
     def seconds_of(self, config: Config) -> float:
         every = config.evaluation.every or max(config.rounds, 1)
@@ -42,18 +44,19 @@ class Estimator:
         self._paces: dict[str, Pace | str] = {}
 
     def timed(self, cell: Cell, work: CellWork) -> CellWork:
-        final, trials = cell.run_config(0, {}), cell.search.trial_configs({}) if cell.search and work.trials else []
+        final = cell.run_config(0, {})
         pace = self._pace(final, None)
-        seconds = 0.0
-        for count, config in ((work.runs, final), *((work.trials, trial) for trial in trials)):
-            own = (
-                pace if config is final or not cell.search else self._pace(config, cell.search.settings.objective.split)
-            )
-            if isinstance(own, str):
-                return replace(work, problem=own)
-            seconds += count * own.seconds_of(config)
-        assert isinstance(pace, Pace)
-        return replace(work, round_seconds=pace.round_seconds, worker_hours=seconds / 3600, device=pace.device)
+        if isinstance(pace, str):
+            return replace(work, problem=pace)
+        seconds = work.runs * pace.seconds_of(final)
+        if cell.search and (work.trials or work.confirmations):
+            configs = cell.search.trial_configs({})
+            trial_pace = self._pace(configs[0], cell.search.settings.objective.split)
+            if isinstance(trial_pace, str):
+                return replace(work, problem=trial_pace)
+            seconds += (work.trials * len(configs) + work.confirmations) * trial_pace.seconds_of(configs[0])
+        hours = seconds / 3600
+        return replace(work, round_seconds=pace.round_seconds, worker_hours=hours, device=pace.device, path=pace.path)
 
     def _pace(self, config: Config, split: str | None) -> Pace | str:
         kind = repr([split, *(item for item in flat_keys(config.to_dict()).items() if item[0] not in _COSTLESS)])
@@ -78,4 +81,6 @@ def _measured(config: Config, split: str | None) -> Pace:
         while len(seconds) < _MOST_ROUNDS and sum(seconds) < _ENOUGH_SECONDS:
             seconds.append(run.row(len(seconds) + 1)["seconds"])
         evaluation = min(row["evaluation_seconds"] for row in run.rows if "evaluation_seconds" in row)
-        return Pace(statistics.fmean(seconds[1:] or seconds), evaluation, Run(Path(folder, "run")).record["device"])
+        stored = Run(Path(folder, "run"))
+        path = stored.settings["resources"]["path"]
+        return Pace(statistics.fmean(seconds[1:] or seconds), evaluation, stored.record["device"], path)

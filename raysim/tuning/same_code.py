@@ -26,8 +26,8 @@ def check_same_code(directory: RecordedDirectory, configs_with_results: Iterable
             )
 
 
-def has_results(cell_folder: Path) -> bool:
+def has_results(cell_folder: Path, searched_in: Path) -> bool:
     """Tell whether a study's cell has a scored trial or a finished run."""
     runs = (RunDirectory(record.parent) for record in cell_folder.glob("seed-*/run.json"))
     has_finished_run = any(run.record()["status"] == "finished" for run in runs)
-    return has_finished_run or SearchDirectory(cell_folder / "search").best_file.exists()
+    return has_finished_run or SearchDirectory(searched_in / "search").best_file.exists()

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from raysim.config.layers import Layer
 from raysim.config.loading import merge_where_applicable
 from raysim.config.schema import Config
-from raysim.config.study_schema import StudySpec
+from raysim.config.study_schema import StudySpec, compared_axis
 from raysim.core.errors import ConfigError
-from raysim.core.metric_names import base_of, check_metrics
+from raysim.core.metric_names import base_of, check_metrics, default_objective
+from raysim.core.notices import some
 from raysim.runs.tracking.relay import check_installed
 from raysim.tuning.search_plan import Parameters, SearchPlan, measuring, refuse_unused
 
@@ -26,13 +27,17 @@ class Cell:
     run_on: Layer
     search: SearchPlan | None = None
     searched_in: str | None = None
-    """The folder of an earlier cell whose trials are the very same, as `tune_on` can make them."""
+    """The folder of another cell whose trials are the very same, as `tune_on` can make them."""
     objectives: tuple[str | None, ...] = ()
     """What the study is tuned for and ranked by."""
 
     @property
     def name(self) -> str:
         return " / ".join(self.labels.values()) or "base"
+
+    @property
+    def search_folder(self) -> str:
+        return self.searched_in or self.folder
 
     def run_config(self, seed: int, parameters: Parameters) -> Config:
         config = merge_where_applicable(self.layers, [parameters, self.run_on, {"seed": seed}])[0]
@@ -47,6 +52,7 @@ def cells_of(spec: StudySpec) -> list[Cell]:
         raise ConfigError(f"axes.{taken[0]}: results.csv has a column of that name already. Rename the axis.")
     if spec.tune_on and not spec.search:
         raise ConfigError("tune_on: this study has no search. Add `search: {}`.")
+    _check_baseline(spec)
     cells: list[Cell] = []
     objectives = (spec.search.objective.metric if spec.search else None, spec.rank_by)
     unused: dict[str, ConfigError] = {}
@@ -74,7 +80,22 @@ def cells_of(spec: StudySpec) -> list[Cell]:
         raise unused[key]
     if spec.search:
         refuse_unused([cell.search for cell in cells if cell.search])
+    _check_target(spec, cells[0])
     return _sharing_searches([_without_unused_keys(cell) for cell in cells])
+
+
+def _check_baseline(spec: StudySpec) -> None:
+    methods = spec.axes.get(compared_axis(spec.axes), {})
+    if spec.baseline is not None and spec.baseline not in methods:
+        raise ConfigError(
+            f"baseline: the study has no method {spec.baseline!r}. It has {some(list(methods)) or 'no axes'}."
+        )
+
+
+def _check_target(spec: StudySpec, cell: Cell) -> None:
+    metric = next(filter(None, reversed(cell.objectives)), default_objective(cell.run_config(0, {}).task))
+    if spec.target is not None and "accuracy" in metric and not 0 < spec.target <= 1:
+        raise ConfigError(f"target: an accuracy lies above 0 and up to 1 (got {spec.target:g}).")
 
 
 def _sharing_searches(cells: list[Cell]) -> list[Cell]:
@@ -83,7 +104,8 @@ def _sharing_searches(cells: list[Cell]) -> list[Cell]:
     def home(cell: Cell) -> str | None:
         if not (plan := cell.search):
             return None
-        folder = first.setdefault(repr([plan.space, *(plan.trial_config(p)[0] for p in plan.probes())]), cell.folder)
+        configs = [plan.trial_config(point)[0] for point in plan.probes()]
+        folder = first.setdefault(repr([plan.space, plan.starts, *configs]), cell.folder)
         return None if folder == cell.folder else folder
 
     return [replace(cell, searched_in=home(cell)) for cell in cells]
@@ -96,31 +118,3 @@ def _without_unused_keys(cell: Cell) -> Cell:
     space = {key: dimension for key, dimension in cell.search.space.items() if key not in unused}
     tune_on = {key: value for key, value in cell.search.tune_on.items() if key not in unused}
     return replace(cell, search=replace(cell.search, space=space, tune_on=tune_on) if space else None)
-
-
-@dataclass(frozen=True)
-class CellWork:
-    """What `--dry-run` lists for a cell."""
-
-    name: str
-    searched: list[str]
-    trials: int
-    trial_rounds: int
-    """At most: ASHA stops many trials early."""
-    runs: int
-    run_rounds: int
-    round_seconds: float | None = None
-    """On one worker, where the cell was timed."""
-    worker_hours: float | None = None
-    """Of its rounds and evaluations, if nothing stops early."""
-    device: str | None = None
-    problem: str | None = None
-    """Why it could not be timed."""
-
-    @classmethod
-    def of(cls, cell: Cell, seeds: list[int]) -> "CellWork":
-        searched, trials, trial_rounds = [], 0, 0
-        if plan := cell.search:
-            searched, trials = list(plan.space), 0 if cell.searched_in else plan.trials
-            trial_rounds = trials * sum(config.rounds for config in plan.trial_configs({}))
-        return cls(cell.name, searched, trials, trial_rounds, len(seeds), len(seeds) * cell.run_config(0, {}).rounds)

@@ -22,7 +22,7 @@ def blocks(page, language=None):
 
 
 def file_named_by(block):
-    return (named := re.match(r"# (\w+\.(?:yaml|py))\n", block)) and named[1]
+    return (named := re.match(r"[#%] (\w+\.(?:yaml|py|tex))\n", block)) and named[1]
 
 
 def commands_in(block):

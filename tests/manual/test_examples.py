@@ -20,7 +20,7 @@ SHORTER = {
 SHORTER_TEXT = {"rounds: 50": "rounds: 2", "rounds=100": "rounds=3", '"trials": 12': '"trials": 2'}
 ONLY_PRINT = ("methods", "presets", "doctor", "submit", "jobs")
 RECORDS = ("run.json", "search.json", "study.json", "attack.json")
-HAS_ITS_OWN_TEST = ("docs/compare-sites.md",)
+HAS_ITS_OWN_TEST = ("docs/compare-methods.md", "docs/compare-sites.md")
 
 
 class Reader:
@@ -42,8 +42,13 @@ class Reader:
                 for program, *words in commands_in(block):
                     if program == "raysim":
                         self._command(words)
+                    else:
+                        self.run_other_program([program, *words])
         statuses = {raysim.load(path.parent).status for path in self._written() if path.name in RECORDS}
         assert statuses <= {"finished"}
+
+    def run_other_program(self, words):
+        """Those of most pages take too long, so test_mentions.py only checks that they are understood."""
 
     def _command(self, words):
         before = self._written()

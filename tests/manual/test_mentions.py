@@ -12,7 +12,9 @@ from raysim.config.yaml_io import parse
 from tests.manual.pages import PAGES, blocks, commands_in_prose, commands_of, file_named_by
 from tests.support import ROOT
 
-OTHERS = {tuple(words) for page in PAGES for words in commands_of(page) if words[0] != "raysim"}
+# The tests that follow the pages run these.
+FOLLOWED = ("raysim", "pdflatex")
+OTHERS = {tuple(words) for page in PAGES for words in commands_of(page) if words[0] not in FOLLOWED}
 COMMANDS = sorted(OTHERS | {tuple(words) for page in PAGES for words in commands_in_prose(page)})
 # These write into the repository, and take no --help. Other tests call their functions.
 WRITERS = ("docs/make_reference.py", "tests/stored/make.py", "tests.engine.digests")

@@ -1,8 +1,5 @@
 """Alone against federated against pooled: the numbers, the page, and the manual's way to them."""
 
-import shutil
-import subprocess
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +11,7 @@ from raysim.reporting.latex import as_latex
 from raysim.reporting.pages import Table
 from raysim.runs.outcomes.predictions import Predictions
 from tests.sites.hospitals import SIZES, hospitals
+from tests.studies.stored_studies import compile_tables, needs_pdflatex
 
 METHODS = {"solo": "local", "joined": "fedopt", "pooled": "centralized"}
 
@@ -75,16 +73,11 @@ def test_a_run_on_other_test_rows_is_left_out_and_the_page_says_so(compared, tra
     assert set(pd.read_csv(tmp_path / "page-files" / "sites-1-accuracy.csv").model) == {"alone", "joined"}
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@needs_pdflatex
 def test_the_tables_compile_and_fit_an_article(compared, tmp_path):
     wide = Table(["[μ]", *(f"method_{n}" for n in range(9))], [["*100% #1 ~^\\", *["−12.3 [−20.1, +4.5]"] * 9]] * 2)
     tables = [as_latex(wide), *(file.read_text() for file in compared[3].glob("*.tex"))]
-    body = "".join(f"\\noindent\n{table}\n" for table in tables)
-    (tmp_path / "paper.tex").write_text(
-        f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
-    )
-    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Overfull \\hbox" not in done.stdout, done.stdout
+    compile_tables(tables, tmp_path)
 
 
 def test_a_search_tunes_for_auc_and_its_trials_may_stop(warm_ray, tmp_path):

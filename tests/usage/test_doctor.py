@@ -61,7 +61,7 @@ def test_a_full_disk(tmp_path, monkeypatch, free, status):
 
 def test_an_estimate_counts_every_round_and_evaluation_and_times_each_kind_once(monkeypatch):
     timed = []
-    pace = estimates.Pace(round_seconds=36, evaluation_seconds=3.6, device="cpu")
+    pace = estimates.Pace(round_seconds=36, evaluation_seconds=3.6, device="cpu", path="plain")
     monkeypatch.setattr(estimates, "_measured", lambda config, split: timed.append(config.model.name) or pace)
     study = {"base": {"rounds": 10, "evaluation.every": 4}, "seeds": 3}
     study["axes"] = {"model.name": ["linear", "mlp"], "client.lr": [0.1, 0.01]}
@@ -70,7 +70,7 @@ def test_an_estimate_counts_every_round_and_evaluation_and_times_each_kind_once(
     assert timed == ["linear", "mlp"]
     searched = study | {"axes": {"model.name": ["mlp"]}, "search": {"trials": 5}, "tune_on": {"rounds": 4}}
     # ASHA has these trials evaluated at every round.
-    assert raysim.plan_study(searched, timed=True)[0].worker_hours == pytest.approx(3 * 0.104 + 5 * 0.045)
+    assert raysim.plan_study(searched, timed=True)[0].worker_hours == pytest.approx(3 * 0.104 + (5 + 3) * 0.045)
 
 
 def test_a_cell_that_cannot_be_timed_says_why(tmp_path):

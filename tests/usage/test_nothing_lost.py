@@ -1,6 +1,5 @@
 """The user's files stay, damage and edits are noticed, and results say what they are."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,8 +7,6 @@ import pandas as pd
 import pytest
 
 import raysim
-from raysim.reporting.comparison import Comparison
-from raysim.runs.experiments import CellResult, SeedResult
 from tests.support import ROOT, StopAfter, outcome, write_splits
 
 QUIET = {"progress": False, "report": False}
@@ -121,26 +118,3 @@ def test_rounds_to_a_target_show_how_far_apart_the_evaluations_were(train, tmp_p
     summary = pd.read_csv(tmp_path / "page-files" / "summary.csv")
     assert summary[["rounds_to_target_mean", "rounds_to_target_step"]].values.tolist() == [[1, 1], [4, 4]]
     assert page.read_text("utf-8").count("in steps of") == page.read_text("utf-8").count("≤ 4, in steps of 4") == 1
-
-
-@pytest.mark.parametrize(
-    ("metric", "maximize", "over", "winner"),
-    [("accuracy", True, "final", "personal"), ("loss", False, "final", "sure"), ("accuracy", True, "best", "peaked")],
-)
-def test_cells_are_ranked_by_the_score_that_was_tuned(tmp_path, metric, maximize, over, winner):
-    histories = {
-        "global": [{"test_accuracy": 0.8, "test_loss": 0.5}] * 2,
-        "personal": [{"test_accuracy": 0.1, "test_loss": 0.1, "personal_test_accuracy": 0.9, "personal_test_loss": 0.6}]
-        * 2,
-        "sure": [{"test_accuracy": 0.7, "test_loss": 0.3}] * 2,
-        "peaked": [{"test_accuracy": 0.95, "test_loss": 1}, {"test_accuracy": 0.5, "test_loss": 1}],
-    }
-    stored, cells = ROOT / "tests" / "stored" / "version-4", []
-    search = raysim.load(shutil.copytree(stored / "search", tmp_path / "search"))
-    search.directory.update_record(metric=metric, maximize=maximize)
-    search.directory.spec_file.write_text(json.dumps({"objective": {"over": over}}))
-    for name, rows in histories.items():
-        run = raysim.load(shutil.copytree(stored / "run", tmp_path / name))
-        run.directory.metrics.rewrite([{"round": number} | row for number, row in enumerate([{}, *rows])])
-        cells.append(CellResult({"method": name}, [SeedResult(0, "finished", run, None)], search))
-    assert Comparison(cells).ranks(None)["all"][winner][0] == 1

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from raysim.metrics.ranked import Auc, Levels, one_against_rest
-from raysim.reporting.figures import line_style, new_axes, scale_for, shortened
+from raysim.reporting.figures import add_legend, legend_rows, line_style, new_axes, scale_for, shortened
 from raysim.reporting.pages import title_of
 from raysim.runs.outcomes.predictions import Predictions
 
@@ -36,7 +36,7 @@ def confusion_figure(model: Predictions, classes: list[str], title: str) -> Figu
         np.argwhere(counts > 0 if len(classes) > 4 else counts >= 0) if len(classes) <= _MOST_COUNTED else ()
     ):
         colour = "white" if shares[row, column] > 0.55 else "#1d2330"
-        axes.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", color=colour, fontsize=8.5)
+        axes.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", color=colour, fontsize="small")
     if len(classes) > _MOST_COUNTED:
         figure.colorbar(axes.images[0], format=PercentFormatter(1))
     return figure
@@ -70,7 +70,9 @@ def roc_figure(model: Predictions, classes: list[str], title: str) -> Figure | N
         )
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     if len(curves) <= _MOST_CURVES:
-        axes.legend(axes.lines[1:], [str(line.get_label()) for line in axes.lines[1:]], loc="lower right", fontsize=8.5)
+        axes.legend(
+            axes.lines[1:], [str(line.get_label()) for line in axes.lines[1:]], loc="lower right", fontsize="small"
+        )
     return figure
 
 
@@ -79,7 +81,7 @@ def spread_figure(values: dict[str, np.ndarray], metric: str) -> Figure | None:
     defined = {name: np.sort(own[~np.isnan(own)]) for name, own in values.items()}
     if not (defined := {name: own for name, own in defined.items() if len(own) > 1}):
         return None
-    figure, axes = new_axes(f"{title_of(metric)} over the clients", height=3.2 + 0.2 * (len(defined) // 2))
+    figure, axes = new_axes(f"{title_of(metric)} over the clients", height=3 + 0.2 * legend_rows(list(defined)))
     for place, own in enumerate(defined.values()):
         own = own if len(own) <= _MOST_POINTS else np.quantile(own, np.linspace(0, 1, _MOST_POINTS))
         axes.plot(np.linspace(0, 1, len(own) + 1), np.append(own, own[-1]), drawstyle="steps-post", **line_style(place))
@@ -87,5 +89,5 @@ def spread_figure(values: dict[str, np.ndarray], metric: str) -> Figure | None:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     scale_for(axes.yaxis, metric)
     if len(defined) > 1:
-        figure.legend(axes.lines, [shortened(name, 34) for name in defined], loc="outside lower center", ncols=2)
+        add_legend(figure, axes.lines, list(defined))
     return figure

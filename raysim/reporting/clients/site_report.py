@@ -9,7 +9,16 @@ from raysim.core.metric_names import mode_of
 from raysim.core.notices import some
 from raysim.reporting.clients.contest import ALONE, Contest
 from raysim.reporting.clients.gains import MOST_SHOWN, Estimate, Sites, can_measure
-from raysim.reporting.figures import line_style, scale_for, shortened
+from raysim.reporting.figures import (
+    COLUMN_WIDTH,
+    add_legend,
+    legend_rows,
+    line_style,
+    marker_of,
+    new_axes,
+    scale_for,
+    shortened,
+)
 from raysim.reporting.pages import Table, is_share, title_of
 
 TOTALS = ("mean of clients", "all together")
@@ -87,27 +96,33 @@ class SiteReport:
         ends = ("low", "high", "minus_alone", "minus_alone_low", "minus_alone_high")
         return ["client", "examples", "model", self.metric, *ends], rows
 
-    def figure(self) -> Figure:
-        shown, count = self._shown, len(self.estimates)
-        height = 1.3 + len(shown) * (0.18 + 0.11 * count) + 0.22 * -(-count // 4)
-        figure = Figure((10.6, max(height, 3)), layout="constrained")
-        left, right = figure.subplots(1, 2, sharey=True)
-        left.set_title(title_of(self.metric))
-        right.set_title(f"{title_of(self.metric)} minus that alone")
-        right.axvline(0, color="#5b6474", linewidth=1)
-        for place, name in enumerate(self.estimates):
-            heights, colour = np.arange(len(shown)) + 0.75 * ((place + 0.5) / count - 0.5), line_style(place)["color"]
-            for axes, own in ((left, self.estimates[name]), (right, self.differences.get(name))):
-                if own:
-                    axes.hlines(heights, *own.interval[:, list(shown)], color=colour)
-                    axes.plot(own.value[list(shown)], heights, "o", color=colour, markersize=4.5)
-                    scale_for(axes.xaxis, self.metric)
-        labels = [f"{shortened(name)} ({self._sizes[at]:,})" for at, name in shown.items()]
-        left.set_yticks(range(len(shown)), labels)
-        left.set_ylim(len(shown) - 0.5, -0.5)
-        for axes in (left, right):
-            axes.grid(visible=False, axis="y")
-        figure.legend(left.lines, list(self.estimates), loc="outside lower center", ncols=min(count, 4))
+    def results_figure(self) -> Figure:
+        return self._figure(self.estimates, title_of(self.metric))
+
+    def gains_figure(self) -> Figure:
+        figure = self._figure(self.differences, f"{title_of(self.metric)} minus that alone")
+        figure.axes[0].axvline(0, color="#5b6474", linewidth=1)
+        return figure
+
+    def _figure(self, estimates: dict[str, Estimate], title: str) -> Figure:
+        shown = self._shown
+        names = list(self.estimates)
+        height = 0.8 + len(shown) * (0.12 + 0.08 * len(names)) + 0.17 * legend_rows(names)
+        figure, axes = new_axes("", COLUMN_WIDTH, height)
+        figure.suptitle(title, x=0.01, ha="left")
+        for name, estimate in estimates.items():
+            place = names.index(name)
+            heights = np.arange(len(shown)) + 0.75 * ((place + 0.5) / len(names) - 0.5)
+            colour = line_style(place)["color"]
+            axes.hlines(heights, *estimate.interval[:, list(shown)], color=colour)
+            axes.plot(estimate.value[list(shown)], heights, marker_of(place), color=colour)
+        scale_for(axes.xaxis, self.metric)
+        axes.set_yticks(
+            range(len(shown)), [f"{shortened(name, 16)}\nn = {self._sizes[at]:,}" for at, name in shown.items()]
+        )
+        axes.set_ylim(len(shown) - 0.5, -0.5)
+        axes.grid(visible=False, axis="y")
+        add_legend(figure, axes.lines, list(estimates))
         return figure
 
     def _by_site(self, estimates: dict[str, Estimate], plus: str, caption: str) -> Table:

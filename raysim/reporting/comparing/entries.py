@@ -1,0 +1,87 @@
+"""One cell of a comparison, with its runs' metrics read once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from raysim.runs.experiments import CellResult
+from raysim.runs.guarantee import guarantee_of
+from raysim.runs.metrics import Row
+from raysim.runs.run import Run
+from raysim.runs.tuned_keys import TunedKey
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    cell: CellResult
+
+    @cached_property
+    def histories(self) -> dict[int, list[Row]]:
+        """The rounds of each run that has begun, by its seed."""
+        histories = {}
+        for seed in self.cell.seeds:
+            if seed.run and (rows := seed.run.directory.metrics.read()):
+                if attack := seed.attack:
+                    rows[-1] |= {"psnr": attack.psnr, "baseline_psnr": attack.baseline_psnr}
+                histories[seed.seed] = rows
+        return histories
+
+    @cached_property
+    def finished(self) -> dict[int, list[Row]]:
+        """The rounds of each finished run, by its seed."""
+        return {seed: rows for seed, rows in self.histories.items() if seed in self.finished_runs}
+
+    @cached_property
+    def finished_runs(self) -> dict[int, Run]:
+        return {seed.seed: seed.run for seed in self.cell.seeds if seed.run and seed.status == "finished"}
+
+    @cached_property
+    def first_run(self) -> Run | None:
+        """A finished run if there is one, or else any that has begun."""
+        begun = (seed.run for seed in self.cell.seeds if seed.run)
+        return next(iter(self.finished_runs.values()), None) or next(begun, None)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.finished) == len(self.cell.seeds)
+
+    @property
+    def has_broken_runs(self) -> bool:
+        """Whether a seed is missing for a reason that may lie in the method, unlike one that has yet to run."""
+        return any(seed.status in ("diverged", "failed") for seed in self.cell.seeds)
+
+    @property
+    def status(self) -> str:
+        others = [seed.status for seed in self.cell.seeds if seed.status != "finished"]
+        return ", ".join(f"{others.count(each)} {each}" for each in dict.fromkeys(others)) or "finished"
+
+    def measures(self, key: str) -> bool:
+        """Tell whether any round of any run has a value of this metric."""
+        return key in self._measured_keys
+
+    @cached_property
+    def _measured_keys(self) -> set[str]:
+        rows = (row for history in self.histories.values() for row in history)
+        return {key for row in rows for key, value in row.items() if value is not None}
+
+    def finals(self, key: str) -> list[float]:
+        return [rows[-1][key] for rows in self.finished.values() if rows[-1].get(key) is not None]
+
+    @cached_property
+    def has_global_model(self) -> bool:
+        """Whether it has a whole one. Otherwise only its personal models say anything of the method."""
+        record = self.first_run.record if self.first_run else None
+        return not record or (record["global_model"] and not record["incomplete_global_model"])
+
+    def repeats(self, key: str) -> bool:
+        """Without any global model, the personal metrics only repeat the plain ones."""
+        return key.startswith("personal_") and self.first_run is not None and not self.first_run.record["global_model"]
+
+    @cached_property
+    def tuned(self) -> list[TunedKey]:
+        return self.cell.search.tuned if self.cell.search else []
+
+    @cached_property
+    def privacy_conditions(self) -> str:
+        """What goes with the cell's ε, in words. It is empty for a cell without privacy."""
+        guarantees = (guarantee_of(seed.run) for seed in self.cell.seeds if seed.run)
+        return " / ".join(dict.fromkeys(guarantee.conditions() for guarantee in guarantees if guarantee))

@@ -1,0 +1,68 @@
+"""Whether two cells were scored on the same test rows. Only then may they be ranked against each other."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raysim.config.applicability import schema_defaults
+from raysim.config.layers import flat_keys
+from raysim.runs.outcomes.predictions import stored_predictions
+from raysim.runs.run import Run
+
+# These choose the rows, for runs that store no results by example.
+_HOLDING_OUT = ("test", "holdout", "stratify", "test_clients", "seed", "client", "max_clients", "users", "variant")
+# A language model is scored by token.
+_CUTTING_TEXT = ("tokenizer", "text_unit", "vocabulary", "max_tokens", "max_sentences")
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """The test rows behind one run's score."""
+
+    fingerprint: str
+    source: str
+    reading: dict[str, Any]
+    """The other keys of the `data` section."""
+    study: Path | None
+    """The study whose cell this is. All its runs of one source have read the same file."""
+    selection: list[Any]
+    """The settings that choose the rows."""
+    rows: str | None
+    """A digest of the rows' numbers, where the run has stored them."""
+
+    @classmethod
+    def of(cls, run: Run, prefix: str, study: Path | None) -> "ScoredRows":
+        """`prefix` is that of the scored metric: test, own_test or personal_test."""
+        settings = schema_defaults() | flat_keys(run.settings)
+        reading = {key: value for key, value in settings.items() if key.startswith("data.") and key != "data.source"}
+        choosing = (*_HOLDING_OUT, *_CUTTING_TEXT) if settings["task"] == "next_token" else _HOLDING_OUT
+        selection = [settings["evaluation.limit"], *(settings.get(f"data.{key}") for key in choosing)]
+        predictions = stored_predictions(run.directory).get(prefix)
+        rows = hashlib.sha256(np.sort(predictions.rows).astype(np.int64).tobytes()).hexdigest() if predictions else None
+        return cls(run.record["data_fingerprint"], settings["data.source"], reading, study, selection, rows)
+
+    def equals(self, other: "ScoredRows") -> bool:
+        if not self._has_same_source(other):
+            return False
+        return self.rows == other.rows if self.rows and other.rows else self.selection == other.selection
+
+    def _has_same_source(self, other: "ScoredRows") -> bool:
+        """One file has several fingerprints if it is read in several ways, as with a column left out."""
+        if self.reading["data.classes"] != other.reading["data.classes"]:
+            return False
+        if self.fingerprint == other.fingerprint:
+            return True
+        if self.reading["data.label"] != other.reading["data.label"]:
+            return False
+        is_same_study = self.study is not None and self.study == other.study
+        return self.source == other.source and (is_same_study or self.reading != other.reading)
+
+
+def are_same_rows(first: dict[int, ScoredRows], second: dict[int, ScoredRows]) -> bool:
+    """Compare two cells seed by seed, since the rows may follow the seed. A cell without runs differs from none."""
+    if shared_seeds := first.keys() & second.keys():
+        return all(first[seed].equals(second[seed]) for seed in shared_seeds)
+    return all(one.equals(other) for one in first.values() for other in second.values())
