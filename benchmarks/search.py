@@ -111,13 +111,17 @@ def efficiency(
     return contests
 
 
+def as_percent(share: float) -> str:
+    return f"{share:.0%}" if math.isfinite(share) else "never"
+
+
 def describe(contests: list[Contest]) -> str:
     shares = [contest.share_to_match for contest in contests]
-    by_seed = ", ".join(f"{share:.0%}" if math.isfinite(share) else "never" for share in shares)
+    by_seed = ", ".join(map(as_percent, shares))
     random_best = statistics.fmean(best_by_rounds(contest.random)[-1] for contest in contests)
     our_best = statistics.fmean(best_by_rounds(contest.ours)[-1] for contest in contests)
     return (
-        f"matched at {by_seed} of random search's rounds (median {statistics.median(shares):.0%}); "
+        f"matched at {by_seed} of random search's rounds (median {as_percent(statistics.median(shares))}); "
         f"mean best score {our_best:.1%} against {random_best:.1%}; "
         f"all trials take {statistics.fmean(contest.share_of_trials for contest in contests):.0%}, "
         f"and confirming {statistics.fmean(contest.share_to_confirm for contest in contests):.0%}"

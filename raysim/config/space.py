@@ -55,7 +55,7 @@ class Dimension:
 
     def end_near(self, value: Any) -> End | None:
         """Return the end at which a value lies, in a range or a grid of numbers. Nothing lies below zero."""
-        if len(set(map(repr, self.values))) < 2 or not all(map(is_number, (*self.values, value))):
+        if len(self.values) < 2 or not all(map(is_number, (*self.values, value))):
             return None
         low = min(self.values)
         high = max(self.values)
@@ -112,7 +112,12 @@ def _dimension(key: str, entry: Any, folder: Path) -> Dimension:
     if kind not in ("log", "uniform", "choice") or not isinstance(values, list | tuple) or not values:
         raise ConfigError(f"space.{key}: should be {_FORMS} (got {entry!r:.80}).")
     if kind == "choice":
-        return Dimension(kind, tuple(as_layer({key: value}, folder)[key] for value in values))
+        choices: list[Any] = []
+        for value in values:
+            choice = as_layer({key: value}, folder)[key]
+            if choice not in choices:
+                choices.append(choice)
+        return Dimension(kind, tuple(choices))
     try:
         # PyYAML, in a user's own script, leaves 1e-3 as text.
         low, high = (value if type(value) is int else float(value) for value in values)

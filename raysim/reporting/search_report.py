@@ -84,7 +84,7 @@ def write_search_report(search: Search, path: Path | None = None) -> None:
 def _tuned_section(search: Search) -> Section:
     rows = []
     for tuned in search.tuned:
-        widening = tuned.first.describe() if tuned.was_widened else ""
+        widening = tuned.first.describe() if tuned.was_widened else "not widened"
         place = f"at the {tuned.end} end" if tuned.end else ""
         rows.append(
             [tuned.key, tuned.searched.describe(), _SOURCES[tuned.origin], widening, number(tuned.winner), place]

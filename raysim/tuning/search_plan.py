@@ -53,10 +53,10 @@ class SearchPlan:
         else:
             space = default_space(config) if settings.default_ranges == "current" else default_space_of_0_3(config)
         space = {key: dimension for key, dimension in space.items() if key not in settings.without}
-        for key in (
-            key for key in settings.without if key not in schema_defaults() and not key.startswith(tuple(PART_KEYS))
-        ):
-            raise ConfigError(f"without: {unknown_key(key, list(schema_defaults()))}")
+        known = [*schema_defaults(), "evaluation.finetune.lr"]
+        for key in settings.without:
+            if key not in known and not key.startswith(tuple(PART_KEYS)):
+                raise ConfigError(f"without: {unknown_key(key, known)}")
         if not space:
             raise ConfigError("without: no key is left to search.")
         if overlap := sorted(space.keys() & tune_on.keys()):

@@ -70,8 +70,9 @@ def test_the_base_is_the_first_trial_where_the_space_holds_it():
     assert starts_of({"space": {"client.lr": {"log": [0.2, 1]}}}) == []
     tuning = starts_of({}, {"evaluation.finetune": {"epochs": 1}})
     assert tuning == [{"client.lr": 0.1, "server.lr": 1, "evaluation.finetune.lr": 0.1}]
-    grid = plan_of(GRID | {"space": {"client.lr": {"choice": [0.01, 0.1, 1]}}}).grid
-    assert [point["client.lr"] for point in grid] == [0.1, 0.01, 1]
+    plan = plan_of(GRID | {"space": {"client.lr": {"choice": [0.01, 0.1, 1, 0.1]}}})
+    assert [point["client.lr"] for point in plan.grid] == [0.1, 0.01, 1]
+    assert plan.trials == 3
 
 
 def test_a_default_range_stretches_to_hold_the_starting_points():

@@ -63,6 +63,7 @@ def test_an_aggregation_rule_is_tuned_and_an_adversary_is_not():
 )
 def test_the_default_space_has_every_learning_rate(overrides, key):
     assert list(ranges_of(overrides)) == ["client.lr", "server.lr", key]
+    assert list(plan_of({"without": key}, overrides).space) == ["client.lr", "server.lr"]
 
 
 @pytest.mark.parametrize(
