@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -206,6 +207,7 @@ def _migrate_config(settings: Values) -> None:
     if privacy.get("noise_multiplier") is not None or privacy.get("epsilon") is not None:
         for key, value in _OLD_PRIVACY.items():
             privacy.setdefault(key.removeprefix("privacy."), value)
+    _keep_variants_of_0_3(settings)
     aggregation = _section(settings, "aggregation")
     counts_attackers = aggregation.get("nnm") or aggregation.get("rule") not in _RULES_THAT_IGNORE_ATTACKERS
     if _section(settings, "adversary") and counts_attackers and aggregation.get("byzantine", 0) is None:
@@ -235,6 +237,7 @@ def migrated_spec(spec: Values, record: Mapping[str, Any]) -> Values:
     if any(key == "model.name" and is_hub_model(value) for key, value in _given_values(spec)):
         spec["base"][0].setdefault("model.init", "random")
     _add_where(spec, _turns_privacy_on, _OLD_PRIVACY)
+    _keep_variants_of_0_3_in_spec(spec)
     if _leaves_attackers_to_the_default(spec):
         _add_where(spec, _counts_attackers, {"aggregation.byzantine": 1})
     return spec
@@ -265,6 +268,7 @@ def spec_to_resume(spec: Values, record: Mapping[str, Any]) -> Values:
     """Return a migrated spec with the defaults that depended on the data, which this looks at."""
     if int(record["format_version"]) >= 5 or not isinstance(spec.get("base"), list):
         return spec
+    _refuse_changed_parts(_given_values(spec), is_run=False)
     base = spec["base"]
     given = {key for key, _ in _given_values(spec)}
     limits = {key: value for key, value in _OLD_TEXT_LIMITS.items() if key not in given}
@@ -361,6 +365,81 @@ def searched_fingerprint(data: "Decoded", record: Mapping[str, Any]) -> str:
     if data.table:
         content.update(json.dumps([column["categories"] for column in data.table]).encode())
     return content.hexdigest()
+
+
+# Methods, selections and attacks that have been corrected
+
+# By the key that names a part, and its name: the settings under which it does what it did up to format 4.
+_VARIANTS_OF_0_3: dict[tuple[str, str], Layer] = {
+    ("adversary.kind", "alie"): {"adversary.side": "above"},
+    ("algorithm.name", "ditto"): {"algorithm.personal_epochs": 1},
+    ("algorithm.name", "fedala"): {"algorithm.refresh": False},
+    ("algorithm.name", "fedmd"): {"algorithm.digest_loss": "squared"},
+    ("algorithm.name", "fedproto"): {"algorithm.predicts": "all_classes"},
+    ("algorithm.name", "heterofl"): {"algorithm.mask": False},
+    ("algorithm.name", "pfedme"): {"algorithm.refresh": False},
+}
+# What no setting brings back, and the keys of which one must be set for it to matter.
+_CHANGES_SINCE_0_3: dict[tuple[str, str], tuple[str, tuple[str, ...]]] = {
+    ("selection.kind", "oort"): ("explored at random, and kept asking clients that came late", ()),
+    ("algorithm.name", "afl"): ("scored the last iterate, and not the running mean", ()),
+    ("algorithm.name", "fedexp"): ("scored the last iterate, and not the mean of the last two", ()),
+    ("algorithm.name", "fedala"): ("could end a client's first fit one pass too early", ()),
+    ("algorithm.name", "apfl"): (
+        "gave the personal model no momentum, weight decay or clipping",
+        ("client.momentum", "client.weight_decay", "client.clip"),
+    ),
+    ("algorithm.name", "mime_lite"): (
+        "left weight decay and clipping out of the server's momentum",
+        ("client.weight_decay", "client.clip"),
+    ),
+    ("algorithm.name", "pfedme"): (
+        "gave the personal model no weight decay or clipping",
+        ("client.weight_decay", "client.clip"),
+    ),
+}
+
+
+def check_method_can_resume(settings: Layer, record: Mapping[str, Any]) -> None:
+    """Refuse to go on with an old run whose method or client selection would now do something else."""
+    if int(record["format_version"]) < 5:
+        _refuse_changed_parts(list(settings.items()), is_run=True)
+
+
+def _refuse_changed_parts(given: list[tuple[str, Any]], is_run: bool) -> None:
+    changes = dict(_CHANGES_SINCE_0_3)
+    if not is_run:  # a run has stored the models that it started from
+        changes["algorithm.name", "ifca"] = ("left one cluster the trained head of model.init", ("model.init",))
+    keys_set = {key for key, value in given if value and value != "random"}
+    for (key, name), (fault, needed) in changes.items():
+        is_used = any(_names_part(key, name, *item) for item in given)
+        if is_used and (not needed or keys_set.intersection(needed)):
+            raise ConfigError(
+                f"{key}: up to raysim 0.3, {name} {fault}. That has been corrected, so new results would not fit the "
+                "stored ones. Start anew, or resume with raysim 0.3. What is stored still opens."
+            )
+
+
+def _names_part(naming_key: str, name: str, key: str, value: Any) -> bool:
+    return key in (naming_key, naming_key.partition(".")[0]) and value == name
+
+
+def _keep_variants_of_0_3(settings: Values) -> None:
+    for (naming_key, name), variant in _VARIANTS_OF_0_3.items():
+        section_name, _, field = naming_key.partition(".")
+        section = _section(settings, section_name)
+        if section.get(field) == name:
+            for key, value in variant.items():
+                section.setdefault(key.partition(".")[2], value)
+
+
+def _keep_variants_of_0_3_in_spec(spec: Values) -> None:
+    shared_keys = {key for layer in (*spec["base"], _space(spec)) if isinstance(layer, dict) for key in layer}
+    for (naming_key, name), variant in _VARIANTS_OF_0_3.items():
+        if not shared_keys.intersection(variant):
+            _add_where(spec, partial(_names_part, naming_key, name), variant)
+    if any(_names_part("algorithm.name", "heterofl", *item) for item in _given_values(spec)):
+        spec["base"][0].setdefault("client.clip", None)
 
 
 # Checkpoints

@@ -16,6 +16,7 @@ from raysim.engine.experiment import Experiment
 from raysim.engine.launch.results import code_digests, library_versions
 from raysim.runs.code_checks import check_code_unchanged, given_keys
 from raysim.runs.directory import RunDirectory
+from raysim.runs.migrations import check_method_can_resume
 from raysim.runs.same_data import check_same_data
 from raysim.storage import usercode
 
@@ -49,6 +50,7 @@ CHANGEABLE = (
 
 def resumed_config(directory: RunDirectory, overrides: Overrides) -> Config:
     before = as_layer(directory.settings(), directory.path)
+    check_method_can_resume(before, directory.record())
     _refuse_edits(directory)
     config = load_config(before, _with_kept_noise(before, overrides))
     after = dict.fromkeys(key for key in before if key.startswith("privacy.")) | as_layer(
