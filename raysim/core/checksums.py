@@ -6,8 +6,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-# Reading a larger file at every start would cost more than the start. It is read once anything has written to it.
+# A file above this size is read only if something has written to it, since reading would cost more than the start.
 _ALWAYS_READ_BYTES = 1 << 30
+# A file above this size is read only once in a process.
 _READ_ONCE_BYTES = 1 << 24
 _PIECE_BYTES = 1 << 20
 

@@ -48,7 +48,7 @@ def standardised(description: Description, data: Decoded, rows: np.ndarray) -> D
     for place, scaled in scaled_inputs(description, data):
         part = fitted[place]
         mean, std = usable_moments(part, *pooled_moments(scaled, data.chunks(rows)))
-        fitted[place] = replace(part, mean=(mean / part.scale).tolist(), std=(std / part.scale).tolist())
+        fitted[place] = part.with_moments(mean, std)
     return description.with_inputs(fitted)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from raysim.core.errors import ConfigError
-from raysim.data.encoding.features import Feature
+from raysim.data.encoding.features import Feature, with_fills
 from raysim.data.encoding.framing import Framing
 
 
@@ -71,18 +71,13 @@ class Description:
         inputs = []
         for part in self.inputs:
             (mean, std), scales = np.split(scales, [len(part.mean)], axis=1)
-            own = replace(part, mean=(mean / part.scale).tolist(), std=(std / part.scale).tolist())
-            inputs.append(own._filled_by_its_means())
+            scaled = part.with_moments(mean, std)
+            inputs.append(replace(scaled, features=scaled.features and with_fills(scaled.features, scaled.mean)))
         return replace(self.with_inputs(inputs), by_client=None)
 
-    def _filled_by_its_means(self) -> "Description":
-        if not self.features:
-            return self
-        features = [
-            feature if feature.category is not None else replace(feature, fill=mean)
-            for feature, mean in zip(self.features, self.mean, strict=True)
-        ]
-        return replace(self, features=features)
+    def with_moments(self, mean: np.ndarray, std: np.ndarray) -> "Description":
+        """Return the description with the means and deviations of its stored values, which are not yet scaled."""
+        return replace(self, mean=(mean / self.scale).tolist(), std=(std / self.scale).tolist())
 
     @property
     def inputs(self) -> "list[Description]":

@@ -10,7 +10,7 @@ from raysim.data import protection
 from raysim.data.caching.decoded import Decoded
 from raysim.data.describing import by_feature, describe, is_fitted, standardised
 from raysim.data.description import Description
-from raysim.data.encoding.features import Encoding, Feature, fit_features
+from raysim.data.encoding.features import Encoding, Feature, fit_features, with_fills
 from raysim.data.encoding.words import Vocabulary, commonest_words, listed_words, text_limit
 from raysim.data.masks import mask_of
 
@@ -71,21 +71,17 @@ def _fit_on_public_rows(data: Decoded, config: Config, public: np.ndarray | None
 
 def _with_vocabulary(data: Decoded, settings: DataConfig, rows: np.ndarray, width: int) -> Decoded:
     assert data.text is not None
+    known_words = data.words()
     if settings.words:
-        words = listed_words(settings.words, data.text["unit"], data.words())
+        words = listed_words(settings.words, data.text["unit"], known_words)
     else:
-        words = commonest_words(data.words(), data.chunks(rows), settings.vocabulary)
-    return data.encoded_by(Vocabulary.of(words, data.words(), width))
+        words = commonest_words(known_words, data.chunks(rows), settings.vocabulary)
+    return data.encoded_by(Vocabulary.of(words, known_words, width))
 
 
 def _filled_by_given_means(features: list[Feature], settings: DataConfig) -> list[Feature]:
     means = by_feature(settings.mean or [], features, 0.0)
-    if len(means) != len(features):
-        return features
-    return [
-        feature if feature.category is not None else replace(feature, fill=mean)
-        for feature, mean in zip(features, means, strict=True)
-    ]
+    return with_fills(features, means) if len(means) == len(features) else features
 
 
 def _on_fixed_scale(part: Description) -> Description:

@@ -213,7 +213,7 @@ def _refuse_minus_one_beside_classes(data: Decoded) -> None:
 
 def summary(data: Description, columns: Columns, is_normalised: bool) -> str:
     """How each example is read."""
-    text = "; ".join(_input(part, is_normalised) for part in data.parts or [data])
+    text = "; ".join(_input(part, is_normalised) for part in data.inputs)
     if not data.is_text:
         outputs = "class" + "es" * (data.num_classes > 1) if data.classes else "target" + "s" * (data.num_classes > 1)
         text += f". The label is {some(list(map(repr, columns.labels)))}, with {data.num_classes:,} {outputs}"

@@ -94,12 +94,19 @@ class Encoding:
 
     def keeping_missing_numbers(self) -> "Encoding":
         """Return an encoding that leaves a missing number as NaN, for each client to fill with its own mean."""
-        features = [each if each.category is not None else replace(each, fill=np.nan) for each in self.features]
-        return replace(self, features=features)
+        return replace(self, features=with_fills(self.features, [np.nan] * len(self.features)))
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return tuple(map(np.array, (self.positions, self.codes, [feature.fill for feature in self.features])))
+
+
+def with_fills(features: list[Feature], fills: list[float]) -> list[Feature]:
+    """Return the features with these values for their missing numbers. A category's value is not used."""
+    return [
+        feature if feature.category is not None else replace(feature, fill=fill)
+        for feature, fill in zip(features, fills, strict=True)
+    ]
 
 
 def _numbered(categories: list[str]) -> dict[str, int]:
