@@ -76,7 +76,7 @@ def ditto(clients, x, cohorts):
     own = {}
     for cohort in cohorts:
         for i in cohort:
-            own[i] = sgd(lambda p: loss_of(clients[i])(p) + 0.1 / 2 * (p - x).square().sum(), own.get(i, x))
+            own[i] = sgd(lambda p: loss_of(clients[i])(p) + 0.1 / 2 * (p - x).square().sum(), own.get(i, x), 1)
         x, _ = fedavg(clients, x, [cohort])
     return x, [own.get(i, x) for i in range(len(clients))]
 
@@ -295,7 +295,7 @@ def feddf(clients, x, cohorts, public):
     return x, None
 
 
-def fedmd(clients, x, cohorts, public, digest_loss="absolute"):
+def fedmd(clients, x, cohorts, public, digest_loss="squared"):
     power = 1 if digest_loss == "absolute" else 2
     own = [x] * len(clients)
     for cohort in cohorts:

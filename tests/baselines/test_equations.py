@@ -103,7 +103,7 @@ def test_weight_decay_and_clipping_reach_every_model_that_trains(train, config, 
         ("pfedme", {"refresh": False}),
         ("fedala", {"refresh": False}),
         ("fedproto", {"predicts": "all_classes"}),
-        ("fedmd", {"digest_loss": "squared"}),
+        ("fedmd", {"digest_loss": "absolute"}),
         ("heterofl", {"mask": False}),
     ],
 )
@@ -141,7 +141,6 @@ UNIFORM, ALONE = {"server.weighting": "uniform"}, {"algorithm": "local"}
     ("name", "settings", "equal", "models"),
     [
         ("ditto", {}, {}, "global"),
-        ("ditto", {"pull": 0}, ALONE, "everyone"),
         ("ditto", {"pull": 0, "personal_epochs": 2}, ALONE, "everyone"),
         ("apfl", {}, {}, "global"),
         ("apfl", {"alpha": 1, "adaptive": False}, ALONE, "everyone"),

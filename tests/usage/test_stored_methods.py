@@ -16,8 +16,6 @@ from tests.support import ROOT
 
 VARIANTS = [
     ({"adversary": {"kind": "alie", "z": "auto"}}, {"adversary.side": "above"}),
-    ({"algorithm": {"name": "ditto"}}, {"algorithm.personal_epochs": 1}),
-    ({"algorithm": {"name": "fedmd"}}, {"algorithm.digest_loss": "squared"}),
     ({"algorithm": {"name": "fedproto"}}, {"algorithm.predicts": "all_classes"}),
     ({"algorithm": {"name": "heterofl"}}, {"algorithm.mask": False, "client.clip": None}),
     ({"algorithm": {"name": "pfedme"}}, {"algorithm.refresh": False}),

@@ -14,8 +14,8 @@ class Ditto(raysim.Algorithm):
     class Settings(raysim.Settings):
         pull: Annotated[raysim.NonNegative, raysim.Range(1e-3, 3)] = 0.1
         """How strongly the personal model is held to the server's."""
-        personal_epochs: int | None = Field(default=None, ge=1, le=10**6)
-        """The personal model's epochs a round, or multiples of `client.steps`. By default the shared one's."""
+        personal_epochs: int = Field(default=1, ge=1, le=10**6)
+        """The personal model's epochs a round. Under `client.steps`, multiples of those."""
 
     fixed_work = True
 
@@ -29,7 +29,7 @@ class Ditto(raysim.Algorithm):
         shared = client.train()
         epochs = self.settings.personal_epochs
         steps = self.setup.config.client.steps
-        if epochs and steps:
+        if steps:
             personal = client.train(own, mu=self.settings.pull, steps=epochs * steps)
         else:
             personal = client.train(own, mu=self.settings.pull, epochs=epochs)

@@ -1,7 +1,7 @@
 """FedMD (Li and Wang 2019): models stay private, and clients agree on their logits for public examples.
 
 first phase    the cohort sends its logits for the round's public examples;   the server returns their plain mean
-second phase   each client fits that mean by absolute error, and then trains on its own data
+second phase   each client fits that mean by squared error, and then trains on its own data
 
 The authors first train each model on the public labels. Give such a run as `model.init`.
 """
@@ -23,8 +23,8 @@ class FedMD(raysim.Algorithm):
         """How many public examples a round draws."""
         digest_epochs: int = Field(default=1, ge=0, le=10**6)
         """A client's passes over them."""
-        digest_loss: Literal["absolute", "squared"] = "absolute"
-        """The error by which it fits the mean logits: the authors', or FL-bench's."""
+        digest_loss: Literal["absolute", "squared"] = "squared"
+        """The error by which it fits the mean logits. The authors' is `absolute`."""
 
     traits = raysim.Traits(
         ignores=("server.weighting",), global_model=False, sends_delta=False, needs_classes=True, needs_public_data=True
