@@ -214,7 +214,7 @@ def _check_budgets_stay(cells: list[Cell], directory: StudyDirectory) -> None:
     for cell in cells:
         rounds = cell.run_config(0, {}).rounds
         for record in (directory.cells / cell.folder).glob("seed-*/run.json"):
-            settings = RunDirectory(record.parent).settings()
+            settings = RunDirectory(record.parent).settings_as_written()
             if settings.get("privacy", {}).get("epsilon") and settings["rounds"] < rounds:
                 raise ConfigError(
                     f"rounds: {rounds:,} would overspend the privacy.epsilon of {cell.name}. Start a new study, or "
