@@ -73,7 +73,7 @@ def test_seeds_are_paired_by_number_and_a_method_that_diverged_does_not_win(comp
     assert table.difference["late"] == pytest.approx(-0.1)
     assert table.loc[["late", "lost"], ["low", "high", "p"]].isna().all(axis=None)
     (verdict,) = state_verdict(comparison)
-    assert verdict.startswith("old has the highest") and "is ahead" not in verdict
+    assert verdict.startswith("Of the methods with all their seeds, old has the highest") and "is ahead" not in verdict
     assert "no verdict between old and wild" in verdict and "One shared seed cannot tell late" in verdict
     assert r"old & \textbf{71.25}" in write_paper_table(comparison)
 

@@ -75,8 +75,8 @@ def write_comparison(
     seeds = [seed for entry in comparison.entries for seed in entry.cell.seeds]
     finished = sum(seed.status == "finished" for seed in seeds)
     facts = {"cells": number(len(comparison.entries)), "runs finished": f"{finished} of {len(seeds)}"}
-    opening = [describe_setup(comparison), *state_verdict(comparison)]
-    write_page(path, title, facts, [*filter(None, [status]), *_warnings(comparison)], sections, opening)
+    opening = [describe_setup(comparison), *filter(None, [status]), *state_verdict(comparison)]
+    write_page(path, title, facts, list(_warnings(comparison)), sections, opening)
 
 
 def _warnings(comparison: Comparison) -> Iterator[str]:

@@ -81,7 +81,12 @@ def _describe_leader(comparison: Comparison, panel: list[Entry]) -> Iterator[str
             yield f"The mean {score} is {value}."
         else:
             extreme = "highest" if comparison.sign > 0 else "lowest"
-            yield f"{names} {'has' if len(leaders) == 1 else 'share'} the {extreme} mean {score}, {value}."
+            among = ""
+            if not all(map(comparison.has_every_score, panel)):
+                among = "Of the methods with all their seeds, "
+            elif any(entry in comparison.unranked for entry in panel):
+                among = "Of the ranked methods, "
+            yield f"{among}{names} {'has' if len(leaders) == 1 else 'share'} the {extreme} mean {score}, {value}."
     if unranked := [comparison.method_of(entry) for entry in panel if entry in comparison.unranked]:
         yield f"Not ranked, since scored on different test rows: {_listed(unranked)}."
     if partial := [f"{comparison.method_of(entry)} ({entry.status})" for entry in panel if not entry.is_whole]:
