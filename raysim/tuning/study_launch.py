@@ -33,7 +33,7 @@ from raysim.tuning.study_work import SET_ASIDE, CellWork, count_work_left
 Start = Literal["new", "resume", "grow"]
 
 # After rewriting the page, the study works for this many times as long before it does so again.
-_WORK_PER_REWRITE = 15
+_WORK_PER_REWRITE = 10
 
 
 def conduct_study(
@@ -164,18 +164,18 @@ class _LivePage:
         self._next_rewrite = 0.0
 
     def write(self) -> None:
-        began = time.monotonic()
         _write_results(self._campaign, self._directory)
         write_study_report(Study(self._directory.path), is_interim=True)
         self._directory.push()
         self.is_stale = False
-        self._next_rewrite = time.monotonic() + _WORK_PER_REWRITE * (time.monotonic() - began)
 
     def refresh(self) -> None:
-        if self.is_stale and time.monotonic() > self._next_rewrite:
+        began = time.monotonic()
+        if self.is_stale and began >= self._next_rewrite:
             # A run's files may be changing while they are read, and the next rewrite sees them whole.
             with contextlib.suppress(FileNotFoundError, ConfigError):
                 self.write()
+            self._next_rewrite = time.monotonic() + _WORK_PER_REWRITE * (time.monotonic() - began)
 
 
 def _check_resumable(cells: list[Cell], inputs: Inputs, directory: StudyDirectory) -> None:

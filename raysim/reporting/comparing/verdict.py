@@ -33,7 +33,8 @@ def describe_setup(comparison: Comparison) -> str:
     """Name the data, the model, the partition, the rounds and the seeds. Where cells differ, name each value."""
     seed_counts = sorted({len(entry.cell.seeds) for entry in comparison.entries})
     seeds = _listed([*map(str, seed_counts[:-1]), counted(seed_counts[-1], "seed")], "or")
-    configs = [entry.first_run.settings for entry in comparison.entries if entry.first_run]
+    runs = [entry.first_run for entry in comparison.entries if entry.first_run]
+    configs = [run.settings for run in runs]
     if not configs:
         return f"The comparison has {counted(len(comparison.entries), 'cell')} of {seeds}. No run has begun."
     data = _listed((_short_name(config["data"]["source"]) for config in configs), "or")
@@ -41,10 +42,11 @@ def describe_setup(comparison: Comparison) -> str:
     partitions = [config["partition"] for config in configs if config.get("partition")]
     split = "pooled"
     if partitions:
-        clients = _listed((number(partition["clients"]) for partition in partitions if partition.get("clients")), "or")
-        split = f"split among {clients or 'its'} clients ({_listed(map(_describe_partition, partitions), 'or')})"
+        federated = [run for run, config in zip(runs, configs, strict=True) if config.get("partition")]
+        clients = _listed((number(run.partition["clients"]) for run in federated), "or")
+        split = f"split among {clients} clients ({_listed(map(_describe_partition, partitions), 'or')})"
     rounds = _listed((number(config["rounds"]) for config in configs), "or")
-    stops_early = any(entry.first_run and entry.first_run.record.get("stopped") for entry in comparison.entries)
+    stops_early = any(run.record.get("stopped") for run in runs)
     length = f"{'up to ' if stops_early else ''}{rounds} round{'' if rounds == '1' else 's'}"
     return f"The model {models or 'of the method'} trains on {data}, {split}, for {length}, with {seeds}."
 
