@@ -372,9 +372,7 @@ def searched_fingerprint(data: "Decoded", record: Mapping[str, Any]) -> str:
 # By the key that names a part, and its name: the settings under which it does what it did up to format 4.
 _VARIANTS_OF_0_3: dict[tuple[str, str], Layer] = {
     ("adversary.kind", "alie"): {"adversary.side": "above"},
-    ("algorithm.name", "ditto"): {"algorithm.personal_epochs": 1},
     ("algorithm.name", "fedala"): {"algorithm.refresh": False},
-    ("algorithm.name", "fedmd"): {"algorithm.digest_loss": "squared"},
     ("algorithm.name", "fedproto"): {"algorithm.predicts": "all_classes"},
     ("algorithm.name", "heterofl"): {"algorithm.mask": False},
     ("algorithm.name", "pfedme"): {"algorithm.refresh": False},

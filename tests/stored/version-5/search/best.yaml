@@ -15,6 +15,7 @@ data:
   holdout: examples
   stratify: false
   test_clients: []
+  drop_unseen_clients: false
   limit: null
   max_clients: null
   seed: 0
@@ -29,6 +30,8 @@ data:
   categories: {}
   missing: null
   delimiter: null
+  quotes: null
+  sheet: null
   decimal: null
   header: null
   encoding: null
@@ -51,7 +54,7 @@ algorithm:
   name: fedopt
 client:
   optimizer: sgd
-  lr: 0.04119997841437025
+  lr: 0.1
   epochs: 1
   steps: null
   batch_size: 10

@@ -5,6 +5,9 @@ space:
     - 0.01
     - 1
 without: []
+start_with_base: true
+start_with: []
+confirm: 3
 sampler: bayesian
 seed: 0
 seeds: null
@@ -16,6 +19,7 @@ objective:
 asha: true
 asha_first_round: null
 asha_factor: 2
+default_ranges: current
 base:
 - rounds: 50
   data.source: digits

@@ -28,5 +28,6 @@ search: null
 tune_on: {}
 run_on: {}
 rank_by: null
+baseline: null
 target: null
 concurrency: auto
