@@ -16,6 +16,7 @@ from raysim.core.notices import notify
 from raysim.data.caching.decoded import NO_CLIENT, Decoded
 from raysim.data.side_tables import SideTable, locate_file
 from raysim.storage.arrays import as_text
+from raysim.storage.json_layouts import has_rows
 from raysim.storage.tables import WHERE, Part
 
 KEY = "partition.path"
@@ -47,7 +48,8 @@ class Assignment:
 
 def read_assignment(place: str, data: Decoded) -> Assignment:
     path = locate_file(place, KEY)
-    table = SideTable(KEY, _part_of_json(path)) if path.suffix.lower() == ".json" else SideTable.open(path, KEY)
+    has_lists = path.suffix.lower() == ".json" and not has_rows(path)
+    table = SideTable(KEY, _part_of_json(path)) if has_lists else SideTable.open(path, KEY)
     if len(table.read(_COLUMNS)) < len(_COLUMNS):
         raise DataError(f"{KEY}: {path} needs the columns example and client, and has {', '.join(table.columns)}.")
     start, stop = data.splits["train"]

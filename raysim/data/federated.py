@@ -115,7 +115,7 @@ def prepare(
         if alone and not replay and is_fitted(config.data) and not config.privacy.is_on:
             data = replace(data, description=with_scales_by_client(description, data.clients))
         data = _standardised_by_client(data)
-        trace = read_trace(config.devices, data.clients) if config.devices.trace else None
+        trace = read_trace(config.devices, data.clients, columns.client) if config.devices.trace else None
     reading = _in_words(data, rows, columns)
     log.info("%s", reading)
     return replace(data, reading=reading, notices=tuple(notices), trace=trace)

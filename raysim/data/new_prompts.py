@@ -13,6 +13,8 @@ from raysim.storage.tables import Part, Place, Source, folded
 
 def as_table_of_prompts(batch: Any) -> Any:
     """Return a list of texts, a list of chats or one chat as a table. Anything else is returned as it is."""
+    if getattr(batch, "ndim", None) == 1:  # a pandas Series or an array
+        batch = batch.tolist()
     if not isinstance(batch, list | tuple) or not batch:
         return batch
     if not isinstance(batch[0], Mapping):

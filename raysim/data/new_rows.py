@@ -123,7 +123,9 @@ def _word_ids(texts: list[Sequence[str]], data: Description) -> Tensor:
 
 def tokenizer_of(data: Description, settings: DataConfig) -> LabelledTokenizer:
     assert data.tokenizer and settings.tokenizer
-    tokenizer = LabelledTokenizer(settings.tokenizer, settings.max_tokens, data.input_shape[0])
+    tokenizer = LabelledTokenizer(
+        settings.tokenizer, settings.max_tokens, data.input_shape[0], embeddings=data.vocabulary
+    )
     if tokenizer.digest() != data.tokenizer["digest"]:
         raise DataError(f"data.tokenizer: {settings.tokenizer} is no longer the tokenizer that this run used.")
     return tokenizer

@@ -29,7 +29,7 @@ from raysim.data.encoding.processors import as_processed
 from raysim.data.readers.remembered import remembered
 from raysim.data.readers.sources import Inferred, open_source
 from raysim.data.replay import Replay
-from raysim.storage.hub_models import configuration_of, positions_of, settings_of
+from raysim.storage.hub_models import configuration_of, positions_of, sees_whole_text, settings_of, vocabulary_of
 from raysim.storage.tables import Source, folded
 
 Choose = Callable[[list[Description]], int]
@@ -104,7 +104,7 @@ def _decode(
     stored = stored or {}
     if "columns" in stored:
         columns = Columns.from_stored(stored["columns"])
-        for name in columns.names:
+        for name in set(columns.names) - set(columns.chat_context):
             require_column(source.header, "source", name)
     else:
         columns = choose_columns(source, config.data, needs_client, config.model.name, config.task != "next_token")
@@ -123,9 +123,10 @@ def _decode(
     text_unit = stored.get("text_unit") or _text_unit(source, columns, config)
     replayed = {key: stored[key] for key in _CHOICES_OF_DECODING if key in stored}
     recipe = Recipe(columns, readings[0], task, config.data, text_unit, framing, replayed=replayed)
-    has_windows = columns.kind == "text" and config.data.max_tokens is None
-    if configuration and (has_windows or columns.kind in ("chat", "tokenised")):
-        recipe = replace(recipe, positions=_positions(configuration))
+    if configuration and config.data.tokenizer:
+        positions, embeddings = _limits(configuration)
+        is_cut_as_asked = columns.kind == "text" and config.data.max_tokens is not None
+        recipe = replace(recipe, positions=None if is_cut_as_asked else positions, embeddings=embeddings)
     data = cache.decoded(source, recipe)
     if len(readings) > 1:
         chosen = choose([_sketch(source, recipe, forms, data) for forms in readings]) if choose else 0
@@ -137,19 +138,20 @@ def _decode(
 
 
 def _check_is_causal(name: str, configuration: dict[str, Any]) -> None:
-    """transformers would build half of BART as a language model, and leave its encoder out."""
-    if settings_of(configuration).is_encoder_decoder:
+    """transformers would build BERT or half of BART as a language model, which would see the tokens to predict."""
+    settings = settings_of(configuration)
+    if sees_whole_text(settings):
+        what = "is an encoder-decoder model" if settings.is_encoder_decoder else "sees the whole sentence"
         raise ConfigError(
-            f"model.name: {name} is an encoder-decoder model, which raysim trains only as a classifier. "
-            "Texts and chats need a causal model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            f"model.name: {name} {what}, so it is not a causal model, and raysim trains it only as a classifier. "
+            "Texts and chats need one such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
 
 
-def _positions(configuration: dict[str, Any]) -> int | None:
-    """Finding the limit builds the model without its weights, which takes a second or two."""
-    question = f"positions {version('transformers')} {json.dumps(configuration)}"
-    positions: int | None = remembered(question, lambda: positions_of(configuration))
-    return positions
+def _limits(configuration: dict[str, Any]) -> list[int | None]:
+    """Return the model's positions and its vocabulary. Finding them takes a second or two."""
+    question = f"limits {version('transformers')} {json.dumps(configuration)}"
+    return list(remembered(question, lambda: [positions_of(configuration), vocabulary_of(configuration)]))
 
 
 def _check_scales_have_one_order(source: Source, columns: Columns, config: Config) -> None:
@@ -204,6 +206,8 @@ def _refuse_columns_that_follow_the_label(data: Decoded) -> None:
 def _refuse_minus_one_beside_classes(data: Decoded) -> None:
     """-1, 0 and 1 are a usual scale. Beside 0, 1 and 2, a -1 may be a class or the mark of a row without a label."""
     classes = data.classes or []
+    if classes == ["-1", "0", "1"]:
+        notify("The labels -1, 0 and 1 are three classes. If -1 means no label, set data.classes: [0, 1].")
     if classes[:4] == ["-1", "0", "1", "2"]:
         raise DataError(
             f"data.classes: the label -1 could be a class, or mean that a row has none. List the classes: "

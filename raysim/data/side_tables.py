@@ -78,6 +78,7 @@ class SideTable:
             if name in names:
                 spellings[name] = column
         self._cells = {name: [] for name in names if name in spellings}
+        self._where = []
         with _blaming(self.key):
             for batch in self._part.batches(list(spellings.values())) if spellings else ():
                 first = len(self._where) + 1

@@ -18,6 +18,7 @@ from raysim.data.description import Trace
 from raysim.data.encoding.categories import known_spellings
 from raysim.data.encoding.cell_types import as_names
 from raysim.data.side_tables import Entries, SideTable, locate_file, plain_column_name
+from raysim.storage.tables import folded
 
 KEY = "devices.trace"
 _LISTS = ("active", "inactive")
@@ -37,8 +38,9 @@ _DECIMAL_COMMA = re.compile(r"[\d.]+,\d+")
 Periods = list[tuple[list[float], list[float], float]]
 
 
-def read_trace(settings: DevicesConfig, clients: Layout) -> Trace:
+def read_trace(settings: DevicesConfig, clients: Layout, client_column: str | None) -> Trace:
     table = SideTable.open(locate_file(str(settings.trace), KEY), KEY)
+    _refuse_clients_under_another_name(table, clients, client_column)
     cells = table.read(_COLUMNS)
     _check_other_columns(table, cells)
     sources = _sources_of_keys(table, cells, settings)
@@ -61,6 +63,19 @@ def read_trace(settings: DevicesConfig, clients: Layout) -> Trace:
         len(next(iter(cells.values()))),
         hashlib.sha256(repr(cells).encode()).hexdigest(),
     )
+
+
+def _refuse_clients_under_another_name(table: SideTable, clients: Layout, client_column: str | None) -> None:
+    """The rows would be drawn at random, although the table says whose each one is."""
+    spellings = {plain_column_name(column): column for column in table.columns}
+    others = [name for name in spellings if name not in _COLUMNS]
+    if "client" in spellings or not others or client_column is None:
+        return
+    names = {folded(name) for name in clients.client_names() if isinstance(name, str)}
+    for name, cells in table.read(others).items():
+        named = names.intersection(folded(cell) for cell in cells if isinstance(cell, str))
+        if name == plain_column_name(client_column) or 2 * len(named) > len(names):
+            raise DataError(f"{KEY}: {table.origin} names the clients in {spellings[name]!r}. Call that column client.")
 
 
 def _check_other_columns(table: SideTable, present: Collection[str]) -> None:

@@ -52,8 +52,6 @@ def hub_model(configuration: dict[str, Any], data: Description, dtype: str, chec
 
 def causal_model(configuration: dict[str, Any], length: int, vocabulary: int, dtype: str = "float32") -> Any:
     settings = (model := _built(configuration, "causal", dtype)).config
-    if getattr(settings, "is_decoder", True) is False and hasattr(settings, "type_vocab_size"):
-        raise ConfigError(f"model.name: {settings.model_type} sees the whole sentence, so it is not a causal model.")
     if getattr(settings, "output_router_logits", False) and getattr(settings, "router_aux_loss_coef", 0):
         raise ConfigError(
             "model.name: its configuration asks for a loss that balances the experts, which raysim would not add. "
@@ -85,6 +83,11 @@ def published(folder: Path, origin: str, family: Family, dtype: str = "float32")
         raise DataError(f"model.init: cannot load {origin}: {reason_of(error, configuration)}") from None
     tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in report["missing_keys"]}
     return Start(origin, tensors, classes=None if family == "causal" else list(model.config.id2label.values()))
+
+
+def padding_side(model: Any) -> str:
+    """XLNet answers at the last position of a row. Other classifiers answer at the first, or find their last token."""
+    return "left" if getattr(model.config, "summary_type", None) == "last" else "right"
 
 
 def added_layers(module: Any) -> set[str]:
@@ -128,9 +131,12 @@ def _as_arguments(model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> 
     if named or len(given) != 1:
         return None
     rows: Tensor = given[0][:, : int((given[0] != PAD).sum(dim=1).max())]
-    is_real, padding = rows != PAD, model.config.get_text_config().pad_token_id
+    if padding_side(model) == "left":
+        rows = rows.gather(1, (rows != PAD).byte().argsort(dim=1, stable=True))
+    is_real = rows != PAD
+    padding = model.config.get_text_config().pad_token_id
     arguments = {"input_ids": (rows % MARK).where(is_real, padding), "attention_mask": is_real.long()}
-    if getattr(model.config, "type_vocab_size", 0) > 1:
+    if getattr(model.config, "type_vocab_size", 0) > 1 or model.config.model_type == "xlnet":
         arguments["token_type_ids"] = rows.clamp(min=0) // MARK
     return (), arguments
 

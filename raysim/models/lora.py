@@ -80,7 +80,10 @@ def _targets(module: nn.Module, settings: Lora, head: set[str]) -> list[str]:
     suited = {
         name: layer
         for name, layer in module.named_modules()
-        if _takes_adapter(layer) and name not in head and uses[id(layer.weight)] == 1
+        if _takes_adapter(layer)
+        and name not in head
+        and uses[id(layer.weight)] == 1
+        and not _is_mambas_output(module, name)
     }
     output = getattr(module, "get_output_embeddings", lambda: None)()
     linear = [name for name, layer in suited.items() if layer is not output and not isinstance(layer, nn.Conv2d)]
@@ -106,6 +109,11 @@ def _takes_adapter(layer: nn.Module) -> bool:
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):  # attention reads its weight directly
         return False
     return isinstance(layer, nn.Linear) or _is_transposed(layer) or (type(layer) is nn.Conv2d and layer.groups == 1)
+
+
+def _is_mambas_output(module: nn.Module, name: str) -> bool:
+    """Mamba reads this layer's weight directly, so peft refuses to adapt it."""
+    return name.endswith(".out_proj") and "mamba" in type(module).__name__.lower()
 
 
 def _is_transposed(layer: nn.Module) -> bool:

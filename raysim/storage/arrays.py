@@ -53,7 +53,8 @@ def column_of_cells(cells: list[Any], origin: object) -> pa.Array:
     if kinds & {dict, list} and any(map(has_objects, cells)):
         # Arrow would give each object the keys of all, in one order and with one type for each key.
         with suppress(TypeError):  # an object may hold an image's bytes
-            return pa.array([None if cell is None else json.dumps(cell) for cell in cells], pa.json_())
+            texts = [None if cell is None else as_text(json.dumps(cell, ensure_ascii=False)) for cell in cells]
+            return pa.array(texts, pa.json_())
     if len(kinds) > 1 and kinds & {str, bool} and kinds <= {str, bool, int, float}:
         cells = [None if cell is None or cell != cell else str(cell) for cell in cells]
     try:

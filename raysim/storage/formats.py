@@ -149,11 +149,20 @@ class _Folder:
         self._children = visible(path)
         self._subfolders = [child for child in self._children if child.is_dir()]
         self._split_folders = {folder: split for folder in self._subfolders if (split := split_of_folder(folder.name))}
+        self._split_folders |= self._held_out_variants()
         inner = [file for folder in self._split_folders for file in visible(folder)]
         self._files = [file for file in (*self._children, *inner) if _group_of(file) and file.is_file()]
         self._groups = _by_group(self._files)
         if "arrow" in self._groups:  # Hugging Face keeps JSON notes beside these
             self._groups.pop("leaf", None)
+
+    def _held_out_variants(self) -> dict[Path, str]:
+        """Return folders such as `validation_matched/` beside `train/`, where that split has no plainer one."""
+        present = set(self._split_folders.values())
+        if "train" not in present:
+            return {}
+        prefixes = {folder: folder.name.partition("_")[0] for folder in self._subfolders}
+        return {folder: split for folder, split in prefixes.items() if split in SPLITS and split not in present}
 
     def named_training_data(self) -> Found | None:
         """Return the one format that has a file named as training data."""

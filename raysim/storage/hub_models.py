@@ -79,7 +79,7 @@ def family_of(name: str) -> Family:
     configuration = configuration_of(name)
     if is_timms(configuration):
         return "image"
-    if any(str(kind).endswith(("ForCausalLM", "LMHeadModel")) for kind in configuration.get("architectures") or ()):
+    if any(str(kind).endswith(("ForCausalLM", "GPT2LMHeadModel")) for kind in configuration.get("architectures") or ()):
         return "causal"  # which spares the import, of seconds
     from transformers.models.auto import modeling_auto as known
 
@@ -97,7 +97,13 @@ def sees_whole_text(settings: Any) -> bool:
 
     is_masked = settings.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or hasattr(settings, "type_vocab_size")
     is_made_causal = getattr(settings, "is_decoder", False) or getattr(settings, "causal", False)
-    return bool(settings.is_encoder_decoder or (is_masked and not is_made_causal))
+    looks_both_ways = getattr(settings, "attn_type", None) == "bi"  # as XLNet does
+    return bool(settings.is_encoder_decoder or looks_both_ways or (is_masked and not is_made_causal))
+
+
+def vocabulary_of(configuration: dict[str, Any]) -> int | None:
+    """Return how many tokens the model has an embedding for."""
+    return getattr(settings_of(configuration).get_text_config(), "vocab_size", None)
 
 
 def positions_of(configuration: dict[str, Any]) -> int | None:

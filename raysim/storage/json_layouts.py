@@ -11,8 +11,8 @@ from typing import Any
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".lzma": lzma.open}
 _SAMPLE_BYTES = 1 << 20
-# An array, or an object on the line after another. Within one document a comma would stand between them.
-_ROWS = re.compile(rb"\A[^\[{]*\[|\}[ \t\r]*\n\s*\{")
+# An array of objects, or an object on the line after another. Within one document a comma would stand between them.
+_ROWS = re.compile(rb"\A[^\[{]*\[\s*\{|\}[ \t\r]*\n\s*\{")
 
 
 def has_rows(path: Path) -> bool:

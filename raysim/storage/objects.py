@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from raysim.core.errors import DataError
 from raysim.core.files import cache_folder
+from raysim.core.notices import notify, some
 from raysim.storage.arrays import column_of, column_of_cells, has_objects
 from raysim.storage.split_names import split_in
 from raysim.storage.tables import BATCH_ROWS
@@ -29,16 +30,12 @@ _ITEMS_AT_ONCE = 256
 
 def spooled(source: Any) -> Path:
     """`source` is one table, or a mapping from splits to tables."""
-    splits = {split_in(str(key))[0]: table for key, table in source.items()} if isinstance(source, Mapping) else {}
-    if isinstance(source, Mapping) and (None in splits or "train" not in splits):
-        raise DataError(f"data.source: a mapping has the keys train, test and validation (got {list(source)!r:.80}).")
-    if isinstance(source, Mapping) and len(splits) < len(source):
-        raise DataError(f"data.source: several of the keys {list(source)!r:.80} name one split. Join their tables.")
+    tables = _by_file_name(source) if isinstance(source, Mapping) else {"train": source}
     root, total = cache_folder() / "tables", hashlib.sha256()
     root.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(dir=root))
     try:
-        for split, table in sorted((splits or {"train": source}).items()):
+        for split, table in sorted(tables.items()):
             _write(staging / f"{split}.arrow", _tables(table), f"data.source ({split})")
             with (staging / f"{split}.arrow").open("rb") as file:
                 total.update(str(split).encode() + hashlib.file_digest(file, "sha256").digest())
@@ -51,6 +48,26 @@ def spooled(source: Any) -> Path:
     finally:
         shutil.rmtree(staging)
     return folder
+
+
+def _by_file_name(source: Mapping[Any, Any]) -> dict[str, Any]:
+    """Several tables of a held-out split, as MNLI's matched and mismatched ones, become its shards."""
+    keys = [key for key in source if key != "unsupervised"]
+    by_split: dict[str | None, list[Any]] = {}
+    for key in keys:
+        by_split.setdefault(split_in(str(key))[0], []).append(key)
+    if None in by_split or "train" not in by_split:
+        raise DataError(f"data.source: a mapping has the keys train, test and validation (got {some(keys, 10)}).")
+    if len(by_split["train"]) > 1:
+        raise DataError(f"data.source: the keys {some(by_split['train'], 10)} name one split. Join their tables.")
+    if len(keys) < len(source):
+        notify("Not read from data.source: the split unsupervised.")
+    tables = {}
+    for split, own_keys in by_split.items():
+        for number, key in enumerate(own_keys):
+            shard = f"-{number:05}-of-{len(own_keys):05}" if len(own_keys) > 1 else ""
+            tables[f"{split}{shard}"] = source[key]
+    return tables
 
 
 def _write(path: Path, tables: Iterator[pa.Table], origin: str) -> None:

@@ -84,3 +84,15 @@ def test_a_test_file_that_spells_its_label_otherwise_is_refused(tmp_path):
     (tmp_path / "test.csv").write_text("size,lable\n1.5,0\n")
     with pytest.raises(raysim.DataError, match="no column 'label'"):
         labels_of(config)
+
+
+@pytest.mark.parametrize("form", ["mapping", "folders"])
+def test_mnlis_two_validation_splits_are_joined(tmp_path, form):
+    splits = {"train": [0, 1] * 2, "validation_matched": [0], "validation_mismatched": [1, 1]}
+    splits |= {"test_matched": [-1] * 4, "test_mismatched": [-1] * 4}
+    frames = {split: pd.DataFrame({"size": 0.5, "label": labels}) for split, labels in splits.items()}
+    for split, frame in frames.items():
+        (tmp_path / split).mkdir()
+        frame.to_parquet(tmp_path / split / "0000.parquet")
+    config = {"data": {"source": frames if form == "mapping" else tmp_path}, "partition.clients": 2}
+    assert labels_of(config) == {"train": ["0", "1"] * 2, "test": ["0", "1", "1"]}

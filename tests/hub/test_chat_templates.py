@@ -231,3 +231,31 @@ def test_a_run_of_format_4_resumes_with_the_line_breaks_that_it_learned(base, tr
     (tmp_path / "old" / "run.json").write_text(json.dumps(record | {"format_version": 4, "inferred": None}))
     resumed = raysim.resume(tmp_path / "old", progress=False, report=False)
     assert resumed.final["test_loss"] == whole.final["test_loss"] != train(config).final["test_loss"]
+
+
+def test_the_earlier_turns_of_alpacas_history_are_learned_too(learned):
+    rows = [{"instruction": "One?", "output": "No", "history": [["One?", "Yes"]]}]
+    assert learned(rows)[0] == f"{FIRST}«Yes<end>»{SECOND}«No<end>»\n"
+
+
+@pytest.mark.parametrize("habit", ["a line break after the end token", "marks of its own, without the end token"])
+def test_an_answer_of_weight_0_is_only_read(learned, habit):
+    messages = talk("One?", "Yes", "One?", "No")
+    messages[1]["weight"] = 0
+    text = learned([{"messages": messages}], HABITS[habit][0])[0]
+    assert text.count("«") == 1
+    assert text.endswith("No<end>»\n")
+
+
+def test_tools_that_only_the_test_file_has_reach_the_template(learned, tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    tiny.json_lines(folder / "train.jsonl", [{"messages": talk("One?", "No")}])
+    tiny.json_lines(folder / "test.jsonl", [{"messages": talk("One?", "No"), "functions": [{"name": "lamp"}]}])
+    with pytest.raises(raysim.DataError, match=r"test\.jsonl, row 1.* would drop the tools"):
+        learned(folder)
+
+
+def test_half_an_emoji_and_a_table_of_one_column(learned, tmp_path):
+    assert learned([{"messages": talk("One?", "No \ud83d")}])[0] == f"{FIRST}«No ?<end>»\n"
+    AS_CELLS[["conversations"]].to_csv(tmp_path / "one.csv", index=False)
+    assert learned(tmp_path / "one.csv") == [f"{FIRST}«Été {at}<end>»\n" for at in range(3)]

@@ -46,8 +46,9 @@ def test_an_export_stops_at_the_end_of_its_turn_although_its_base_did_not(traine
         [talk("a"), talk("b")],
         [{"messages": talk("a", "wrong")}, {"messages": talk("b")}],
         pd.DataFrame({"id": ["p1", "p2"], "instruction": ["a", "b"]}),
+        pd.Series(["a", "b"]),
     ],
-    ids=["texts", "chats", "rows", "frame"],
+    ids=["texts", "chats", "rows", "frame", "series"],
 )
 def test_predict_answers_each_prompt(trained, prompts):
     assert trained.predict(prompts).to_dict("list") == {"prediction": ["A", "B"], "finish_reason": ["stop", "stop"]}
@@ -80,3 +81,18 @@ def test_a_sampled_answer_follows_the_seed_and_its_own_prompt(tmp_path):
     answers = list(run.predict(["a", "b"]).prediction)
     assert list(run.predict(["b", "a"]).prediction) == answers[::-1] != answers
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_first_prompt_of_a_file_is_not_taken_for_its_header(trained, tmp_path):
+    (tmp_path / "new.csv").write_text("a b\nb a\n")
+    with pytest.raises(raysim.DataError, match="needs a header with a column `prompt`"):
+        trained.predict(tmp_path / "new.csv")
+
+
+def test_settings_that_an_older_base_keeps_in_its_configuration(tmp_path):
+    run = chat_run(tmp_path)
+    (tmp_path / "model" / "generation_config.json").unlink()
+    file = tmp_path / "model" / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"do_sample": True, "temperature": 0.5}))
+    exported = transformers.AutoModelForCausalLM.from_pretrained(run.export(tmp_path / "out")).generation_config
+    assert (exported.do_sample, exported.temperature, exported.eos_token_id) == (True, 0.5, [0, END])

@@ -42,7 +42,9 @@ def test_a_configuration_with_an_infinite_value(train, tmp_path, infinity):
     values = {"model_type": "mamba2", "num_hidden_layers": 1, "vocab_size": 20, "time_step_limit": [0.0, "?"]} | shape
     (tmp_path / "model" / "config.json").write_text(json.dumps(values).replace('"?"', infinity))
     source = tiny.json_lines(tmp_path / "rows.jsonl", [{"text": text} for text in tiny.sentences(5)])
-    run = train(tiny.config(model, {"source": source, "window": 8}, rounds=0), {"resources.path": "plain"})
+    run = train(
+        tiny.config(model | {"lora": True}, {"source": source, "window": 8}, rounds=0), {"resources.path": "plain"}
+    )
     assert raysim.load(run.path).model().config.time_step_limit[1] == float("inf")
 
 
@@ -79,3 +81,31 @@ def test_a_folder_with_some_of_its_shards_is_refused(train, tmp_path):
     (folder / "model-00001-of-00002.safetensors").write_bytes((first.path / "model.safetensors").read_bytes())
     with pytest.raises(raysim.DataError, match="only 1 of its 2 files"):
         train("quickstart", {"model.name": "linear", "model.init": folder})
+
+
+def test_xlnet_is_padded_on_the_left(train, tmp_path):
+    model = tiny.save(folder := tmp_path / "model", "roberta")
+    shape = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "vocab_size": 18, "initializer_range": 0.5}
+    transformers.XLNetLMHeadModel(transformers.XLNetConfig(**shape, pad_token_id=0)).save_pretrained(folder)
+    source, columns = tiny.labelled(tmp_path / "data")
+    run = train(tiny.config(model, source, rounds=0))
+    exported = transformers.AutoModelForSequenceClassification.from_pretrained(out := run.export(tmp_path / "out"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    alone = torch.cat([exported(**tokenizer(text, return_tensors="pt")).logits for text in columns["text"]])
+    together = exported(**tokenizer(columns["text"], padding=True, return_tensors="pt")).logits
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
+    labels = torch.tensor([run.data.classes.index(label) for label in columns["label"]])
+    assert run.final["test_loss"] == pytest.approx(torch.nn.functional.cross_entropy(alone, labels).item(), abs=1e-4)
+    with pytest.raises(raysim.ConfigError, match="not a causal model"):
+        train(tiny.config(model, source, task="next_token"))
+
+
+def test_an_added_token_without_an_embedding_matters_only_where_it_is_used(train, tmp_path):
+    model, tokenizer = tiny.save_bytewise(tmp_path / "model", None)
+    tokenizer.add_tokens(["<image>"])
+    tokenizer.save_pretrained(tmp_path / "model")
+    plain = tiny.json_lines(tmp_path / "plain.jsonl", [{"text": "a b"}] * 5)
+    assert train(tiny.config(model, {"source": plain}, rounds=0)).data.num_classes == len(tokenizer) - 1
+    with_image = tiny.json_lines(tmp_path / "image.jsonl", [{"text": "a <image>"}] * 5)
+    with pytest.raises(raysim.DataError, match="'<image>', for which the model has no embedding"):
+        train(tiny.config(model, {"source": with_image}))

@@ -31,6 +31,8 @@ class Recipe:
     framing: Framing | None = None
     positions: int | None = None
     """The most tokens that a row may have for the model."""
+    embeddings: int | None = None
+    """How many tokens the model has an embedding for."""
     replayed: Mapping[str, Any] = field(default_factory=dict)
     """Those choices of decoding that a stored run has made already, such as `dialects` and `cell_types`."""
 
@@ -39,7 +41,9 @@ class Recipe:
         data = self.data
         if not data.tokenizer:
             return None
-        tokenizer = _TOKENIZERS[self.columns.kind](data.tokenizer, data.max_tokens, self.positions, data.window)
+        tokenizer = _TOKENIZERS[self.columns.kind](
+            data.tokenizer, data.max_tokens, self.positions, data.window, self.embeddings
+        )
         if isinstance(tokenizer, ChatTokenizer):
             tokenizer.learns_whole_turns = self.replayed.get("learns_whole_turns", False)
         return tokenizer
@@ -47,7 +51,7 @@ class Recipe:
     def key(self) -> list[Any]:
         tokenizer = self.tokenizer
         if tokenizer:
-            text = [tokenizer.digest_of_all_files(), tokenizer.limit, self.data.max_tokens is None]
+            text = [tokenizer.digest_of_all_files(), tokenizer.limit, self.data.max_tokens is None, self.embeddings]
         else:
             text = [text_limit(self.data), self.text_unit]
         settings = [getattr(self.data, name) for name in _SETTINGS] + [self.framing and asdict(self.framing)]

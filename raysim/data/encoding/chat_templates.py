@@ -13,6 +13,7 @@ from os.path import commonprefix
 from typing import Any
 
 from raysim.data.encoding.conversations import Chat, Message, function_of
+from raysim.storage.hub_models import first_line
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or eos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}"
@@ -93,7 +94,10 @@ class ChatTemplate:
         source = self._source(chat)
         if source.startswith(_FIXED_DATE_MACRO):
             options["fixed_date"] = _FIXED_DATE
-        return self._tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=source, **options)
+        try:
+            return self._tokenizer.apply_chat_template(chat.messages, chat.tools, chat_template=source, **options)
+        except Exception as error:  # a template raises what it likes
+            raise ValueError(f"the chat template refuses it: {first_line(error).rstrip('.')}") from None
 
 
 class _WrittenChat:

@@ -12,7 +12,6 @@ from raysim.core.notices import notify, some
 from raysim.data.encoding.chat_templates import Answer, ChatTemplate
 from raysim.data.encoding.conversations import Chat, read_chats
 from raysim.data.encoding.text import MARK, Column, Tokenizer
-from raysim.storage.hub_models import first_line
 
 _ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _ONE_EXCHANGE = Chat([{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}])
@@ -45,8 +44,8 @@ class ChatTokenizer(Tokenizer):
             self._other_roles |= {message["role"] for message in chat.messages} - _ROLES
             try:
                 rows.append(self._marked(chat, template))
-            except Exception as error:  # a template raises what it likes
-                raise place.error(row, first_line(error).rstrip(".")) from None
+            except ValueError as error:
+                raise place.error(row, str(error)) from None
         return self._first_windows(rows)
 
     def finish(self) -> None:
@@ -81,10 +80,10 @@ class ChatTokenizer(Tokenizer):
         token_ends = np.array([end for _, end in encoded["offset_mapping"]])
         spans = [self._tokens_of(answer, text, ids, token_ends) for answer in answers]
         is_learned = np.zeros(len(ids), bool)
-        marked = None if self.learns_whole_turns else template.marked_tokens(chat)
+        has_unlearned_answers = len(spans) < sum(message["role"] == "assistant" for message in chat.messages)
+        marked = None if self.learns_whole_turns or has_unlearned_answers else template.marked_tokens(chat)
         if marked is not None:
-            after_prompt = spans[0].start if chat.prompt_length else 0
-            is_learned[after_prompt:] = marked[after_prompt:]
+            is_learned[:] = marked
         for place, span in zip(chat.answers, spans, strict=True):
             if not span:
                 raise ValueError(f"the chat template writes nothing for message {place + 1} (assistant)")

@@ -31,7 +31,7 @@ class Columns:
     client: str | None
     unused: tuple[str, ...] = ()
     chat_context: tuple[str, ...] = ()
-    """The columns of a chat's system message and its tools."""
+    """The columns of a chat's earlier turns, its system message and its tools."""
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> "Columns":
@@ -132,9 +132,16 @@ def choose_columns(
             inputs = content
     inputs = inputs or unused() or [_only("input", [], first)]
     kind = _tokenised_kind(source, inputs, is_labelled) if data.tokenizer else _kind(source, inputs, data, wants_text)
-    context = text_columns.find_chat_context(unused()) if kind == "chat" else []
+    context = _chat_context(source, [*inputs, *clients, *excluded]) if kind == "chat" else []
     left_over = [name for name in unused() if name not in context]
     return Columns(kind, tuple(inputs), tuple(labels), next(iter(clients), None), tuple(left_over), tuple(context))
+
+
+def _chat_context(source: Source, taken: list[str]) -> list[str]:
+    """Only some of the files may have such a column."""
+    left_out = set(map(folded, taken))
+    names = [name for part in source.parts for name in part.schema.names if folded(name) not in left_out]
+    return text_columns.find_chat_context(names)
 
 
 def _tokenised_kind(source: Source, inputs: list[str], is_labelled: bool) -> str:

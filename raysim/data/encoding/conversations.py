@@ -7,7 +7,7 @@ from typing import Any
 
 from raysim.data.encoding.column_types import is_text
 from raysim.data.encoding.text import Column, texts_of
-from raysim.data.encoding.text_columns import SYSTEM, TOOLS, is_written_chat
+from raysim.data.encoding.text_columns import HISTORY, SYSTEM, TOOLS, is_written_chat
 from raysim.storage.arrays import objects_of
 from raysim.storage.tables import folded
 
@@ -19,6 +19,7 @@ _ROLE_OF_SPEAKER = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "tool", "function_response"), "tool"),
 }
+_TURN = ("user", "assistant")
 _LOOKS_LIKE_ASSISTANT = {"assistant", "ai", "bot", "chatbot", "gpt", "model"}
 
 
@@ -28,6 +29,8 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     prompt_length: int = 0
     """How many messages are only the prompt, whoever says them."""
+    has_history: bool = False
+    """Whether it begins with the turns of Alpaca's `history`, whose answers are learned too."""
     may_lack_answer: bool = False
     """Whether it is in ShareGPT's form, whose published files have chats that were saved before any answer."""
 
@@ -35,7 +38,11 @@ class Chat:
     def answers(self) -> list[int]:
         """The places of the messages that a model is to learn."""
         places = range(self.prompt_length, len(self.messages))
-        return [place for place in places if self.messages[place]["role"] == "assistant"]
+        said = {place: self.messages[place] for place in places}
+        # A weight of 0 is OpenAI's mark for an answer that is not to be learned.
+        return [
+            place for place, message in said.items() if message["role"] == "assistant" and message.get("weight") != 0
+        ]
 
 
 def read_chats(inputs: Sequence[Column], context: Sequence[Column]) -> Iterator[Chat]:
@@ -43,11 +50,11 @@ def read_chats(inputs: Sequence[Column], context: Sequence[Column]) -> Iterator[
     if len(inputs) == 1:
         return read_prompts(inputs, context)
     answers = _chats_in(inputs[-1], "assistant")
-    pairs = zip(read_prompts(inputs[:-1], context), answers, strict=True)
-    return (
-        replace(prompt, messages=prompt.messages + answer.messages, prompt_length=len(prompt.messages))
-        for prompt, answer in pairs
-    )
+    chats = []
+    for prompt, answer in zip(read_prompts(inputs[:-1], context), answers, strict=True):
+        prompt_length = 0 if prompt.has_history else len(prompt.messages)
+        chats.append(replace(prompt, messages=prompt.messages + answer.messages, prompt_length=prompt_length))
+    return iter(chats)
 
 
 def read_prompts(inputs: Sequence[Column], context: Sequence[Column]) -> Iterator[Chat]:
@@ -58,7 +65,7 @@ def read_prompts(inputs: Sequence[Column], context: Sequence[Column]) -> Iterato
         pairs = zip(texts_of(*inputs[0]), inputs[1][0].to_pylist(), strict=True)
         chats = [Chat([{"role": "user", "content": f"{task}\n\n{more}" if more else task}]) for task, more in pairs]
     for cells, place in context:
-        add = {SYSTEM: _with_system_message, TOOLS: _with_tools}[folded(place.column)]
+        add = _ADD_CONTEXT[folded(place.column)]
         for row, cell in enumerate(objects_of(cells)):
             try:
                 chats[row] = add(chats[row], cell) if cell else chats[row]
@@ -172,3 +179,18 @@ def _with_system_message(chat: Chat, cell: Any) -> Chat:
     if first.get("content") != cell:
         raise ValueError("the chat has another system message of its own")
     return chat
+
+
+def _with_history(chat: Chat, cell: Any) -> Chat:
+    pairs = _parsed(cell)
+    if not (isinstance(pairs, list) and all(map(_is_pair_of_texts, pairs))):
+        raise ValueError("it should list the earlier turns, each as a prompt and its answer")
+    earlier = [{"role": role, "content": text} for pair in pairs for role, text in zip(_TURN, pair, strict=True)]
+    return replace(chat, messages=earlier + chat.messages, has_history=bool(earlier))
+
+
+def _is_pair_of_texts(pair: Any) -> bool:
+    return isinstance(pair, list) and list(map(type, pair)) == [str, str]
+
+
+_ADD_CONTEXT = {HISTORY: _with_history, SYSTEM: _with_system_message, **dict.fromkeys(TOOLS, _with_tools)}

@@ -14,7 +14,7 @@ def check_columns_of_files(source: Source, columns: Columns) -> None:
     _check_class_names(source, columns)
     _check_widths(source.parts)
     _check_encodings(source.parts)
-    known = set(map(folded, source.header.schema.names))
+    known = set(map(folded, (*source.header.schema.names, *columns.chat_context)))
     for part in source.parts:
         if extra := [repr(name) for name in part.schema.names if folded(name) not in known]:
             notify(f"{_file_name(part)} has columns that the training data lacks, left out: {some(extra)}.")

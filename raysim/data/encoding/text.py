@@ -40,12 +40,18 @@ class Tokenizer:
     default_window = TEXT_WINDOW
 
     def __init__(
-        self, name: str, max_tokens: int | None, positions: int | None = None, window: int | None = None
+        self,
+        name: str,
+        max_tokens: int | None,
+        positions: int | None = None,
+        window: int | None = None,
+        embeddings: int | None = None,
     ) -> None:
         """Texts are cut at `max_tokens`, or else split into windows. No row is longer than the model's `positions`."""
         wanted = max_tokens or window or self.default_window
         self.limit = min(wanted, positions or wanted)
         self._name = name
+        self._embeddings = embeddings
         self._cuts = max_tokens is not None
         self._cause = "data.max_tokens" if self.limit == wanted else "the model's positions"
         self._count = 0
@@ -77,9 +83,13 @@ class Tokenizer:
             raise DataError(f"data.tokenizer: {self._name} has no {' or '.join(names)}.")
         return tokenizer
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
-        return len(self.loaded)
+        """Some models have no embedding for their tokenizer's last added tokens, such as that of an image."""
+        size = len(self.loaded)
+        if self._embeddings and set(range(self._embeddings, size)) <= self.loaded.added_tokens_decoder.keys():
+            return min(size, self._embeddings)
+        return size
 
     def facts(self) -> dict[str, Any]:
         """As fields of a `Decoded`."""
@@ -132,6 +142,10 @@ class Tokenizer:
         rows = np.full((len(texts), self.limit), PAD, np.int32)
         for row, ids in zip(rows, texts, strict=True):
             row[: len(ids)] = ids
+        largest = int((rows[rows != PAD] % MARK).max(initial=0))
+        if largest >= self.vocabulary:
+            token = self.loaded.convert_ids_to_tokens(largest)
+            raise DataError(f"data.tokenizer: a text has the token {token!r}, for which the model has no embedding.")
         return rows
 
 

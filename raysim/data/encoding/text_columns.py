@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from raysim.core.errors import DataError
 from raysim.core.notices import some
 from raysim.data.encoding.column_types import is_free_text, is_list, is_nested, is_text
+from raysim.data.encoding.dates import holds_dates
 from raysim.data.encoding.identifiers import are_codes, has_identifier_name
 from raysim.storage.arrays import objects_of
 from raysim.storage.formats import IMAGE_SUFFIXES
@@ -15,7 +16,8 @@ from raysim.storage.tables import Source, folded
 Layouts = Sequence[tuple[str, ...]]
 
 SYSTEM = "system"
-TOOLS = "tools"
+TOOLS = ("tools", "functions")
+HISTORY = "history"
 _TEXT_NAMES = ("text", "tokens", "snippets", "sentence", "x")
 _PAIRS = (
     ("sentence1", "sentence2"),
@@ -60,11 +62,16 @@ def find_prompt(source: Source) -> list[str]:
     chat = find_chat(source, names)
     if chat:
         return chat[:-1] or chat
-    return _first_layout(prompts, names) or for_language_model(source, [n for n in names if folded(n) != SYSTEM])
+    usual = _first_layout([*prompts, ("question",), ("text",)], names)
+    if not usual and source.format == "csv":  # its first row may be a prompt, and not a header
+        raise DataError(f"{source.header.origin} needs a header with a column `prompt`. Its first row: {some(names)}.")
+    return usual or for_language_model(source, [name for name in names if folded(name) != SYSTEM])
 
 
 def find_chat_context(names: Sequence[str]) -> list[str]:
-    return [name for name in names if folded(name) in (SYSTEM, TOOLS)]
+    """Return the columns of a chat's earlier turns, its system message and its tools, in that order."""
+    spelled = {folded(name): name for name in reversed(names)}
+    return [spelled[name] for name in (HISTORY, SYSTEM, *TOOLS) if name in spelled]
 
 
 def for_language_model(source: Source, names: Sequence[str]) -> list[str]:
@@ -130,7 +137,8 @@ def _possible_texts(source: Source, names: Sequence[str]) -> list[str]:
             candidates.append(name)
     if len(candidates) > _MOST_SAMPLED_COLUMNS:
         return candidates
-    return [name for name in candidates if not are_codes(_sampled_texts(source, name))]
+    samples = {name: _sampled_texts(source, name) for name in candidates}
+    return [name for name, texts in samples.items() if not (are_codes(texts) or holds_dates(set(texts)))]
 
 
 def _holds_categories(source: Source, column: str) -> bool:

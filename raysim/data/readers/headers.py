@@ -15,6 +15,7 @@ from raysim.data.encoding.columns import LABEL_NAMES
 from raysim.storage.tables import folded
 
 UNNAMED = "column{}"
+_TEXT_COLUMNS = ("messages", "conversations", "text")
 _SAMPLED_ROWS = 200
 _SAMPLED_CELLS = 100_000
 _WORDS_OF_A_SENTENCE = 4
@@ -50,7 +51,9 @@ def find_header(path: Path, read_rows: ReadRows, data: DataConfig) -> Header:
     full = [at for at, width in enumerate(widths) if width >= usual and counts[at] >= max(2, used[width - 1] - 1)]
     label = folded(data.label) if isinstance(data.label, str) and not data.label.isdecimal() else None
     named = [at for at, (_, cells) in enumerate(rows) if label and widths[at] > 1 and label in map(folded, cells)]
-    if data.header and max(counts) == 1 and min(widths) == usual:  # new rows need no label
+    # New rows, and those of a language model, need no label.
+    may_have_one_column = data.header or (data.tokenizer and folded(rows[0][1][0]) in _TEXT_COLUMNS)
+    if may_have_one_column and max(counts) == 1 and min(widths) == usual:
         full = [0]
     if not (named or full):
         raise OneColumnError(f"{path} needs two or more columns.")

@@ -166,7 +166,7 @@ def _users(path: Path, encoding: str) -> dict[str, dict[str, list[Any]]]:
         raise DataError(f"{path}: the user {missing[0]!r} is listed, but has no user_data.")
     for user, lists in data.items():
         if not all(isinstance(cells, list) and name.isprintable() for name, cells in lists.items()):
-            raise DataError(f"{path}, user {user!r}: x and y should be lists.")
+            raise DataError(f"{path}, user {user!r}: x and y should be lists. Save a frame with orient='records'.")
         lengths = {name: len(cells) for name, cells in lists.items()}
         if (count := declared.get(user)) is not None:
             lengths["num_samples"] = count

@@ -20,6 +20,7 @@ from raysim.data.new_rows import tokenizer_of
 from raysim.models import lora
 from raysim.models.anatomy import is_hub_module, layer_of
 from raysim.models.building import tensors_of
+from raysim.models.hub import padding_side
 from raysim.runs.guarantee import guarantee_of
 from raysim.runs.lineage import shareable_origins
 from raysim.runs.outcomes.choosing import JudgedModel, load_judged_model
@@ -65,7 +66,7 @@ def export_model(
                 draft,
             )
         if run.record["model_configuration"] and run.data.is_text:
-            _write_generation_files(run, module, draft)
+            _write_generation_files(run, draft)
         names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
         record = {"files": names, **_describe_use(run, model), **_describe_provenance(run)}
         (draft / EXPORT_RECORD).write_text(json.dumps(record, indent=1))
@@ -168,10 +169,10 @@ def _write_adapter(run: "Run", module: Any, base: str, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
 
-def _write_generation_files(run: "Run", module: Any, folder: Path) -> None:
+def _write_generation_files(run: "Run", folder: Path) -> None:
     """Write the base's generation settings, and the processor of one that also reads images or sound."""
     # `save_pretrained` would refuse settings that many bases are published with.
-    generation_settings_of(run, module).to_json_file(folder / "generation_config.json")
+    generation_settings_of(run).to_json_file(folder / "generation_config.json")
     for file in files_in(model_folder(run.model_settings.name, "model.name", PROCESSOR), PROCESSOR):
         shutil.copyfile(file, folder / file.name)
 
@@ -190,7 +191,9 @@ def _describe(run: "Run", data: Description, module: Any, folder: Path) -> None:
     if data.tokenizer:
         tokenizer = tokenizer_of(data, settings).loaded
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(data.tokenizer["padding"])
-        tokenizer.model_max_length, tokenizer.padding_side = data.input_shape[0], "right"
+        tokenizer.model_max_length = data.input_shape[0]
+        tokenizer.padding_side = padding_side(module)
+        tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side  # which is what is saved
         tokenizer.save_pretrained(folder)
     elif settings.tokenizer:
         tokenizer = Tokenizer(settings.tokenizer, settings.max_tokens).loaded

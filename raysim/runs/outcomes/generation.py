@@ -1,6 +1,5 @@
 """A language model's settings for generation, and a chat model's answers to new prompts."""
 
-import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +26,7 @@ def chat_tokenizer_of(run: "Run") -> ChatTokenizer:
     return ChatTokenizer(str(run.data_settings.tokenizer), max_tokens=None)
 
 
-def generation_settings_of(run: "Run", module: Any) -> Any:
+def generation_settings_of(run: "Run") -> Any:
     """Return the base's `GenerationConfig`. A chat model also stops at the token that it has learned to end with."""
     name = run.model_settings.name
     folder = model_folder(name, "model.name", GENERATION)
@@ -35,10 +34,12 @@ def generation_settings_of(run: "Run", module: Any) -> Any:
         raise DataError(f"model.name: {name} is gone, and has the settings for generation. Give its new place.")
     kind = quiet_transformers().GenerationConfig
     try:
-        settings = kind.from_pretrained(folder) if files_in(folder, GENERATION) else module.generation_config
+        if files_in(folder, GENERATION):
+            settings = kind.from_pretrained(folder)
+        else:  # as transformers does for a model that was published before it had that file
+            settings = kind.from_pretrained(folder, config_file_name="config.json", _from_model_config=True)
     except (OSError, ValueError, TypeError) as error:
         raise DataError(f"model.name: cannot read the generation settings of {name}: {first_line(error)}") from None
-    settings = copy.deepcopy(settings)
     if run.data.is_chat:
         stop_tokens = _stop_tokens(settings)
         ending = chat_tokenizer_of(run).end_of_turn_tokens()
@@ -74,15 +75,15 @@ class _AnswerWriter:
         self._columns = run.data.columns or []
         self._excluded = run.data_settings.exclude
         self._positions = positions_of(run.record["model_configuration"])
-        module.generation_config = generation_settings_of(run, module)
+        module.generation_config = generation_settings_of(run)
         self._most_new_tokens = max_new_tokens or module.generation_config.max_new_tokens or DEFAULT_NEW_TOKENS
 
     def encode_prompts(self, source: Source) -> Iterator[list[int]]:
         for chat, place, row in prompts_in(source, self._columns, self._excluded):
             try:
                 yield self._encode(chat)
-            except Exception as error:  # a template raises what it likes
-                raise place.error(row, first_line(error).rstrip(".")) from None
+            except ValueError as error:
+                raise place.error(row, str(error)) from None
 
     def _encode(self, chat: Chat) -> list[int]:
         text = self._tokenizer.template.write_whole(chat, cue=True)
