@@ -144,7 +144,8 @@ def draw(contests: dict[str, list[Contest]], chart: Path) -> None:
                 axes.plot(np.median(scores, axis=0), line, label=label)
                 axes.fill_between(range(longest), scores.min(axis=0), scores.max(axis=0), alpha=0.15, linewidth=0)
             axes.set_title(name, loc="left")
-            axes.set(xlabel="rounds spent", xlim=(ROUNDS, None), ylim=(0.8 * scores.max(), 1.03 * scores.max()))
+            top = axes.dataLim.ymax
+            axes.set(xlabel="rounds spent", xlim=(ROUNDS, None), ylim=(0.8 * top, 1.02 * top))
         figure.axes[0].set_ylabel("best validation accuracy, %")
         figure.axes[-1].legend(loc="lower right")
         chart.write_bytes(encoded(figure, "png"))
