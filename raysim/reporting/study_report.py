@@ -29,18 +29,23 @@ def write_study_results(study: Study) -> None:
     metrics = list(dict.fromkeys(["test_accuracy", "test_loss", *comparison.metrics]))
     header = [*comparison.axes, "seed", "status", *metrics, "rounds_to_target", *keys, "directory", "error"]
     header += ["rounds_to_target_step", "ranked_score"]
+    if comparison.choosing_split:
+        header.append("scored_round")
     if comparison.has_privacy:
         header.append("privacy")
     rows = []
     for entry in comparison.entries:
         arrivals = comparison.arrivals(entry)
+        results = comparison.results(entry)
         for seed in entry.cell.seeds:
-            final = entry.finished.get(seed.seed, [{}])[-1]
+            final = results.get(seed.seed, {})
             arrival = arrivals.get(seed.seed)
             row: list[object] = [*entry.cell.labels.values(), seed.seed, seed.status, *map(final.get, metrics)]
             row += [arrival and arrival.round, *map(tuned[entry].get, keys)]
             row += [seed.run and seed.run.path.relative_to(study.path).as_posix(), brief(seed.error)]
             row += [arrival and arrival.spacing, comparison.scores[entry].get(seed.seed)]
+            if comparison.choosing_split:
+                row.append(final.get("round"))
             if comparison.has_privacy:
                 row.append(entry.privacy_conditions)
             rows.append(row)

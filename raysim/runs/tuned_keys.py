@@ -34,7 +34,7 @@ class TunedKey:
             return None
         ends = f"[{min(self.searched.values):g}, {max(self.searched.values):g}]"
         if self.origin == "default":
-            advice = "The search could widen it no further, for lack of trials or of valid values."
+            advice = "A range widens only after the first few trials, and only as far as its valid values go."
         else:
             advice = "A better value may lie outside: widen the range."
         return f"The best {self.key}, {self.winner:.3g}, lies at the {self.end} edge of its range {ends}. {advice}"

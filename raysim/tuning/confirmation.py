@@ -18,7 +18,8 @@ class WinnerRule:
     def finalists(self, trials: Sequence[TrialRecord]) -> list[TrialRecord]:
         """Return the best few trials, and the next few for as long as all before them broke down on the new seed."""
         candidates = ranked(trials, self.maximize)
-        if not self.count or len(candidates) < 2:
+        # A lone trial has no rival, but one that was stopped early has yet to show that it reaches the end.
+        if not self.count or [trial.status for trial in candidates] == ["complete"]:
             return []
         complete = [trial for trial in candidates if trial.status == "complete"]
         batches = [complete[start : start + self.count] for start in range(0, len(complete), self.count)]

@@ -31,8 +31,9 @@ def open_search(directory: SearchDirectory, plan: SearchPlan, concurrency: Any) 
     if not directory.record_file.exists():
         create_search(directory, plan, concurrency)
         return SearchCampaign(directory, plan)
-    if not plan.settings.space:
-        plan = plan.over(parse_space(directory.settings()["space"], directory.path))
+    stored_space = directory.settings()["space"]
+    if not plan.settings.space or stored_space.keys() != plan.space.keys():
+        plan = plan.over(parse_space(stored_space, directory.path))
     directory.write_settings(spec_text(plan, concurrency))
     return SearchCampaign(directory, plan)
 

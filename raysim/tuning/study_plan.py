@@ -14,6 +14,7 @@ from raysim.core.errors import ConfigError
 from raysim.core.metric_names import base_of, check_metrics, default_objective
 from raysim.core.notices import some
 from raysim.runs.tracking.relay import check_installed
+from raysim.tuning.ablations import defining_keys
 from raysim.tuning.search_plan import Parameters, SearchPlan, measuring, refuse_unused
 
 MAX_CELLS = 10_000
@@ -81,7 +82,7 @@ def cells_of(spec: StudySpec) -> list[Cell]:
     if spec.search:
         refuse_unused([cell.search for cell in cells if cell.search])
     _check_target(spec, cells[0])
-    return _sharing_searches([_without_unused_keys(cell) for cell in cells])
+    return _sharing_searches([_with_own_space(cell, spec) for cell in cells])
 
 
 def _check_baseline(spec: StudySpec) -> None:
@@ -111,10 +112,12 @@ def _sharing_searches(cells: list[Cell]) -> list[Cell]:
     return [replace(cell, searched_in=home(cell)) for cell in cells]
 
 
-def _without_unused_keys(cell: Cell) -> Cell:
+def _with_own_space(cell: Cell, spec: StudySpec) -> Cell:
+    """Take the keys out of a cell's search that do not apply to it, and those that define it."""
     if not cell.search:
         return cell
     unused = cell.search.unused_keys()
-    space = {key: dimension for key, dimension in cell.search.space.items() if key not in unused}
+    left_alone = unused.keys() | defining_keys(spec, cell.labels, cell.search.space.keys())
+    space = {key: dimension for key, dimension in cell.search.space.items() if key not in left_alone}
     tune_on = {key: value for key, value in cell.search.tune_on.items() if key not in unused}
     return replace(cell, search=replace(cell.search, space=space, tune_on=tune_on) if space else None)

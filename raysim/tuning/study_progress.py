@@ -159,8 +159,8 @@ def _describe_result(work: _TimedWork, news: News) -> str:
         name = f"confirmation of {name}"
     status = "finished" if news.status == "complete" else news.status
     if news.error:
-        result = brief(news.error)
-    elif scoring:
+        return f"{work.cell.cell.name}: {name} {status}: {brief(news.error)}"  # which names the round
+    if scoring:
         result = f"{scoring.split} {scoring.metric} {number(news.score, scoring.metric)}"
     else:
         result = headline(Run(folder).final)

@@ -113,9 +113,15 @@ def test_beside_personal_models_a_global_one_is_scored_on_the_clients_own_rows(c
     [("validation", "validation_accuracy", 0.7), ("test", "validation_accuracy", 0.9), ("validation", "other", 0.5)],
 )
 def test_the_test_data_chooses_the_best_round_only_if_asked_to(compare, split, measured, score):
-    rounds = [{"test_accuracy": test, measured: value} for test, value in ((0.9, 0.1), (0.7, 0.8), (0.5, 0.6))]
+    curves = ((0.9, 0.1), (0.7, 0.8), (0.5, 0.6))
+    rounds = [{"test_accuracy": test, "test_loss": -test, measured: value} for test, value in curves]
     comparison = compare({"a": [rounds]}, search={"over": "best", "split": split})
     assert comparison.mean_score(comparison.entries[0]) == score
+    assert comparison.values(comparison.entries[0], "test_loss") == [-score]
+
+
+def test_a_method_that_diverged_does_not_set_the_target(compare):
+    assert compare({"steady": [0.6, 0.6], "flaky": [0.9, "diverged"]}).target == pytest.approx(0.57, abs=0.011)
 
 
 def test_cells_are_ranked_by_the_metric_that_they_were_tuned_for(compare):
@@ -139,7 +145,7 @@ def test_methods_on_different_test_rows_are_not_ranked(train, tmp_path):
     comparison = comparison_of(study)
     assert [rank is None for rank, _ in comparison.ranks(None)["all"].values()] == [False, False, True]
     assert differences_of(comparison).difference.isna().tolist() == [False, True]
-    assert "Not ranked, since scored on different test rows: other." in state_verdict(comparison)[0]
+    assert "Not ranked, since scored on different test rows or on other data: other." in state_verdict(comparison)[0]
 
 
 def test_runs_are_seeds_of_one_method_only_on_the_same_data_and_code(tmp_path):

@@ -1,6 +1,7 @@
 """How a search starts, widens and picks its winner. Closed forms stand in for the runs, so nothing trains."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ import raysim
 from raysim.reporting.search_report import edge_warnings, write_search_report
 from raysim.runs.directory import SearchDirectory
 from raysim.runs.trials import quiet_optuna
+from raysim.tuning.confirmation import WinnerRule
 from raysim.tuning.search import open_search
 from raysim.tuning.widening import widen_around
 from raysim.tuning.work import News
@@ -196,3 +198,9 @@ def test_kills_and_more_trials_change_nothing(tmp_path):
     write_search_report(killed)
     page = killed.directory.report.read_text()
     assert all(text in page for text in ("Confirming the winner", "widening", "client.epochs = 1"))
+
+
+def test_a_lone_trial_that_was_stopped_early_is_confirmed():
+    stopped = SimpleNamespace(number=1, status="pruned", score=0.5, rounds=1, confirmation=None)
+    diverged = SimpleNamespace(number=0, status="diverged", score=None, rounds=2, confirmation=None)
+    assert WinnerRule(3, maximize=True, seeds=1).finalists([diverged, stopped]) == [stopped]

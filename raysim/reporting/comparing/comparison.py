@@ -145,13 +145,26 @@ class Comparison:
         evaluated = [row for row in rows[1:] if row.get(key) is not None]
         return max(evaluated, key=lambda row: self.sign * row[key], default=rows[-1])
 
+    def results(self, entry: Entry) -> dict[int, Row]:
+        """Return each finished seed's last row, with the test metrics and the number of its scored round."""
+        results = {}
+        for seed, rows in entry.finished.items():
+            scored = self._scored_row(entry, rows)
+            tested = {key: scored.get(key) for key in rows[-1] | scored if "test_" in key}
+            results[seed] = rows[-1] | tested | {"round": scored["round"]}
+        return results
+
+    def values(self, entry: Entry, key: str) -> list[float]:
+        """Return a metric's value for each finished seed that has one. All test metrics are of the same round."""
+        return [row[key] for row in self.results(entry).values() if row.get(key) is not None]
+
     @cached_property
     def scores(self) -> dict[Entry, dict[int, float]]:
         """For each cell, the score of each finished seed that has one."""
         scores = {}
         for entry in self.entries:
             key = self.scored_key(entry)
-            values = {seed: self._scored_row(entry, rows).get(key) for seed, rows in entry.finished.items()}
+            values = {seed: row.get(key) for seed, row in self.results(entry).items()}
             scores[entry] = {seed: value for seed, value in values.items() if value is not None}
         return scores
 
@@ -268,7 +281,8 @@ class Comparison:
         if self._target is not None:
             return self._target
         means_by_kind: dict[bool, list[float]] = {}
-        for entry in self.entries:
+        contenders = [entry for entry in self.entries if self.has_every_score(entry) and entry not in self.unranked]
+        for entry in contenders or self.entries:
             if (mean := self.mean_score(entry)) is not None:
                 means_by_kind.setdefault(entry in self.personal, []).append(self.sign * mean)
         if not means_by_kind:

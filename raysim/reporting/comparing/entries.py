@@ -63,9 +63,6 @@ class Entry:
         rows = (row for history in self.histories.values() for row in history)
         return {key for row in rows for key, value in row.items() if value is not None}
 
-    def finals(self, key: str) -> list[float]:
-        return [rows[-1][key] for rows in self.finished.values() if rows[-1].get(key) is not None]
-
     @cached_property
     def has_global_model(self) -> bool:
         """Whether it has a whole one. Otherwise only its personal models say anything of the method."""

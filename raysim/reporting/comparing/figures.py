@@ -123,7 +123,7 @@ def grid_figure(comparison: Comparison, metric: str) -> Figure | None:
     samples = {
         entry: list(comparison.scores[entry].values())
         if metric == comparison.metric
-        else entry.finals(comparison.scored_key(entry, metric))
+        else comparison.values(entry, comparison.scored_key(entry, metric))
         for entry in comparison.entries
     }
     if len(comparison.axes) != 2 or not any(samples.values()):
@@ -173,9 +173,14 @@ def leak_figure(comparison: Comparison) -> Figure | None:
     lines = []
     for place, entries in enumerate(comparison.panels.values()):
         draw(quality, {entry: list(comparison.scores[entry].values()) for entry in entries}, **_style(place))
-        lines.append(draw(leak, {entry: entry.finals("psnr") for entry in entries}, **_style(place)))
+        lines.append(draw(leak, {entry: comparison.values(entry, "psnr") for entry in entries}, **_style(place)))
     lines.append(
-        draw(leak, {entry: entry.finals("baseline_psnr") for entry in entries}, color="#9aa1ad", linestyle="--")
+        draw(
+            leak,
+            {entry: comparison.values(entry, "baseline_psnr") for entry in entries},
+            color="#9aa1ad",
+            linestyle="--",
+        )
     )
     scale_for(quality.yaxis, comparison.metric)
     _name_columns(leak, comparison.methods)

@@ -67,7 +67,7 @@ def _one_row_a_cell(comparison: Comparison, scores: dict[Entry, str]) -> tuple[s
     axes = [*comparison.other_axes, comparison.compared] if comparison.axes else []
     columns = {_title(comparison.metric): scores}
     for key in _companions(comparison):
-        samples = {entry: entry.finals(comparison.scored_key(entry, key)) for entry in comparison.entries}
+        samples = {entry: comparison.values(entry, comparison.scored_key(entry, key)) for entry in comparison.entries}
         columns[_title(key)] = _write_column(samples, Digits.of(key, samples.values()))
     if _shows_rounds(comparison):
         columns[_heading(describe_target(comparison))] = _write_rounds(comparison)

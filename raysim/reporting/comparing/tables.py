@@ -20,7 +20,7 @@ EDGE, INCOMPLETE, OTHER_ROWS = "†", "‡", "§"
 MARKS = {
     EDGE: "A tuned value lies at the end of its range.",
     INCOMPLETE: "Not every seed has a score.",
-    OTHER_ROWS: "Scored on other test rows, and so not ranked.",
+    OTHER_ROWS: "Scored on other test rows or on other data, and so not ranked.",
 }
 _SMALLEST_P = 0.001
 
@@ -72,18 +72,19 @@ def _spreads(metric: str, samples: Sequence[Collection[float]]) -> list[str]:
 
 
 def _other_metrics(comparison: Comparison) -> Columns:
-    """Return the last round's metrics, apart from those that the score repeats."""
+    """Return the scored round's metrics, apart from those that the score repeats."""
     columns = {}
     for key in comparison.metrics:
         title = title_of(key, False)
         is_global = bool(comparison.personal) and key.startswith("test_")
         if is_global:
             title = f"global {title}"
-        elif key == comparison.metric and comparison.choosing_split:
-            title = f"last {title}"
         elif key in (comparison.metric, f"personal_{comparison.metric}"):
             continue
-        samples = [entry.finals(key) if entry.has_global_model or not is_global else [] for entry in comparison.entries]
+        samples = [
+            comparison.values(entry, key) if entry.has_global_model or not is_global else []
+            for entry in comparison.entries
+        ]
         if any(samples):
             columns[title] = _spreads(key, samples)
     return columns
@@ -146,7 +147,7 @@ def _summary_record(comparison: Comparison, entry: Entry) -> Iterator[tuple[str,
     rounds = _rounds_to_target(comparison, entry)
     yield from moments("ranked_score", comparison.scores[entry].values())
     for key in comparison.metrics:
-        yield from moments(key, entry.finals(key))
+        yield from moments(key, comparison.values(entry, key))
     yield from moments("rounds_to_target", rounds)
     yield "target", comparison.target
     yield "seeds_at_target", len(rounds)
@@ -173,6 +174,8 @@ def differences_table(comparison: Comparison, differences: Sequence[Difference])
         "p": [_write_p(difference.p) for difference in differences],
         "paired seeds": [str(len(each.values)) if each.has_same_rows else "other test rows" for each in differences],
     }
+    if not all(difference.has_every_seed or not difference.has_same_rows for difference in differences):
+        columns["status"] = [difference.entry.status for difference in differences]
     header, rows = _by_cell(comparison, [difference.entry for difference in differences], columns)
     caption = f"{title_of(comparison.metric)} minus that of {comparison.baseline}"
     return Table(header, rows, caption, labels=len(comparison.axes))
@@ -223,7 +226,11 @@ def costs_table(comparison: Comparison) -> Table:
         return [MISSING if total is None else readable_size(round(total)) for total in totals]
 
     def worst_tenth(entry: Entry) -> list[float]:
-        return entry.finals(f"personal_{worst}") or entry.finals(f"own_{worst}") or entry.finals(worst)
+        return (
+            comparison.values(entry, f"personal_{worst}")
+            or comparison.values(entry, f"own_{worst}")
+            or comparison.values(entry, worst)
+        )
 
     seconds = [mean_total(entry, "seconds") for entry in entries]
     digits = Digits.of("seconds", [[value for value in seconds if value]])

@@ -90,7 +90,7 @@ def _describe_leader(comparison: Comparison, panel: list[Entry]) -> Iterator[str
                 among = "Of the ranked methods, "
             yield f"{among}{names} {'has' if len(leaders) == 1 else 'share'} the {extreme} mean {score}, {value}."
     if unranked := [comparison.method_of(entry) for entry in panel if entry in comparison.unranked]:
-        yield f"Not ranked, since scored on different test rows: {_listed(unranked)}."
+        yield f"Not ranked, since scored on different test rows or on other data: {_listed(unranked)}."
     if partial := [f"{comparison.method_of(entry)} ({entry.status})" for entry in panel if not entry.is_whole]:
         yield f"Not all seeds have finished for {_listed(partial)}."
 
