@@ -127,7 +127,7 @@ def _key(row: Row, scoring: Scoring, is_personal: bool) -> str:
     if key not in row:
         measured = [name.removeprefix(prefix) for name in row if name.startswith(prefix)]
         raise ConfigError(f"objective.metric: the task has no {scoring.metric}. {suggest(scoring.metric, measured)}")
-    return key
+    return f"own_{key}" if scoring.compares_methods and f"own_{key}" in row else key
 
 
 def _value(row: Row, scoring: Scoring, is_personal: bool) -> float:

@@ -63,7 +63,8 @@ class SearchCampaign:
         self.trials: list[TrialRecord] = self.ledger.trials()
         objective = plan.settings.objective
         mode = "max" if self.ledger.maximize else "min"
-        self.scoring = Scoring(objective.split, plan.metric, mode if objective.over == "best" else None)
+        round_choice = mode if objective.over == "best" else None
+        self.scoring = Scoring(objective.split, plan.metric, round_choice, "algorithm.name" in plan.space)
         self.rule = WinnerRule(plan.settings.confirm, plan.maximize, len(plan.settings.seeds or [0]))
 
     @property

@@ -13,6 +13,8 @@ class Scoring:
     metric: str
     best_of: str | None
     """`max` or `min` to score the best evaluated round; None for the latest."""
+    compares_methods: bool = False
+    """Whether global models are scored on the rows of personal ones, which skews and an adversary set apart."""
 
 
 @dataclass(frozen=True)

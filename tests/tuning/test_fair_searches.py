@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 import raysim
+from raysim.engine.transport.backend import LocalBackend
 from raysim.reporting.search_report import edge_warnings, write_search_report
 from raysim.runs.directory import SearchDirectory
 from raysim.runs.trials import quiet_optuna
 from raysim.tuning.confirmation import WinnerRule
+from raysim.tuning.execution import carry_out
 from raysim.tuning.search import open_search
 from raysim.tuning.widening import widen_around
 from raysim.tuning.work import News
@@ -204,3 +206,14 @@ def test_a_lone_trial_that_was_stopped_early_is_confirmed():
     stopped = SimpleNamespace(number=1, status="pruned", score=0.5, rounds=1, confirmation=None)
     diverged = SimpleNamespace(number=0, status="diverged", score=None, rounds=2, confirmation=None)
     assert WinnerRule(3, maximize=True, seeds=1).finalists([diverged, stopped]) == [stopped]
+
+
+def test_a_search_among_methods_scores_a_global_model_on_the_clients_own_rows(tmp_path):
+    base = [*BASE, {"rounds": 1, "partition.rotation": 2, "resources.workers": 0}]
+    space = {"algorithm.name": {"choice": ["fedopt", "local"]}}
+    campaign = open_search(SearchDirectory(tmp_path / "search"), plan_of(GRID | {"base": base, "space": space}), 1)
+    assignment = campaign.next_work().assignment
+    score = list(carry_out(assignment, LocalBackend()))[-1].score
+    final = raysim.load(assignment.runs[0][1]).metrics.iloc[-1]
+    campaign.ledger.close()
+    assert score == final["own_validation_accuracy"] != final["validation_accuracy"]
