@@ -1,6 +1,7 @@
 """A source that a trained model is to be used on. It needs no labels, and nothing is inferred from it."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from raysim.core.files import UNICODE
 from raysim.core.notices import notify, silenced
 from raysim.data.caching.writing import Cells
 from raysim.data.description import Description
-from raysim.data.encoding.cells import Roles, typed
+from raysim.data.encoding.cells import GAPS, Roles, typed
 from raysim.data.encoding.column_types import is_array, is_image, is_text
 from raysim.data.encoding.decode import ColumnDecoder, Form, Storage, as_arrays
 from raysim.data.new_rows import as_stored, stored_pieces, tokenizer_of
@@ -27,6 +28,9 @@ from raysim.data.readers import image_folders
 from raysim.data.readers.sources import FORMAT_KEYS, Inferred, open_source
 from raysim.storage import formats
 from raysim.storage.tables import WHERE, Part, Place, Source, folded
+
+# A number without a unit or a leading zero. With more than 15 digits, a whole one is a code that a float would damage.
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})([.,]\d+)*([eE][-+]?\d{1,2})?")
 
 
 def opened(given: Any, data: Description, settings: DataConfig, inferred: Inferred) -> Source | None:
@@ -131,11 +135,12 @@ def copied_columns(source: Source, names: list[str]) -> dict[str, list[Any]]:
 
 def _as_numbers(source: Source, name: str) -> list[Any] | None:
     """Return a column of text as numbers, or None if that could change it. Codes such as 007 or +4930 stay text."""
-    if any(cell.lstrip().startswith("+") for cell in _cells_of(source, name)):
+    texts = (cell.strip() for cell in _cells_of(source, name))
+    if not all(_PLAIN_NUMBER.fullmatch(text) for text in texts if text and text not in GAPS):
         return None
     try:
         with silenced():
-            cells = _cells_of(typed(source, Roles(frozenset(), classes=frozenset([folded(name)])), DataConfig()), name)
+            cells = _cells_of(typed(source, Roles(frozenset([folded(name)])), DataConfig()), name)
     except DataError:
         return None
     if not all(cell is None or isinstance(cell, float) for cell in cells):

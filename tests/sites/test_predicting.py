@@ -147,3 +147,13 @@ def test_other_kinds_of_data_give_the_recorded_loss(train, tmp_path, columns, ov
         flags = np.array([[1, 0], [1, 1], [0, 0]] * 8) if "x" in table else np.eye(2)[kinds["classes"]]
         loss = -np.log(np.where(flags, chances(said), 1 - chances(said))).mean()
     assert loss == pytest.approx(run.final["test_loss"], rel=1e-5)
+
+
+def test_kept_numbers_stay_numbers_and_codes_stay_text(train, tmp_path):
+    kept = {"long": "-0.7037352358069926", "code": "007", "card": "1234567890123456", "share": "5%", "count": "12"}
+    rows = [",".join([str(row / 2), str(row % 2), *kept.values()]) for row in range(10)]
+    (tmp_path / "rows.csv").write_text("\n".join([",".join(["size", "label", *kept]), *rows]))
+    data = {"source": tmp_path / "rows.csv", "input": ["size"]}
+    run = train({"rounds": 0, "data": data, "model": "linear", "partition.clients": 2})
+    first = run.predict(tmp_path / "rows.csv", keep=list(kept))[list(kept)].iloc[0].to_dict()
+    assert first == kept | {"long": -0.7037352358069926, "count": 12}
