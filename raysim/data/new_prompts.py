@@ -8,7 +8,7 @@ from raysim.data.caching.writing import Cells
 from raysim.data.encoding.columns import find_column
 from raysim.data.encoding.conversations import Chat, read_prompts
 from raysim.data.encoding.text_columns import find_chat_context, find_prompt
-from raysim.storage.tables import Part, Place, Source, folded
+from raysim.storage.tables import Part, Place, Source
 
 
 def as_table_of_prompts(batch: Any) -> Any:
@@ -27,9 +27,7 @@ def prompts_in(source: Source, trained_on: Sequence[str], excluded: Sequence[str
     """Yield each row's prompt, with its batch's place and its index there. `trained_on` are the run's columns."""
     for part in source.parts:
         inputs = _prompt_columns(part, trained_on, source.format)
-        left_out = set(map(folded, excluded))
-        context = [name for name in find_chat_context(part.schema.names) if folded(name) not in left_out]
-        context = [name for name in context if name not in inputs]
+        context = find_chat_context(part.schema.names, taken=[*inputs, *excluded])
         spellings = {name: name for name in (*inputs, *context)}
         first_row = 0
         for batch in filter(len, part.batches(list(spellings))):
@@ -45,9 +43,10 @@ def prompts_in(source: Source, trained_on: Sequence[str], excluded: Sequence[str
 
 def _prompt_columns(part: Part, trained_on: Sequence[str], kind: str) -> list[str]:
     """Return the run's own columns without that of the answers. A file that lacks those may be in another form."""
-    first, *others = [find_column(part, name) for name in trained_on[:-1] or trained_on] or [None]
-    if first:
-        return [first, *filter(None, others)]
+    prompt_names = trained_on[:-1] if len(trained_on) > 1 else trained_on
+    spellings = [find_column(part, name) for name in prompt_names]
+    if spellings and spellings[0]:
+        return [spelling for spelling in spellings if spelling]
     return find_prompt(Source({"train": [part]}, format=kind))
 
 

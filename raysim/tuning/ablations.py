@@ -17,14 +17,22 @@ def defining_keys(spec: StudySpec, labels: Mapping[str, str], searched: Set[str]
     keys = {axis for axis in labels if axis in searched}  # an axis that is named after its key
     for axis, name in labels.items():
         own_keys = dotted_values(spec.axes[axis][name]).keys() & searched
-        values = _values_of(spec, labels) if own_keys - keys else {}
-        for other_name in spec.axes[axis].keys() - {name}:
-            if own_keys <= keys:
-                break
-            others = _values_of(spec, {**labels, axis: other_name})
-            if all(others.get(key) == values.get(key) for key in _KEYS_OF_A_METHOD):
-                keys |= {key for key in own_keys if key in others and others[key] != values.get(key)}
+        if not own_keys <= keys:
+            keys |= _varied_along(axis, own_keys, spec, labels)
     return keys
+
+
+def _varied_along(axis: str, keys: Set[str], spec: StudySpec, labels: Mapping[str, str]) -> set[str]:
+    """Return those of the keys that have another value in a cell of the same method along this axis."""
+    values = _values_of(spec, labels)
+    varied: set[str] = set()
+    for other_name in spec.axes[axis].keys() - {labels[axis]}:
+        others = _values_of(spec, {**labels, axis: other_name})
+        if all(others.get(key) == values.get(key) for key in _KEYS_OF_A_METHOD):
+            varied |= {key for key in keys if key in others and others[key] != values.get(key)}
+        if varied == keys:
+            break
+    return varied
 
 
 def _values_of(spec: StudySpec, labels: Mapping[str, str]) -> dict[str, Any]:

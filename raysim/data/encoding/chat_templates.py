@@ -53,9 +53,9 @@ class Answer:
 class _Tag:
     text: str
     place: int | None
-    """That of its message, or None for a tool's."""
+    """The index of the message that it is in, or None if it is in the list of tools."""
     what: str | None
-    """What is lost if the tag is not written, unless that is blank."""
+    """How an error names the tagged piece. It is None for a blank piece, which a template may leave out."""
 
 
 class ChatTemplate:
@@ -177,8 +177,9 @@ def _tagged(chat: Chat, only: int | None = None) -> tuple[Chat, list[_Tag]]:
         if only in (None, place):
             for holder, key, what in _pieces_of(message, f"message {place + 1} ({message['role']})"):
                 add_tag(holder, key, place, what)
-    for tool in (tagged.tools or ()) if only is None else ():
-        add_tag(function_of(tool), "name", None, "the tools")
+    if only is None:
+        for tool in tagged.tools or ():
+            add_tag(function_of(tool), "name", None, "the tools")
     return tagged, tags
 
 

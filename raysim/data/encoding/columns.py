@@ -132,16 +132,12 @@ def choose_columns(
             inputs = content
     inputs = inputs or unused() or [_only("input", [], first)]
     kind = _tokenised_kind(source, inputs, is_labelled) if data.tokenizer else _kind(source, inputs, data, wants_text)
-    context = _chat_context(source, [*inputs, *clients, *excluded]) if kind == "chat" else []
+    context = []
+    if kind == "chat":
+        names_in_any_file = [name for part in source.parts for name in part.schema.names]
+        context = text_columns.find_chat_context(names_in_any_file, taken=[*inputs, *clients, *excluded])
     left_over = [name for name in unused() if name not in context]
     return Columns(kind, tuple(inputs), tuple(labels), next(iter(clients), None), tuple(left_over), tuple(context))
-
-
-def _chat_context(source: Source, taken: list[str]) -> list[str]:
-    """Only some of the files may have such a column."""
-    left_out = set(map(folded, taken))
-    names = [name for part in source.parts for name in part.schema.names if folded(name) not in left_out]
-    return text_columns.find_chat_context(names)
 
 
 def _tokenised_kind(source: Source, inputs: list[str], is_labelled: bool) -> str:

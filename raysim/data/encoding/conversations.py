@@ -1,7 +1,7 @@
 """A file's rows as chats, in the form that `apply_chat_template` takes."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ _ROLE_OF_SPEAKER = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "assistant", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "tool", "function_response"), "tool"),
 }
+_EXPECTED_FORM = "it should list messages, each with a `role`, and text as its `content`"
 _TURN = ("user", "assistant")
 _LOOKS_LIKE_ASSISTANT = {"assistant", "ai", "bot", "chatbot", "gpt", "model"}
 
@@ -38,14 +39,15 @@ class Chat:
     def answers(self) -> list[int]:
         """The places of the messages that a model is to learn."""
         places = range(self.prompt_length, len(self.messages))
-        said = {place: self.messages[place] for place in places}
-        # A weight of 0 is OpenAI's mark for an answer that is not to be learned.
-        return [
-            place for place, message in said.items() if message["role"] == "assistant" and message.get("weight") != 0
-        ]
+        return [place for place in places if _is_learned(self.messages[place])]
 
 
-def read_chats(inputs: Sequence[Column], context: Sequence[Column]) -> Iterator[Chat]:
+def _is_learned(message: Message) -> bool:
+    """A weight of 0 is OpenAI's mark for an answer that is only to be read."""
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def read_chats(inputs: Sequence[Column], context: Sequence[Column]) -> list[Chat]:
     """`inputs` is one column of chats, or those of prompts and then one of answers."""
     if len(inputs) == 1:
         return read_prompts(inputs, context)
@@ -54,10 +56,10 @@ def read_chats(inputs: Sequence[Column], context: Sequence[Column]) -> Iterator[
     for prompt, answer in zip(read_prompts(inputs[:-1], context), answers, strict=True):
         prompt_length = 0 if prompt.has_history else len(prompt.messages)
         chats.append(replace(prompt, messages=prompt.messages + answer.messages, prompt_length=prompt_length))
-    return iter(chats)
+    return chats
 
 
-def read_prompts(inputs: Sequence[Column], context: Sequence[Column]) -> Iterator[Chat]:
+def read_prompts(inputs: Sequence[Column], context: Sequence[Column]) -> list[Chat]:
     """`inputs` is one column of chats or texts, or an instruction and its input, as Alpaca has them."""
     if len(inputs) == 1:
         chats = _chats_in(inputs[0], "user")
@@ -71,7 +73,7 @@ def read_prompts(inputs: Sequence[Column], context: Sequence[Column]) -> Iterato
                 chats[row] = add(chats[row], cell) if cell else chats[row]
             except ValueError as error:
                 raise place.error(row, f"{error}. To leave the column out, list it in data.exclude") from None
-    return iter(chats)
+    return chats
 
 
 def _chats_in(column: Column, role: str) -> list[Chat]:
@@ -105,7 +107,7 @@ def _chat_of(messages: Any) -> Chat:
     if isinstance(messages, dict):  # a column of answers may hold single messages
         messages = [messages]
     if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
-        raise ValueError("it should list messages, each with a `role`, and text as its `content`")
+        raise ValueError(_EXPECTED_FORM)
     if all("from" in message and "role" not in message for message in messages):
         return Chat([_from_sharegpt(message) for message in messages], may_lack_answer=True)
     return Chat([_checked(message) for message in messages])
@@ -133,7 +135,7 @@ def _checked(message: Message) -> Message:
     content = message.get("content")
     calls = message.get("tool_calls")
     if not isinstance(role, str) or (content is None and not calls):
-        raise ValueError("it should list messages, each with a `role`, and text as its `content`")
+        raise ValueError(_EXPECTED_FORM)
     if role != "assistant" and role.strip().casefold() in _LOOKS_LIKE_ASSISTANT:
         raise ValueError(f"the role {role!r} would count as a prompt. Rename it to `assistant`")
     if "function_call" in message:

@@ -68,9 +68,13 @@ def find_prompt(source: Source) -> list[str]:
     return usual or for_language_model(source, [name for name in names if folded(name) != SYSTEM])
 
 
-def find_chat_context(names: Sequence[str]) -> list[str]:
-    """Return the columns of a chat's earlier turns, its system message and its tools, in that order."""
-    spelled = {folded(name): name for name in reversed(names)}
+def find_chat_context(names: Sequence[str], taken: Sequence[str]) -> list[str]:
+    """Return the columns of a chat's earlier turns, its system message and its tools, in that order.
+
+    The columns in `taken` have another use, or are excluded.
+    """
+    left_out = set(map(folded, taken))
+    spelled = {folded(name): name for name in reversed(names) if folded(name) not in left_out}
     return [spelled[name] for name in (HISTORY, SYSTEM, *TOOLS) if name in spelled]
 
 

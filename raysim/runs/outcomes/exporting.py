@@ -24,7 +24,7 @@ from raysim.models.hub import padding_side
 from raysim.runs.guarantee import guarantee_of
 from raysim.runs.lineage import shareable_origins
 from raysim.runs.outcomes.choosing import JudgedModel, load_judged_model
-from raysim.runs.outcomes.generation import generation_settings_of
+from raysim.runs.outcomes.generation import chat_tokenizer_of, generation_settings_of
 from raysim.runs.outcomes.provenance import EXPORT_RECORD, METADATA_KEY
 from raysim.runs.recorded import PathLike
 from raysim.storage.buckets import Remote, is_url, local_path
@@ -172,7 +172,7 @@ def _write_adapter(run: "Run", module: Any, base: str, folder: Path) -> None:
 def _write_generation_files(run: "Run", folder: Path) -> None:
     """Write the base's generation settings, and the processor of one that also reads images or sound."""
     # `save_pretrained` would refuse settings that many bases are published with.
-    generation_settings_of(run).to_json_file(folder / "generation_config.json")
+    generation_settings_of(run, chat_tokenizer_of(run)).to_json_file(folder / "generation_config.json")
     for file in files_in(model_folder(run.model_settings.name, "model.name", PROCESSOR), PROCESSOR):
         shutil.copyfile(file, folder / file.name)
 

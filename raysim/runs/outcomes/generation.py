@@ -26,7 +26,7 @@ def chat_tokenizer_of(run: "Run") -> ChatTokenizer:
     return ChatTokenizer(str(run.data_settings.tokenizer), max_tokens=None)
 
 
-def generation_settings_of(run: "Run") -> Any:
+def generation_settings_of(run: "Run", tokenizer: ChatTokenizer) -> Any:
     """Return the base's `GenerationConfig`. A chat model also stops at the token that it has learned to end with."""
     name = run.model_settings.name
     folder = model_folder(name, "model.name", GENERATION)
@@ -42,7 +42,7 @@ def generation_settings_of(run: "Run") -> Any:
         raise DataError(f"model.name: cannot read the generation settings of {name}: {first_line(error)}") from None
     if run.data.is_chat:
         stop_tokens = _stop_tokens(settings)
-        ending = chat_tokenizer_of(run).end_of_turn_tokens()
+        ending = tokenizer.end_of_turn_tokens()
         if ending and not set(ending) & set(stop_tokens):
             settings.eos_token_id = [*stop_tokens, ending[-1]]
     return settings
@@ -75,7 +75,7 @@ class _AnswerWriter:
         self._columns = run.data.columns or []
         self._excluded = run.data_settings.exclude
         self._positions = positions_of(run.record["model_configuration"])
-        module.generation_config = generation_settings_of(run)
+        module.generation_config = generation_settings_of(run, self._tokenizer)
         self._most_new_tokens = max_new_tokens or module.generation_config.max_new_tokens or DEFAULT_NEW_TOKENS
 
     def encode_prompts(self, source: Source) -> Iterator[list[int]]:
