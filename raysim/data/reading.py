@@ -36,6 +36,7 @@ Choose = Callable[[list[Description]], int]
 """Which of these inputs the model takes."""
 _Outcome = tuple[Config, Decoded, Columns]
 _MOST_READINGS = 32
+_USUAL_SHARE_OF_A_CLASS = (0.05, 2 / 3)
 _CHOICES_OF_DECODING = ("dialects", "cell_types", "has_float64", "learns_whole_turns")
 _NAMES = {"image": "an image", "series": "a series", "tokens": "token ids", "vector": "a vector"}
 
@@ -204,15 +205,23 @@ def _refuse_columns_that_follow_the_label(data: Decoded) -> None:
 
 
 def _refuse_minus_one_beside_classes(data: Decoded) -> None:
-    """-1, 0 and 1 are a usual scale. Beside 0, 1 and 2, a -1 may be a class or the mark of a row without a label."""
+    """A -1 beside 0 and 1 may be a class, or the mark of a row without a label."""
     classes = data.classes or []
-    if classes == ["-1", "0", "1"]:
+    if _is_scale_of_three(data):
         notify("The labels -1, 0 and 1 are three classes. If -1 means no label, set data.classes: [0, 1].")
-    if classes[:4] == ["-1", "0", "1", "2"]:
+    elif classes == ["-1", "0", "1"] or classes[:4] == ["-1", "0", "1", "2"]:
         raise DataError(
             f"data.classes: the label -1 could be a class, or mean that a row has none. List the classes: "
             f"[{some(classes[1:], 10)}] leaves those rows out, and a list with -1 keeps them."
         )
+
+
+def _is_scale_of_three(data: Decoded) -> bool:
+    """Return whether the labels are -1, 0 and 1, and every split has as many -1 as a class usually has."""
+    if data.classes != ["-1", "0", "1"]:
+        return False
+    least, most = _USUAL_SHARE_OF_A_CLASS
+    return all(least <= (data.labels[data.rows(split)] == 0).mean() <= most for split in data.splits)
 
 
 def summary(data: Description, columns: Columns, is_normalised: bool) -> str:

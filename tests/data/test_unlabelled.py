@@ -96,3 +96,13 @@ def test_mnlis_two_validation_splits_are_joined(tmp_path, form):
         frame.to_parquet(tmp_path / split / "0000.parquet")
     config = {"data": {"source": frames if form == "mapping" else tmp_path}, "partition.clients": 2}
     assert labels_of(config) == {"train": ["0", "1"] * 2, "test": ["0", "1", "1"]}
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [{"train": [0, 1] * 49 + [-1] * 2}, {"train": [0, 1] + [-1] * 8}, {"train": [-1, 0, 1] * 2, "test": [0, 1]}],
+    ids=["a few", "most", "none held out"],
+)
+def test_minus_one_beside_two_classes_needs_a_choice_where_it_is_spread_unlike_a_class(tmp_path, splits):
+    with pytest.raises(raysim.DataError, match=r"data\.classes: the label -1 .*\[0, 1\]"):
+        labels_of(saved(tmp_path, "csv", **splits))

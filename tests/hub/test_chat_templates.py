@@ -259,3 +259,8 @@ def test_half_an_emoji_and_a_table_of_one_column(learned, tmp_path):
     assert learned([{"messages": talk("One?", "No \ud83d")}])[0] == f"{FIRST}«No ?<end>»\n"
     AS_CELLS[["conversations"]].to_csv(tmp_path / "one.csv", index=False)
     assert learned(tmp_path / "one.csv") == [f"{FIRST}«Été {at}<end>»\n" for at in range(3)]
+
+
+def test_a_rows_tools_and_its_functions_both_reach_the_template(learned):
+    row = {"messages": talk("One?", "No"), "tools": [{"name": "lamp"}], "functions": [{"name": "alarm"}]}
+    assert learned([row], WITH_TOOLS)[0].startswith('[{"name": "lamp"}, {"name": "alarm"}]')

@@ -169,7 +169,7 @@ def _with_tools(chat: Chat, cell: Any) -> Chat:
     tools = [_parsed(tool) for tool in (listed if isinstance(listed, list) else [listed])]
     if not all(map(_has_name, tools)):
         raise ValueError("it should list tools, each with a `name` or with a `function` that has one")
-    return replace(chat, tools=tools or None)
+    return replace(chat, tools=[*(chat.tools or ()), *tools] or None)
 
 
 def _with_system_message(chat: Chat, cell: Any) -> Chat:
