@@ -20,7 +20,8 @@ from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer, OutputLoss
 from raysim.training.trainers.compiled import CompiledTrainer
 from raysim.training.trainers.plain import PlainTrainer
-from tests.training.compiled.networks import CLASSES, equipped, examples, random_network
+from tests.training.compiled.families import build_network, list_networks
+from tests.training.compiled.networks import CLASSES, equipped, examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -80,10 +81,16 @@ def random_request(seed, model_cache, weights, shape):
     return replace(request, optimizer=optimizer)
 
 
-@pytest.mark.parametrize("seed", range(72))
-def test_a_random_network_trains_and_evaluates_as_under_autograd(seed):
-    shape = random_network(seed)[1]
-    model_cache, weights = equipped(lambda: random_network(seed)[0], shape)
+QUICK_SEEDS = 12
+NETWORKS = [
+    pytest.param(name, seed, marks=[pytest.mark.slow] * (seed >= QUICK_SEEDS)) for name, seed in list_networks()
+]
+
+
+@pytest.mark.parametrize(("family", "seed"), NETWORKS)
+def test_a_random_network_trains_and_evaluates_as_under_autograd(family, seed):
+    module, shape = build_network(family, seed, torch.float64)
+    model_cache, weights = equipped(lambda: module, shape)
     request, compiled = random_request(seed, model_cache, weights, shape), CompiledTrainer(model_cache)
     expected = outcome(PlainTrainer(model_cache), request)
     torch.testing.assert_close(found := outcome(compiled, request), expected, rtol=1e-9, atol=1e-9)
@@ -98,29 +105,16 @@ def test_a_random_network_trains_and_evaluates_as_under_autograd(seed):
 
 
 @pytest.mark.slow
-def test_the_random_networks_reach_every_kernel_and_every_tiling():
+def test_the_random_networks_reach_every_tiling():
     calls = []
     for seed in range(72):
-        model_cache, _ = equipped(lambda seed=seed: random_network(seed)[0], random_network(seed)[1])
+        module, shape = build_network("classic", seed, torch.float64)
+        model_cache, _ = equipped(lambda module=module: module, shape)
         calls += model_cache.network.plan(Mode(3, frozenset(slot.name for slot in model_cache.graph.slots))).whole.calls
     assert {call.arguments[-4:-2] for call in calls if call.kernel == "convolve_winograd_tiles_backward"} == {
         (4, 3),
         (3, 3),
         (2, 5),
-    }
-    assert {call.kernel.removesuffix("_backward") for call in calls} == {
-        *(
-            "gather",
-            "convolve",
-            "convolve_winograd_tiles",
-            "sparse",
-            "normalize",
-            "pool",
-            "draw_mask",
-            "multiply",
-            "add",
-        ),
-        *("relu_bias", "reorder", "copy_channels", "cross_entropy"),
     }
 
 

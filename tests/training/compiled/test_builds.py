@@ -20,7 +20,8 @@ from raysim.training.compiled import library
 from raysim.training.compiled.memory import Pointer
 from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.program import Call, Program, StepState
-from tests.training.compiled.networks import CLASSES, equipped, examples, random_network
+from tests.training.compiled.families import build_network, list_networks
+from tests.training.compiled.networks import CLASSES, equipped, examples
 
 KERNELS = re.findall(r"^KERNEL\((\w+),", "".join(path.read_text() for path in library.SOURCES.iterdir()), re.M)
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
@@ -117,11 +118,10 @@ def record_a_step(recording, build, shape, size, is_bare):
 @functools.cache
 def recorded():
     recording = Recording()
-    for seed in range(60):
-        module, shape = random_network(seed)
+    for family, seed in list_networks():
+        module, shape = build_network(family, seed, torch.float32)
         if not equipped(lambda module=module: module, shape)[0].graph.draws_globally:
-            build = functools.partial(lambda seed: random_network(seed, torch.float32)[0], seed)
-            record_a_step(recording, build, shape, [1, 2, 5, 13, 27][seed % 5], seed % 3 > 0)
+            record_a_step(recording, lambda module=module: module, shape, [1, 2, 5, 13, 27][seed % 5], seed % 3 > 0)
     record_a_step(recording, lambda: small.small_cnn((3, 20, 20), CLASSES), (3, 20, 20), 32, True)
     assert {KERNELS[call[0]] for call in recording.calls} == set(KERNELS)
     return recording

@@ -208,3 +208,17 @@ KERNEL(convolve_backward, ConvolveBackwardArguments) {
     is_first_chunk = false;
   });
 }
+
+struct FillRowsArguments {
+  Map target;
+  const real* bias;  // by channel
+};
+
+// Writes a bias to every row of the map `target`, for a kernel that can only add to it.
+KERNEL(fill_rows, FillRowsArguments) {
+  for (Index block = 0; block < args.target.blocks; block++) {
+    for (Index row = 0; row < args.target.rows(); row++) {
+      copy_block(args.target.row(block, row), args.bias + block * BLOCK);
+    }
+  }
+}

@@ -9,7 +9,7 @@
 
 // Here `output_gradient` is the gradient of the pooled map.
 struct SparseBackwardArguments : BackwardArguments {
-  const real* argmax;  // as `pool` wrote it
+  const real* argmax;  // as `max_pool` wrote it
   // [pixel before the pooling][column]: the offset of the first example in the input, or -1 for padding.
   const Index* input_offsets;
   Index taps;
@@ -157,12 +157,6 @@ static void add_sparse_weight_gradient(const SparseBackwardArguments& args, cons
     }
   }
 }
-
-// Hands a number to a lambda at compile time, as `std::integral_constant` does.
-template <int NUMBER>
-struct Constant {
-  static constexpr int VALUE = NUMBER;
-};
 
 // Calls `body(first column, Constant<columns>)` for the columns up to `last`, with as many at a time as it can.
 template <int COLUMNS = MAX_COLUMNS, class Body>

@@ -35,6 +35,12 @@ constexpr int VECTORS_PER_BLOCK = BLOCK / LANES;
 
 typedef real Vector __attribute__((vector_size(VECTOR_BYTES)));
 
+// Hands a number to a lambda at compile time, as `std::integral_constant` does.
+template <int NUMBER>
+struct Constant {
+  static constexpr int VALUE = NUMBER;
+};
+
 INLINE Index min(Index a, Index b) {
   return a < b ? a : b;
 }

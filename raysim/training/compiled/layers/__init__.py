@@ -8,5 +8,5 @@ To add a layer, write a module here, with no list to add it to. `concatenation.p
 3. A function under `@emit_layer.register`, which lists the layer's kernel calls, forwards and backwards.
 
 New kernels go into a header in `kernels/`, which `kernels.cpp` includes. Last, let the random networks of
-tests/training/compiled/networks.py draw the layer. That compares it with autograd, and runs it under the sanitizer.
+tests/training/compiled/families/ draw the layer. That compares it with autograd, and runs it under the sanitizer.
 """

@@ -16,7 +16,8 @@ from raysim.training.compiled.layers.reshaping import lower_squeeze, lower_unsqu
 from raysim.training.compiled.lowering import GraphBuilder, Lowering, TracedTensor, lowers, repeat_for_axes
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.windows import PADDING, Axis, combine_axes, tabulate_axis
+from raysim.training.compiled.pixel_sums import PixelSums, emit_pixel_sums, multiply_axes
+from raysim.training.compiled.windows import Axis, tabulate_axis
 
 AxisWindows = tuple[tuple[int, ...], ...]
 """For each output position along one axis, the input positions in its window."""
@@ -186,28 +187,30 @@ def _count_members(windows: Sequence[AxisWindows]) -> tuple[tuple[int, ...], ...
 
 @emit_layer.register
 def emit_pooling(layer: Pooling, builder: PassBuilder) -> EmitBackward:
+    return _emit_maximum(layer, builder) if layer.is_maximum else _emit_average(layer, builder)
+
+
+def _emit_average(layer: Pooling, builder: PassBuilder) -> EmitBackward:
+    return emit_pixel_sums(layer, _find_pixel_sums(layer, builder.vectors.weights.dtype), builder)
+
+
+def _emit_maximum(layer: Pooling, builder: PassBuilder) -> EmitBackward:
     (source,) = layer.inputs
-    reciprocals = None
-    argmax = None
-    if layer.divisors is not None:
-        divisors = functools.reduce(np.multiply.outer, map(np.array, layer.divisors))
-        reciprocals = torch.from_numpy(1 / divisors.ravel()).to(builder.vectors.weights.dtype)
-    elif builder.needs_gradient(layer.output):
-        argmax = builder.allocate_like(layer.output).values
-    table = _tabulate_members(layer, of_inputs=False)
+    windows = _find_pixel_sums(layer, builder.vectors.weights.dtype)
+    argmax = builder.allocate_like(layer.output).values if builder.needs_gradient(layer.output) else None
     output = builder.get_view(layer.output)
-    builder.call("pool", builder.get_view(source), output, *table, reciprocals, argmax, layer.has_relu)
+    builder.call("max_pool", builder.get_view(source), output, *windows.by_output.windows, argmax, layer.has_relu)
 
     def emit_backward(gradient: MapView) -> None:
+        assert argmax
         builder.emit_relu_backward(layer, gradient)
-        if argmax is not None and _suits_sparse_backward(layer, builder):
+        if _suits_sparse_backward(layer, builder):
             # The convolution before this layer takes the gradient as it is, still pooled.
             builder.pooled_argmax[source] = argmax
             builder.add_gradient(source, gradient)
             return
         input_gradient, accumulates = builder.claim_gradient(source)
-        inverse_table = _tabulate_members(layer, of_inputs=True)
-        builder.call("pool_backward", gradient, input_gradient, *inverse_table, reciprocals, argmax, accumulates)
+        builder.call("max_pool_backward", gradient, input_gradient, *windows.by_input.windows, argmax, accumulates)
 
     return emit_backward
 
@@ -218,30 +221,18 @@ def _suits_sparse_backward(layer: Pooling, builder: PassBuilder) -> bool:
     producer = builder.producers[source]
     if not isinstance(producer, Convolution) or producer.is_linear or producer.has_relu or builder.readers[source] > 1:
         return False
-    _, members = _tabulate_members(layer, of_inputs=False)
+    members = math.prod(sum(map(len, axis_windows)) for axis_windows in layer.windows)
     # Where windows overlap, as in SqueezeNet, the sparse pass was measured to gain nothing.
-    return _MIN_SPARSE_WINDOW * layer.output.pixels <= len(members) <= source.pixels
+    return _MIN_SPARSE_WINDOW * layer.output.pixels <= members <= source.pixels
 
 
 @functools.cache
-def _tabulate_members(layer: Pooling, of_inputs: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return `starts` and `members` of the `WindowTable` in kernels/pooling.h, by output pixel or by input pixel."""
-    table = combine_axes([_pad_windows(axis_windows) for axis_windows in layer.windows], layer.input_lengths)
-    outputs, taps = np.nonzero(table >= 0)
-    inputs = table[outputs, taps]
-    if of_inputs:
-        order = np.argsort(inputs, kind="stable")
-        starts = np.searchsorted(inputs[order], np.arange(math.prod(layer.input_lengths) + 1))
-        members = outputs[order]
-    else:
-        starts = np.searchsorted(outputs, np.arange(len(table) + 1))
-        members = inputs
-    return starts.astype(np.int32), members.astype(np.int32)
-
-
-def _pad_windows(windows: AxisWindows) -> np.ndarray:
-    """Return the windows of one axis as a table, with the shorter ones padded."""
-    table = np.full((len(windows), max(map(len, windows))), PADDING)
-    for row, window in zip(table, windows, strict=True):
-        row[: len(window)] = window
-    return table
+def _find_pixel_sums(layer: Pooling, dtype: torch.dtype) -> PixelSums:
+    """Return the pixels of each window, with the weights of an average."""
+    matrices = []
+    for axis, axis_windows in enumerate(layer.windows):
+        matrix = np.zeros((len(axis_windows), layer.input_lengths[axis]))
+        for position, window in enumerate(axis_windows):
+            matrix[position, window] = 1 / layer.divisors[axis][position] if layer.divisors else 1
+        matrices.append(matrix)
+    return multiply_axes(matrices, dtype)
