@@ -1,7 +1,9 @@
 """Handing a raysim run's model, data, cohorts and first weights to other simulators."""
 
+import inspect
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +31,12 @@ def export(run: raysim.Run, experiment: Experiment, data: FederatedData, folder:
             np.where(raw[:, 1:] < 0, -100, raw[:, 1:]).astype(np.int64),
         )
     else:
-        inputs, labels = run.preprocess(raw).numpy(), decoded.labels[rows]
+        inputs, labels = run.preprocess(raw).numpy(), decoded.labels[rows].astype(np.int64)
     np.save(folder / "inputs.npy", inputs)
     np.save(folder / "labels.npy", labels)
     torch.save(run.model(0).state_dict(), folder / "initial.pt")
     spec = {
-        "builder": [build.func.__module__, build.func.__name__],
+        "builder": [_find_module_name(build.func), build.func.__name__],
         "arguments": build.keywords | ({"configuration": build.args[0]} if build.args else {}),
         "is_text": run.data.is_text,
         "cohorts": run.metrics.cohort[1:].tolist(),
@@ -45,6 +47,11 @@ def export(run: raysim.Run, experiment: Experiment, data: FederatedData, folder:
     (folder / "workload.json").write_text(json.dumps(spec))
 
 
+def _find_module_name(function: Callable[..., object]) -> str:
+    """Return the name under which a peer can import a built-in model's module, or one of this folder."""
+    return function.__module__ if function.__module__.startswith("raysim.") else Path(inspect.getfile(function)).stem
+
+
 def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measured]:
     """Each round's seconds, and the whole command. pfl gets a process for each core, or one for a GPU."""
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={os.cpu_count()}", "--master-addr=127.0.0.1"]
@@ -53,7 +60,7 @@ def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measur
         "flower": [PEERS / "with_flower.py"],
         "plain": [PEERS / "plain_loop.py"],
     }
-    search_path = os.pathsep.join(map(str, filter(None, (PEERS, ROOT, os.environ.get("PYTHONPATH")))))
+    search_path = os.pathsep.join(map(str, filter(None, (PEERS, PEERS.parent, ROOT, os.environ.get("PYTHONPATH")))))
     process = measured([python, *arguments[name], folder], {"PYTHONPATH": search_path}, interval=2)
     return json.loads((folder / "seconds.json").read_text()), process
 

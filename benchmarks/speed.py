@@ -21,7 +21,9 @@ from raysim.engine.preparation import prepare_data
 from raysim.engine.transport.backend import LocalBackend
 from raysim.reporting.figures import encode_figure, figure_style, new_axes
 
-LOSS_TOLERANCE, LEAST_AGREEMENT, MEMORY_LIMIT, MUST_ON_GPU = 0.1, 0.5, 1.4, 3
+LOSS_TOLERANCE = 0.1
+LEAST_AGREEMENT = 0.5
+MUST_ON_GPU = 3
 # pfl's seconds outside the rounds over raysim's.
 MUST_OUTSIDE = 0.7
 VARIANTS = {"plain": "resources.path=plain", "bf16": "resources.precision=bf16", "tf32": "resources.precision=tf32"}
@@ -31,24 +33,32 @@ ROUNDS_ON_GPU = 12
 
 @dataclass(frozen=True)
 class Workload:
+    config: str | Path
+    """A preset or a file."""
     data: str
     must: float
     """The least ratio of pfl's seconds to raysim's, on CPUs."""
     passes: int = 1
     overrides: tuple[str, ...] = ()
+    memory_limit: float = 1.4
+    """The largest ratio of raysim's peak memory to pfl's."""
 
 
 _BATCH_NORM = ("model.norm=batch",)
-# A name is that of a preset, and then of a variant.
+_FILES = Path(__file__).resolve().with_name("workloads")
+_MASKS = "masks.npz"
 WORKLOADS = {
-    "mlp": Workload("mnist", 5.5, passes=2),
-    "small_cnn": Workload("cifar10", 2.5),
-    "squeezenet1_0": Workload("cifar10", 2.2),
-    "resnet18": Workload("cifar10", 4),
-    "resnet18/batch": Workload("cifar10", 4, overrides=_BATCH_NORM),
-    "resnet50_cifar": Workload("cifar10", 1.5),
-    "resnet50_cifar/batch": Workload("cifar10", 1.5, overrides=_BATCH_NORM),
-    "distilgpt2": Workload("stackexchange", 2),
+    "mlp": Workload("benchmarks/mlp", "mnist", 5.5, passes=2),
+    "small_cnn": Workload("benchmarks/small_cnn", "cifar10", 3),
+    "squeezenet1_0": Workload("benchmarks/squeezenet1_0", "cifar10", 3),
+    "resnet18": Workload("benchmarks/resnet18", "cifar10", 4),
+    "resnet18/batch": Workload("benchmarks/resnet18", "cifar10", 4, overrides=_BATCH_NORM),
+    "resnet50_cifar": Workload("benchmarks/resnet50_cifar", "cifar10", 1.5),
+    "resnet50_cifar/batch": Workload("benchmarks/resnet50_cifar", "cifar10", 1.5, overrides=_BATCH_NORM),
+    "mobilenet": Workload(_FILES / "mobilenet.yaml", "cifar10", 4),
+    "vit": Workload(_FILES / "vit.yaml", "cifar10", 1.7),
+    "unet": Workload(_FILES / "unet.yaml", _MASKS, 2),
+    "distilgpt2": Workload("benchmarks/distilgpt2", "stackexchange", 2, memory_limit=1.3),
 }
 
 
@@ -69,10 +79,20 @@ class Result:
         return self.process.seconds - sum(self.rounds)
 
 
+def write_masks(data_folder: Path, folder: Path) -> Path:
+    """Write 20,000 of CIFAR-10's images, with a mask of each pixel's strongest colour, and return the file."""
+    config = raysim.load_config("benchmarks/small_cnn", [f"data.source={data_folder / 'cifar10'}"])
+    images = prepare_data(config).clients.data.take(np.arange(20_000))
+    np.savez(folder / _MASKS, image=images, mask=images.argmax(axis=1).astype(np.uint8))
+    return folder / _MASKS
+
+
 def race(name: str, options: argparse.Namespace, folder: Path, rate: float) -> dict[str, Result]:
     """The simulators take turns, and each counts with its fastest pass, since noise only ever slows one down."""
-    preset, workload = f"benchmarks/{name.partition('/')[0]}", WORKLOADS[name]
-    overrides = [f"data.source={options.data / workload.data}", *workload.overrides]
+    workload = WORKLOADS[name]
+    preset = workload.config
+    source = write_masks(options.data, folder) if workload.data == _MASKS else options.data / workload.data
+    overrides = [f"data.source={source}", *workload.overrides]
     overrides += [f"rounds={ROUNDS_ON_GPU}"] * torch.cuda.is_available()
     data = prepare_data(raysim.load_config(preset, overrides))
     results: dict[str, list[Result]] = defaultdict(list)
@@ -123,9 +143,8 @@ def judge(name: str, results: dict[str, Result]) -> bool:
         checks.append(
             verdict("seconds outside the rounds, pfl's over ours", pfl.outside / ours.outside, at_least=MUST_OUTSIDE)
         )
-        checks.append(
-            verdict("memory over pfl", ours.process.peak_bytes / pfl.process.peak_bytes, at_most=MEMORY_LIMIT)
-        )
+        memory = ours.process.peak_bytes / pfl.process.peak_bytes
+        checks.append(verdict("memory over pfl", memory, at_most=WORKLOADS[name].memory_limit))
     return all(checks)
 
 

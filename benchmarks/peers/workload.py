@@ -46,6 +46,8 @@ class Workload:
         return inputs, labels
 
     def loss(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        if labels.ndim == 3:
+            return _segmentation_loss(model(inputs), labels)
         if not self.is_text:
             return nn.functional.cross_entropy(model(inputs), labels)
         # Padded only to the batch's longest sentence, as a careful user of transformers does.
@@ -66,6 +68,15 @@ class Workload:
     def report(self, model: nn.Module, round_ends: list[float]) -> None:
         torch.save(model.state_dict(), self.folder / "final.pt")
         (self.folder / "seconds.json").write_text(json.dumps(np.diff(round_ends).tolist()))
+
+
+def _segmentation_loss(logits: Tensor, masks: Tensor) -> Tensor:
+    """Return the cross-entropy plus the soft Dice loss of each image's foreground classes, as raysim's task does."""
+    probabilities = logits.softmax(dim=1)[:, 1:]
+    one_hot = masks[:, None] == torch.arange(1, logits.shape[1], device=masks.device)[:, None, None]
+    overlap = (probabilities * one_hot).sum(dim=(2, 3))
+    dice = (2 * overlap + 1e-5) / (probabilities.sum(dim=(2, 3)) + one_hot.sum(dim=(2, 3)) + 1e-5)
+    return nn.functional.cross_entropy(logits, masks) + 1 - dice.mean()
 
 
 def now() -> float:
