@@ -2,6 +2,7 @@
 //
 // Start with kernel.h, which says how a kernel is called and how feature maps are laid out.
 // A header with new kernels only has to be included here.
+#include "activations.h"
 #include "convolution.h"
 #include "cross_entropy.h"
 #include "dropout.h"
