@@ -125,6 +125,11 @@ class Layer:
         """The inputs that can be computed straight into its output, each with its first channel there."""
         return []
 
+    @property
+    def id_count(self) -> int | None:
+        """If its input is some of the model's input, taken as ids, the number of ids that it knows."""
+        return None
+
     def for_evaluation(self) -> Self | None:
         """Return the layer as evaluation runs it, or None if it then passes its input on unchanged."""
         return self
@@ -158,6 +163,8 @@ class Graph:
     ending: str | None
     """The name of a last function, such as `log_softmax`, which PyTorch applies along dimension 1."""
     slots: tuple[Slot, ...]
+    takes_ids: bool = False
+    """Whether the input is whole numbers. The kernels get them as floating-point numbers."""
 
     @property
     def output(self) -> FeatureMap:

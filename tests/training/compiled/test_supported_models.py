@@ -90,17 +90,28 @@ def without_gradients(model, x):
 @pytest.mark.parametrize(
     ("between", "reason"),
     [
-        (lambda _, x: x.tanh(), "calls tanh"),
-        (lambda _, x: x * 2, "calls mul"),
+        (lambda _, x: x.cumsum(1), "calls cumsum"),
         (lambda _, x: x.detach(), "calls detach"),
-        (lambda _, x: x + torch.ones(50), "a constant"),
+        (lambda _, x: x + torch.arange(len(x))[:, None], "position in the batch"),
+        (lambda _, x: x - x.mean(0), "across examples"),
+        (lambda _, x: x.flip(0), "across examples"),
+        (lambda _, x: x[:32], "size of the batch|across examples"),
+        (lambda _, x: x[:, None] + x, "across examples"),
+        (lambda _, x: x[:, None].squeeze(), "a batch of one"),
+        (lambda _, x: (x[:, :9].mul_(2), x)[1], "in place, and then uses a view"),
+        (lambda _, x: (x.view(-1, 5, 10), x.relu_())[0].flatten(1), "in place, and then uses a view"),
+        (lambda _, x: torch.zeros(len(x), 50).add_(x), "into a parameter, a buffer or a constant"),
+        (lambda _, x: x * (x > 0), "compares a layer's output"),
+        (lambda _, x: x.float().double(), "converts a tensor"),
+        (lambda model, x: x + next(model.parameters()).detach().sum(), "does not take by its name"),
+        (lambda model, x: functional.linear(x, model.head.weight.repeat(5, 1)), "computes a layer's weights"),
         (lambda _, x: x if x.relu() else None, "cannot be traced"),
         (lambda model, x: functional.dropout(x, min(0.5, len(x) / 100), model.training), "size of the batch"),
         (lambda _, x: x.relu() if random.random() < 1e-9 else x, "random numbers"),
         (lambda model, x: x.relu() if model.training else x, "other layers in evaluation"),
         (lambda _, x: functional.dropout(x), "during evaluation"),
         (lambda model, x: x + model.norm.running_mean, "buffer norm.running_mean"),
-        (lambda _, x: (x.relu(), x)[1], "does not return"),
+        (lambda model, x: (model.norm(x[:, :20, None, None]), x)[1], "does not return"),
         (lambda _, x: x.view(2, -1).view(-1, 50), "across examples"),
         (lambda _, x: Reversal.apply(x), "gradients of its own"),
         (without_gradients, "without gradients"),
@@ -111,9 +122,9 @@ def test_what_a_graph_cannot_say_is_refused(between, reason):
         trace_graph(type("Odd", (Usual,), {"between": between})(), (1, 8, 8), 32)
 
 
-class Smooth(Usual):
+class Cumulative(Usual):
     def between(self, x):
-        return x.tanh()
+        return x.cumsum(1)
 
 
 class AsksItsType(Usual):
@@ -122,7 +133,7 @@ class AsksItsType(Usual):
 
 
 @pytest.mark.parametrize(
-    ("model", "reason"), [(Smooth, "it calls tanh"), (AsksItsType, "differs from ordinary autograd")]
+    ("model", "reason"), [(Cumulative, "it calls cumsum"), (AsksItsType, "differs from ordinary autograd")]
 )
 def test_a_model_that_does_not_suit_takes_another_path_and_says_why(train, model, reason):
     run = train(UNEQUAL, {"rounds": 0, "model": model, "resources.path": "compiled"})

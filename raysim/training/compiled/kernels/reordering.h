@@ -106,3 +106,95 @@ KERNEL(copy_channels, CopyChannelsArguments) {
     }
   }
 }
+
+// A feature map, or a flat vector that is the same for all examples, whose strides are then zero.
+struct Strided {
+  real* values;
+  Index block_stride;
+  Index pixel_stride;
+  Index example_stride;
+};
+
+// Where a value lies for the first example. In a flat vector, `lane` is its offset.
+struct Position {
+  int block;
+  int pixel;
+  int lane;
+
+  real* locate(const Strided& array) const {
+    return array.values + block * array.block_stride + pixel * array.pixel_stride + lane;
+  }
+};
+
+// Consecutive lanes of a map, and the values that they are paired with. `tabulate_moves` in moves.py makes these.
+struct Move {
+  Position near;
+  Position far;
+  int lanes;
+  int far_step;  // 1, or 0 if all the lanes are paired with one value
+};
+
+struct MoveArguments {
+  Strided near;
+  Strided far;
+  Index statistic_offset;  // where `far` begins among the step's statistics, if its `values` are null
+  const Move* moves;
+  Index count;
+  Index examples;
+  Index writes_far;  // otherwise it writes `near`
+  Index accumulates;
+  double scale;
+  Index is_parameter_gradient;  // the step's `gradient_weight` is then the scale
+};
+
+template <bool ACCUMULATES>
+static void run_moves(const MoveArguments args, real scale) {
+  const Index examples = args.examples;
+  const Index source_stride = args.writes_far ? args.near.example_stride : args.far.example_stride;
+  const Index target_stride = args.writes_far ? args.far.example_stride : args.near.example_stride;
+  for (const Move* move = args.moves; move < args.moves + args.count; move++) {
+    real* near = move->near.locate(args.near);
+    real* far = move->far.locate(args.far);
+    const real* source = args.writes_far ? near : far;
+    real* target = args.writes_far ? far : near;
+    const int source_step = args.writes_far ? 1 : move->far_step;
+    const int target_step = args.writes_far ? move->far_step : 1;
+    if (move->lanes == BLOCK && target_step) {
+      for (Index example = 0; example < examples; example++, source += source_stride, target += target_stride) {
+        UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
+          Vector values = (source_step ? load(source + lane) : broadcast(*source)) * scale;
+          store(target + lane, ACCUMULATES ? load(target + lane) + values : values);
+        }
+      }
+      continue;
+    }
+    for (int lane = move->lanes; lane > 0; lane--, source += source_step, target += target_step) {
+      _Pragma("GCC unroll 4") for (Index example = 0; example < examples; example++) {
+        real value = source[example * source_stride] * scale;
+        target[example * target_stride] = ACCUMULATES ? target[example * target_stride] + value : value;
+      }
+    }
+  }
+}
+
+// Copies or adds values between the pairs of positions in a table, for each example. One direction rearranges or
+// broadcasts, and the other takes its gradient, or sums.
+KERNEL(move_values, MoveArguments) {
+  MoveArguments local = args;
+  if (!local.far.values) {
+    local.far.values = step.statistics + args.statistic_offset;
+  }
+  const real scale = args.is_parameter_gradient ? step.gradient_weight : args.scale;
+  (args.accumulates ? run_moves<true> : run_moves<false>)(local, scale);
+}
+
+struct ClearArguments {
+  Map target;
+};
+
+// Fills a map with zeros.
+KERNEL(clear_map, ClearArguments) {
+  for (Index block = 0; block < args.target.blocks; block++) {
+    fill_zeros(args.target.row(block, 0), args.target.rows() * BLOCK);
+  }
+}

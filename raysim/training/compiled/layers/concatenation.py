@@ -1,13 +1,19 @@
-"""Concatenation along the channels."""
+"""Concatenation. Along the channels it is a layer of its own, and along any other dimension a rearrangement."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from raysim.training.compiled.copies import Rearrangement
 from raysim.training.compiled.graph import BLOCK, FeatureMap, Layer, require
-from raysim.training.compiled.lowering import GraphBuilder, TracedTensor, lowers
+from raysim.training.compiled.layers.reshaping import lower_unsqueeze
+from raysim.training.compiled.lowering import GraphBuilder, lowers
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
+from raysim.training.compiled.tensors import ZERO, TracedTensor, align_batches, find_channel_dims
 
 
 class _ChannelRange(NamedTuple):
@@ -39,15 +45,48 @@ class Concatenation(Layer):
         return [(part.source, part.first_channel) for part in self.ranges if part.fills_blocks]
 
 
-@lowers("cat", "concat")
-def lower_cat(builder: GraphBuilder, tensors: Sequence[TracedTensor], dim: int = 0) -> TracedTensor:
-    spatial_shape = tensors[0].shape[1:]
-    is_along_channels = dim in (1, -1 - len(spatial_shape))
-    have_same_pixels = all(tensor.shape[1:] == spatial_shape for tensor in tensors)
-    require(is_along_channels and have_same_pixels, "joins more than channels")
-    sources = [builder.read_map(tensor) for tensor in tensors]
-    channels = sum(source.channels for source in sources)
-    return builder.add_layer(Concatenation, sources, (channels, *spatial_shape))
+@lowers("cat", "concat", "concatenate")
+def lower_cat(
+    builder: GraphBuilder, tensors: Sequence[TracedTensor], dim: int = 0, axis: int | None = None
+) -> TracedTensor:
+    require(len({(tensor.rank, tensor.dtype) for tensor in tensors}) == 1, "joins tensors of different types")
+    parts = align_batches(tensors, builder.batch_size)
+    dim = parts[0].resolve_dim(dim if axis is None else axis)
+    other_sizes = {part.sizes[:dim] + part.sizes[dim + 1 :] for part in parts}
+    require(len(other_sizes) == 1, "joins tensors of different shapes")
+    sizes = list(parts[0].sizes)
+    sizes[dim] = sum(part.sizes[dim] for part in parts)
+    leader = max(parts, key=lambda part: (isinstance(part.content, FeatureMap), part.indices.size))
+    channel_dims = find_channel_dims(leader) or [dim]
+    if channel_dims == [dim]:
+        sources = [builder.read_as(part, channel_dims) for part in parts]
+        output = builder.add_layer_as(Concatenation, sources, leader, sizes, channel_dims)
+    else:
+        output = _join_by_moves(builder, parts, dim, sizes, channel_dims)
+    return replace(output, dtype=leader.dtype)
+
+
+@lowers("stack")
+def lower_stack(builder: GraphBuilder, tensors: Sequence[TracedTensor], dim: int = 0) -> TracedTensor:
+    return lower_cat(builder, [lower_unsqueeze(builder, tensor, dim) for tensor in tensors], dim)
+
+
+def _join_by_moves(
+    builder: GraphBuilder, parts: Sequence[TracedTensor], dim: int, sizes: list[int], channel_dims: list[int]
+) -> TracedTensor:
+    """Return a concatenation along a dimension that is not the channels, such as that of a class token."""
+    boundaries = np.cumsum([part.sizes[dim] for part in parts[:-1]], dtype=int)
+    places = np.split(builder.number_values(sizes, channel_dims), boundaries, dim)
+    sources = []
+    tables = []
+    for part, place in zip(parts, places, strict=True):
+        in_map = part if isinstance(part.content, FeatureMap) else builder.arrange(part)
+        assert isinstance(in_map.content, FeatureMap)
+        table = np.full(math.prod(sizes), ZERO, np.int32)
+        table[place] = in_map.indices
+        sources.append(in_map.content)
+        tables.append(table.tobytes())
+    return builder.add_layer_as(Rearrangement, sources, parts[0], sizes, channel_dims, indices=tuple(tables))
 
 
 @emit_layer.register

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from raysim.training.compiled.graph import Layer, require
-from raysim.training.compiled.lowering import GraphBuilder, TracedTensor, lowers
+from raysim.training.compiled.graph import Layer
+from raysim.training.compiled.lowering import GraphBuilder, lowers
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
+from raysim.training.compiled.tensors import TracedTensor
 
 
 @dataclass(frozen=True)
@@ -43,22 +44,6 @@ class Add(Layer):
     """The sum of two feature maps of one shape."""
 
     can_fuse_relu = True
-
-
-@lowers("add")
-def lower_add(builder: GraphBuilder, input: TracedTensor, other: TracedTensor, inplace: bool = False) -> TracedTensor:
-    if isinstance(input, int) and input == 0:  # as Python's `sum` begins
-        return other.clone()
-    require(isinstance(input, TracedTensor) and isinstance(other, TracedTensor), "adds something that no layer made")
-    first = builder.read_map(input, allow_reshaped=True)
-    second = builder.read_map(other, allow_reshaped=True)
-    require(input.shape == other.shape and first.shape == second.shape, "adds tensors of different shapes")
-    return builder.add_elementwise_layer(Add, [first, second], input, inplace)
-
-
-@lowers("add_")
-def lower_add_in_place(builder: GraphBuilder, input: TracedTensor, other: TracedTensor) -> TracedTensor:
-    return lower_add(builder, input, other, inplace=True)
 
 
 @emit_layer.register

@@ -1,0 +1,88 @@
+"""Sums, means and variances along any dimensions but the batch's."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from raysim.training.compiled.graph import FeatureMap, Layer, require
+from raysim.training.compiled.layers.arithmetic import lower_mul, lower_sub
+from raysim.training.compiled.layers.reshaping import lower_squeeze, unpack_integers
+from raysim.training.compiled.lowering import GraphBuilder, lowers
+from raysim.training.compiled.memory import MapView
+from raysim.training.compiled.moves import emit_gather, emit_scatter, tabulate_moves
+from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
+from raysim.training.compiled.tensors import TracedTensor, find_channel_dims
+
+
+@dataclass(frozen=True)
+class Sum(Layer):
+    """Adds each of its input's values to one of its output's."""
+
+    indices: bytes
+    """An int32 array in the input's shape [channel, pixel], of indices into the output."""
+    scale: float
+
+
+@lowers("sum")
+def lower_sum(builder: GraphBuilder, input: TracedTensor, dim: Any = None, keepdim: bool = False) -> TracedTensor:
+    output = _add_sum(builder, input, _resolve_dims(input, dim), keepdim, scale=1)
+    return replace(output, dtype=input.dtype if input.dtype.is_floating_point else torch.int64)
+
+
+@lowers("mean")
+def lower_mean(builder: GraphBuilder, input: TracedTensor, dim: Any = None, keepdim: bool = False) -> TracedTensor:
+    require(input.dtype == builder.dtype, f"computes in {input.dtype}")
+    dims = _resolve_dims(input, dim)
+    return _add_sum(builder, input, dims, keepdim, scale=1 / math.prod(input.sizes[axis] for axis in dims))
+
+
+@lowers("var")
+def lower_var(
+    builder: GraphBuilder,
+    input: TracedTensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    correction: float | None = None,
+) -> TracedTensor:
+    require(not isinstance(dim, bool), "takes a variance across examples")
+    dims = _resolve_dims(input, dim)
+    divisor = math.prod(input.sizes[axis] for axis in dims) - (int(unbiased) if correction is None else correction)
+    require(divisor > 0, "takes the variance of a single value")
+    deviations = lower_sub(builder, input, lower_mean(builder, input, dims, keepdim=True))
+    return _add_sum(builder, lower_mul(builder, deviations, deviations), dims, keepdim, scale=1 / divisor)
+
+
+def _resolve_dims(tensor: TracedTensor, dim: Any) -> list[int]:
+    """Return the dimensions that a reduction runs along. PyTorch takes an empty list, too, for all of them."""
+    listed_dims = () if dim is None else unpack_integers((dim,))
+    return [tensor.resolve_dim(axis) for axis in listed_dims or range(tensor.rank)]
+
+
+def _add_sum(builder: GraphBuilder, input: TracedTensor, dims: list[int], keepdim: bool, scale: float) -> TracedTensor:
+    arranged = builder.arrange(input)
+    source = arranged.content
+    assert isinstance(source, FeatureMap)
+    sizes = [1 if dim in dims else size for dim, size in enumerate(input.sizes)]
+    channel_dims = find_channel_dims(arranged)
+    indices = np.empty(source.size, np.int32)
+    indices[arranged.indices] = builder.number_values(sizes, channel_dims)
+    output = builder.add_layer_as(Sum, [source], input, sizes, channel_dims, indices=indices.tobytes(), scale=scale)
+    return output if keepdim else lower_squeeze(builder, output, dims)
+
+
+@emit_layer.register
+def emit_sum(layer: Sum, builder: PassBuilder) -> EmitBackward:
+    (source,) = layer.inputs
+    moves = tabulate_moves(source, layer.indices, layer.output)
+    output = builder.get_view(layer.output)
+    emit_scatter(builder, builder.get_view(source), layer.output, output, moves, scale=layer.scale)
+
+    def emit_backward(gradient: MapView) -> None:
+        source_gradient, accumulates = builder.claim_gradient(source)
+        emit_gather(builder, source, source_gradient, [(gradient, moves)], accumulates, layer.scale)
+
+    return emit_backward
