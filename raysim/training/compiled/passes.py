@@ -82,6 +82,8 @@ class PassBuilder:
         self.torch_masks: list[TorchMask] = []
         self.pooled_argmax: dict[FeatureMap, Pointer] = {}
         """The argmax of a pooling, by the map whose gradient it has left pooled for a sparse backward pass."""
+        self.gradient_places: dict[FeatureMap, MapView] = {}
+        """Where a map's gradient is best written, if that is inside another's."""
 
         self.outputs = allocate_scratch(mode.examples * graph.output.size)
         """The model's outputs, in PyTorch's layout."""
@@ -140,7 +142,7 @@ class PassBuilder:
         """Return where a kernel is to write a map's gradient, and whether it must add to another layer's share."""
         accumulates = feature_map in self._gradients
         if not accumulates:
-            self._gradients[feature_map] = self.allocate_like(feature_map)
+            self._gradients[feature_map] = self.gradient_places.get(feature_map) or self.allocate_like(feature_map)
         return self._gradients[feature_map], accumulates
 
     def claim_optional_gradient(self, feature_map: FeatureMap) -> tuple[Pointer | None, bool]:

@@ -3,10 +3,12 @@
 // Start with kernel.h, which says how a kernel is called and how feature maps are laid out.
 // A header with new kernels only has to be included here.
 #include "activations.h"
+#include "arithmetic.h"
 #include "convolution.h"
 #include "cross_entropy.h"
 #include "dropout.h"
 #include "elementwise.h"
+#include "embedding.h"
 #include "norms.h"
 #include "optimizer.h"
 #include "packing.h"

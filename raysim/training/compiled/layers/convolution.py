@@ -17,7 +17,6 @@ from raysim.training.compiled.layers.convolution_algorithms import (
 from raysim.training.compiled.lowering import (
     GraphBuilder,
     TracedParameter,
-    TracedStorage,
     TracedTensor,
     lowers,
     repeat_for_axes,
@@ -92,26 +91,14 @@ def lower_convolution(
     axes = tuple(_make_axis(*values) for values in zip(input.shape[1:], kernel_sizes, *settings, strict=True))
     shape = (output_channels, *(axis.output_length for axis in axes))
     require(min(shape) > 0 and find_live_taps(axes), f"leaves {weight.name} no pixel")
-    input_indices = input.storage.content
-    if isinstance(input_indices, np.ndarray) and 2 * input_channels <= BLOCK:
+    if input.is_model_input and 2 * input_channels <= BLOCK:
         # A block would be mostly padding. So the input is gathered as its im2col matrix, for a 1×1 convolution.
-        patches = _index_patches(input_indices.reshape(input_channels, -1), axes)
-        input = TracedTensor(TracedStorage(patches), patches.shape)
+        patches = _index_patches(input.indices.reshape(input_channels, -1), axes)
+        input = input.view(patches[None])
         axes = (Axis(length=patches.shape[1], kernel_size=1),)
     source = builder.read_map(input)
     bias_name = _check_bias(bias, output_channels)
     return builder.add_layer(Convolution, [source], shape, weight=weight.name, bias=bias_name, axes=axes)
-
-
-@lowers("linear")
-def lower_linear(
-    builder: GraphBuilder, input: TracedTensor, weight: TracedParameter, bias: TracedParameter | None = None
-) -> TracedTensor:
-    require(len(weight.shape) == 2 and input.shape == weight.shape[1:], f"applies {weight.name} along a sequence")
-    source = builder.read_map(input, allow_reshaped=True)
-    output_channels = weight.shape[0]
-    bias_name = _check_bias(bias, output_channels)
-    return builder.add_layer(Convolution, [source], (output_channels,), weight=weight.name, bias=bias_name, axes=())
 
 
 def _make_axis(length: int, kernel_size: int, stride: int, padding: int | str, dilation: int) -> Axis:

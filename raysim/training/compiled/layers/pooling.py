@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -92,21 +92,6 @@ def lower_adaptive_max_pool2d(
 def lower_adaptive_avg_pool2d(builder: GraphBuilder, input: TracedTensor, output_size: Any) -> TracedTensor:
     windows = _list_adaptive_windows(input, repeat_for_axes(output_size, 2))
     return _add_pooling(builder, input, windows, _count_members(windows))
-
-
-@lowers("mean")
-def lower_mean(builder: GraphBuilder, input: TracedTensor, dim: Any, keepdim: bool = False) -> TracedTensor:
-    rank = len(input.shape) + 1
-    listed_dims = [dim] if isinstance(dim, int) else dim
-    reduced_dims = {listed_dim % rank for listed_dim in listed_dims}
-    require(reduced_dims and min(reduced_dims) > 1, "takes a mean over channels or examples")
-    output_lengths = [1 if axis in reduced_dims else length for axis, length in enumerate(input.shape[1:], start=2)]
-    windows = _list_adaptive_windows(input, output_lengths)
-    pooled = _add_pooling(builder, input, windows, _count_members(windows))
-    if keepdim:
-        return pooled
-    shape = tuple(size for axis, size in enumerate(pooled.shape, start=1) if axis not in reduced_dims)
-    return replace(pooled, shape=shape)
 
 
 def _adapt_to_1d(lower_2d: Lowering) -> Lowering:
