@@ -204,7 +204,8 @@ class PassBuilder:
 def _emit_input(layer: Input, builder: PassBuilder) -> None:
     indices = _block_indices(layer)
     assert indices.max() < builder.graph.input_size
-    builder.call("gather", builder.get_view(layer.output), builder.graph.input_size, indices)
+    transposed = allocate_scratch((builder.graph.input_size + 1) * BLOCK)
+    builder.call("gather", builder.get_view(layer.output), builder.graph.input_size, indices, transposed)
 
 
 @functools.cache

@@ -6,41 +6,35 @@ struct GatherArguments {
   Map target;
   Index example_size;
   const int* indices;  // [block][pixel][channel in the block]: the index in an example, or -1 for a zero
+  real* transposed;    // scratch for BLOCK examples as [index][example], after a row of zeros
 };
 
 // Copies the step's inputs, which are [example][example_size], to the map `target`. The indices may also permute or
 // repeat the values, as for the im2col of a first convolution.
 KERNEL(gather, GatherArguments) {
-  constexpr Index EXAMPLES_AT_ONCE = 4;  // more would evict each other from the L1 cache
-  const Index examples = args.target.examples;
+  const Map target = args.target;
   const Index size = args.example_size;
-  const real* inputs = step.inputs;
-  for (Index first = 0; first < examples; first += EXAMPLES_AT_ONCE) {
-    for (Index block = 0; block < args.target.blocks; block++) {
-      for (Index pixel = 0; pixel < args.target.pixels; pixel++) {
-        const int* indices = args.indices + (block * args.target.pixels + pixel) * BLOCK;
-        const Index last = min(first + EXAMPLES_AT_ONCE, examples);
-        real* row = args.target.pixel(block, pixel) + first * BLOCK;
-        int jumps = 0;      // zero if the indices are consecutive
-        int sign_bits = 0;  // negative if any index is
-        for (int i = 0; i < BLOCK; i++) {
-          jumps |= indices[i] - i - indices[0];
-          sign_bits |= indices[i];
-        }
-        for (const real* example = inputs + first * size; example < inputs + last * size; example += size) {
-          if (sign_bits < 0) {
-            UNROLLED for (int i = 0; i < BLOCK; i++) {
-              row[i] = indices[i] < 0 ? 0 : example[indices[i]];
-            }
-          } else if (jumps) {
-            UNROLLED for (int i = 0; i < BLOCK; i++) {
-              row[i] = example[indices[i]];
-            }
-          } else {
-            copy_block(row, example + indices[0]);
-          }
-          row += BLOCK;
-        }
+  real* transposed = args.transposed + BLOCK;
+  fill_zeros(args.transposed, BLOCK);
+  for (Index first = 0; first < target.examples; first += BLOCK) {
+    const Index examples = min(BLOCK, target.examples - first);
+    const real* inputs = step.inputs + first * size;
+    // Once the examples lie side by side, an index picks a whole vector.
+    Index index = 0;
+    for (; index + BLOCK <= size; index += BLOCK) {
+      auto locate_example = [&](int example) INLINE_LAMBDA { return inputs + min(example, examples - 1) * size + index; };
+      transpose_rows(locate_example, transposed + index * BLOCK, BLOCK, BLOCK);
+    }
+    for (; index < size; index++) {
+      for (int example = 0; example < BLOCK; example++) {
+        transposed[index * BLOCK + example] = example < examples ? inputs[example * size + index] : 0;
+      }
+    }
+    const int* indices = args.indices;
+    for (Index block = 0; block < target.blocks; block++) {
+      for (Index pixel = 0; pixel < target.pixels; pixel++, indices += BLOCK) {
+        auto locate_channel = [&](int channel) INLINE_LAMBDA { return transposed + Index(indices[channel]) * BLOCK; };
+        transpose_rows(locate_channel, target.pixel(block, pixel) + first * BLOCK, BLOCK, examples);
       }
     }
   }

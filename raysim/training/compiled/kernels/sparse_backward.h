@@ -10,26 +10,56 @@
 // Here `output_gradient` is the gradient of the pooled map.
 struct SparseBackwardArguments : BackwardArguments {
   const real* argmax;  // as `max_pool` wrote it
-  // [pixel before the pooling][column]: the offset of the first example in the input, or -1 for padding.
-  const Index* input_offsets;
+  // These number the pixels of the input with its padding around it.
+  Index padded_pixels;
+  const int* places;   // by input pixel
+  const int* origins;  // by pixel before the pooling: the first one in its window
+  const int* steps;    // by tap: how far that lies from the first
   Index taps;
-  // Scratch for the weights and for their gradient, each as [block of outputs][column][output][input].
+  // Scratch for a copy of the input with its padding, and for its gradient. Both are null if there is no padding.
+  real* padded_input;
+  real* padded_gradient;
+  // Scratch for the weights and for their gradient, each as [output][column][input].
   real* transposed;
   real* transposed_gradient;
+
+  Index count_columns() const { return taps * input.blocks; }
+
+  // Returns the map with the padding, if `padded` is not null, and otherwise `values` as a map like the input.
+  Map choose_map(real* values, real* padded) const {
+    if (!padded) return {values, input.blocks, input.pixels, input.examples, input.block_stride};
+    return {padded, input.blocks, padded_pixels, input.examples, padded_pixels * input.examples * BLOCK};
+  }
+
+  // Returns the offset in such a map from the first column of a window to another.
+  Index locate_column(const Map& map, Index column) const {
+    return map.pixel(column / taps, steps[column % taps]) - map.values;
+  }
 };
+
+// Copies the real pixels of a padded map from a map like the input or, unless `pads`, to it.
+static void copy_real_pixels(const SparseBackwardArguments& args, const Map& map, const Map& padded, bool pads) {
+  for (Index block = 0; block < map.blocks; block++) {
+    for (Index pixel = 0; pixel < map.pixels; pixel++) {
+      real* inner = map.pixel(block, pixel);
+      real* outer = padded.pixel(block, args.places[pixel]);
+      __builtin_memcpy(pads ? outer : inner, pads ? inner : outer, map.examples * BLOCK * sizeof(real));
+    }
+  }
+}
 
 // A set of a patch's rows, or of its channels.
 using BitSet = __UINT64_TYPE__;
 constexpr int PATCH_SIDE = 64;
-// The columns that the registers hold accumulators for.
-constexpr int MAX_COLUMNS = 6;
+// The columns that go through a patch together. They decide the order of the sums, so every processor has as many.
+constexpr int MAX_COLUMNS = 9;
 
 using PatchMatrix = real[PATCH_SIDE][PATCH_SIDE];
 
 // A copy of at most PATCH_SIDE rows and PATCH_SIDE channels of the pooled gradient, padded with zeros.
 struct GradientPatch {
-  PatchMatrix gradients;              // [row][channel]
-  PatchMatrix argmax;                 // [row][channel]
+  alignas(64) PatchMatrix gradients;  // [row][channel]
+  alignas(64) PatchMatrix argmax;     // [row][channel]
   Index example_offsets[PATCH_SIDE];  // by row, the offset of its example in a pixel
   Index block;
   Index rows;
@@ -53,119 +83,155 @@ struct GradientPatch {
       }
     }
   }
-
-  // Writes both matrices as [channel][row].
-  void transpose_into(PatchMatrix& target_gradients, PatchMatrix& target_argmax) const {
-    for (int row = 0; row < PATCH_SIDE; row += BLOCK) {
-      for (int channel = 0; channel < channels; channel += BLOCK) {
-        transpose_square(&gradients[row][channel], PATCH_SIDE, &target_gradients[channel][row], PATCH_SIDE);
-        transpose_square(&argmax[row][channel], PATCH_SIDE, &target_argmax[channel][row], PATCH_SIDE);
-      }
-    }
-  }
 };
-
-template <int... LANE>
-INLINE BitSet find_equal(const real* values, real value, LaneSequence<LANE...>) {
-  using Mask = decltype(Vector{} < Vector{});
-  constexpr int LANE_BITS = 32;  // all that a lane of a float's mask has
-  BitSet matches = 0;
-  UNROLLED for (int first = 0; first < PATCH_SIDE; first += LANE_BITS) {
-    Mask lane_matches = {};
-    UNROLLED for (int offset = 0; offset < LANE_BITS; offset += LANES) {
-      lane_matches |= (load(values + first + offset) == value) & (Mask{1 << LANE...} << offset);
-    }
-    matches |= BitSet(unsigned((lane_matches[LANE] | ...))) << first;
-  }
-  return matches;
-}
 
 // Returns the set of those among PATCH_SIDE values that equal `value`.
 INLINE BitSet find_equal(const real* values, real value) {
-  return find_equal(values, value, MakeLaneSequence<LANES>{});
+  BitSet matches = 0;
+  UNROLLED for (int first = 0; first < PATCH_SIDE; first += LANES) {
+    matches |= BitSet(find_equal_lanes(load(values + first), broadcast(value))) << first;
+  }
+  return matches;
 }
 
 // The channels of one row of a patch that have a gradient, and whose maximum came from the same pixel.
 struct ArgmaxGroup {
   BitSet channels;
   int row;
-  int pixel;
+  int origin;
 };
 
-// Adds a patch's share of the input's gradient, for COLUMNS columns.
-template <int COLUMNS>
-static void add_sparse_input_gradient(const SparseBackwardArguments& args, const GradientPatch& patch,
-                                      const ArgmaxGroup* groups, Index count, Index first_column) {
-  const Index columns = args.taps * args.input.blocks;
-  const real* transposed = args.transposed + (patch.block * columns + first_column) * SQUARE;
-  real* const input_gradient = args.input_gradient;
-  for (const ArgmaxGroup* group = groups; group < groups + count; group++) {
-    Vector sums[COLUMNS][VECTORS_PER_BLOCK] = {};
-    real padding[BLOCK] = {};
-    real* targets[COLUMNS];
-    const Index* offsets = args.input_offsets + group->pixel * columns + first_column;
-    const real* gradients = patch.gradients[group->row];
-    UNROLLED for (int c = 0; c < COLUMNS; c++) {
-      targets[c] = offsets[c] < 0 ? padding : input_gradient + offsets[c] + patch.example_offsets[group->row];
+// Lists a patch's groups by their size, so that the processor can guess where the loop over each ends. Returns their
+// number.
+static Index list_groups(const SparseBackwardArguments& args, const GradientPatch& patch, ArgmaxGroup* sorted) {
+  ArgmaxGroup groups[PATCH_SIDE * PATCH_SIDE];
+  int starts[PATCH_SIDE + 2] = {};
+  Index count = 0;
+  for (int row = 0; row < patch.rows; row++) {
+    for (BitSet ungrouped = ~find_equal(patch.gradients[row], 0); ungrouped; count++) {
+      const real pixel = patch.argmax[row][__builtin_ctzll(ungrouped)];
+      const BitSet channels = ungrouped & find_equal(patch.argmax[row], pixel);
+      groups[count] = {channels, row, args.origins[int(pixel)]};
+      starts[__builtin_popcountll(channels) + 1]++;
+      ungrouped &= ~channels;
     }
+  }
+  for (int size = 1; size <= PATCH_SIDE; size++) {
+    starts[size] += starts[size - 1];
+  }
+  for (Index i = 0; i < count; i++) {
+    sorted[starts[__builtin_popcountll(groups[i].channels)]++] = groups[i];
+  }
+  return count;
+}
+
+// Adds a patch's share of the input's gradient to `target`, for COLUMNS columns and one vector of each block.
+template <int COLUMNS>
+static NOT_INLINED void add_sparse_input_gradient(const SparseBackwardArguments& args, const GradientPatch& patch,
+                                                  const ArgmaxGroup* groups, Index count, const Map target,
+                                                  Index first_column, int lane) {
+  const Index channel_stride = args.count_columns() * BLOCK;
+  const real* transposed = args.transposed + patch.block * BLOCK * channel_stride + first_column * BLOCK + lane;
+  Index offsets[COLUMNS];
+  for (int c = 0; c < COLUMNS; c++) {
+    offsets[c] = args.locate_column(target, first_column + c) + lane;
+  }
+  for (const ArgmaxGroup* group = groups; group < groups + count; group++) {
+    Vector sums[COLUMNS] = {};
+    const real* gradients = patch.gradients[group->row];
     for (BitSet remaining = group->channels; remaining; remaining &= remaining - 1) {
-      const unsigned channel = __builtin_ctzll(remaining);
-      const real* weights = transposed + channel / BLOCK * columns * SQUARE + channel % BLOCK * BLOCK;
+      const Index channel = __builtin_ctzll(remaining);
+      const real* weights = transposed + channel * channel_stride;
       const Vector gradient = broadcast(gradients[channel]);
       UNROLLED for (int c = 0; c < COLUMNS; c++) {
-        UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
-          sums[c][lane / LANES] = multiply_add(gradient, load(weights + c * SQUARE + lane), sums[c][lane / LANES]);
-        }
+        sums[c] = multiply_add(gradient, load(weights + c * BLOCK), sums[c]);
       }
     }
+    real* window = target.pixel(0, group->origin) + patch.example_offsets[group->row];
     UNROLLED for (int c = 0; c < COLUMNS; c++) {
-      UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
-        store(targets[c] + lane, load(targets[c] + lane) + sums[c][lane / LANES]);
-      }
+      store(window + offsets[c], load(window + offsets[c]) + sums[c]);
     }
   }
 }
 
-// Adds a patch's share of the weights' gradient to `transposed_gradient`, for COLUMNS columns. The two matrices are
-// [channel][row], and `nonzero_rows` is by channel.
+// A patch's gradients that are not zero, channel by channel.
+struct GradientList {
+  real gradients[PATCH_SIDE * PATCH_SIDE];
+  Index windows[PATCH_SIDE * PATCH_SIDE];  // the offset in the input of each one's first column
+  int starts[PATCH_SIDE + 1];              // by channel
+
+  void fill(const SparseBackwardArguments& args, const GradientPatch& patch) {
+    alignas(64) PatchMatrix by_channel;
+    for (int row = 0; row < PATCH_SIDE; row += BLOCK) {
+      for (int channel = 0; channel < patch.channels; channel += BLOCK) {
+        transpose_square(&patch.gradients[row][channel], PATCH_SIDE, &by_channel[channel][row], PATCH_SIDE);
+      }
+    }
+    const Index pixel_stride = args.input.examples * BLOCK;
+    const int* origins = args.origins;
+    int count = 0;
+    for (int channel = 0; channel < patch.channels; channel++) {
+      starts[channel] = count;
+      for (BitSet remaining = ~find_equal(by_channel[channel], 0); remaining; remaining &= remaining - 1) {
+        const Index row = __builtin_ctzll(remaining);
+        gradients[count] = by_channel[channel][row];
+        windows[count++] = origins[Index(patch.argmax[row][channel])] * pixel_stride + patch.example_offsets[row];
+      }
+    }
+    starts[patch.channels] = count;
+  }
+};
+
+// Adds a patch's share of the weights' gradient to `transposed_gradient`, for COLUMNS columns and one vector of each
+// block.
 template <int COLUMNS>
-static void add_sparse_weight_gradient(const SparseBackwardArguments& args, const GradientPatch& patch,
-                                       const PatchMatrix& gradients, const PatchMatrix& argmax,
-                                       const BitSet* nonzero_rows, Index first_column) {
-  static constexpr real padding[BLOCK] = {};
-  const Index columns = args.taps * args.input.blocks;
-  for (Index channel = 0; channel < patch.channels; channel++) {
-    Vector sums[COLUMNS][VECTORS_PER_BLOCK] = {};
-    for (BitSet remaining = nonzero_rows[channel]; remaining; remaining &= remaining - 1) {
-      const int row = __builtin_ctzll(remaining);
-      const Index* offsets = args.input_offsets + Index(argmax[channel][row]) * columns + first_column;
-      const real* input = args.input.values + patch.example_offsets[row];
-      const Vector gradient = broadcast(gradients[channel][row]);
+static NOT_INLINED void add_sparse_weight_gradient(const SparseBackwardArguments& args, const GradientPatch& patch,
+                                                   const GradientList& list, const Map input, Index first_column,
+                                                   int lane) {
+  const Index channel_stride = args.count_columns() * BLOCK;
+  real* target = args.transposed_gradient + patch.block * BLOCK * channel_stride + first_column * BLOCK + lane;
+  const real* columns[COLUMNS];
+  for (int c = 0; c < COLUMNS; c++) {
+    columns[c] = input.values + args.locate_column(input, first_column + c) + lane;
+  }
+  for (Index channel = 0; channel < patch.channels; channel++, target += channel_stride) {
+    Vector sums[COLUMNS] = {};
+    for (Index i = list.starts[channel]; i < list.starts[channel + 1]; i++) {
+      const Vector gradient = broadcast(list.gradients[i]);
       UNROLLED for (int c = 0; c < COLUMNS; c++) {
-        UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
-          const real* column = offsets[c] < 0 ? padding : input + offsets[c];
-          sums[c][lane / LANES] = multiply_add(gradient, load(column + lane), sums[c][lane / LANES]);
-        }
+        sums[c] = multiply_add(gradient, load(columns[c] + list.windows[i]), sums[c]);
       }
     }
-    real* target = args.transposed_gradient + ((patch.block + channel / BLOCK) * columns + first_column) * SQUARE +
-                   channel % BLOCK * BLOCK;
     UNROLLED for (int c = 0; c < COLUMNS; c++) {
-      UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
-        store(target + c * SQUARE + lane, load(target + c * SQUARE + lane) + sums[c][lane / LANES]);
-      }
+      store(target + c * BLOCK, load(target + c * BLOCK) + sums[c]);
     }
   }
 }
 
-// Calls `body(first column, Constant<columns>)` for the columns up to `last`, with as many at a time as it can.
+// Calls `body(first column, lane, Constant<columns>)` for the columns up to `last`, with as many at a time as it can.
 template <int COLUMNS = MAX_COLUMNS, class Body>
 INLINE void for_each_column_tile(Index first, Index last, Body body) {
   for (; first + COLUMNS <= last; first += COLUMNS) {
-    body(first, Constant<COLUMNS>{});
+    for (int lane = 0; lane < BLOCK; lane += LANES) {
+      body(first, lane, Constant<COLUMNS>{});
+    }
   }
   if constexpr (COLUMNS > 1) {
-    for_each_column_tile<COLUMNS - 1>(first, last, body);
+    for_each_column_tile<COLUMNS / 2>(first, last, body);
+  }
+}
+
+// Calls `body(offset among the weights, offset among the transposed weights)` for each square.
+template <class Body>
+INLINE void for_each_square(const SparseBackwardArguments& args, Body body) {
+  const Index columns = args.count_columns();
+  for (Index out = 0; out < args.output_gradient.blocks; out++) {
+    for (Index in = 0; in < args.input.blocks; in++) {
+      for (Index tap = 0; tap < args.taps; tap++) {
+        body((out * columns + tap * args.input.blocks + in) * SQUARE,
+             out * columns * SQUARE + (in * args.taps + tap) * BLOCK);
+      }
+    }
   }
 }
 
@@ -173,20 +239,26 @@ INLINE void for_each_column_tile(Index first, Index last, Body body) {
 // the convolution's input and weights. The maps and the weights are laid out as for `convolve_backward`.
 KERNEL(sparse_backward, SparseBackwardArguments) {
   const Map& pooled = args.output_gradient;
-  const Index input_blocks = args.input.blocks;
-  const Index columns = input_blocks * args.taps;
-  // Returns the offset among the weights of a square of the transposed weights.
-  auto locate_weights = [&](Index square) {
-    return (square / columns * columns + square % args.taps * input_blocks + square % columns / args.taps) * SQUARE;
-  };
-  for (Index square = 0; args.input_gradient && square < pooled.blocks * columns; square++) {
-    transpose_square(args.weights + locate_weights(square), BLOCK, args.transposed + square * SQUARE, BLOCK);
-  }
-  if (args.input_gradient && !args.accumulates) {
-    args.input_gradient_map().clear();
+  const Index columns = args.count_columns();
+  const Map input = args.choose_map(args.input.values, args.padded_input);
+  const Map input_gradient = args.choose_map(args.input_gradient, args.padded_gradient);
+  if (args.input_gradient) {
+    for_each_square(args, [&](Index packed, Index transposed) {
+      transpose_square(args.weights + packed, BLOCK, args.transposed + transposed, columns * BLOCK);
+    });
+    if (args.padded_gradient || !args.accumulates) {
+      input_gradient.clear();
+    }
+    if (args.padded_gradient && args.accumulates) {
+      copy_real_pixels(args, args.input_gradient_map(), input_gradient, true);
+    }
   }
   if (args.weight_gradient) {
     fill_zeros(args.transposed_gradient, pooled.blocks * columns * SQUARE);
+    if (args.padded_input) {
+      input.clear();
+      copy_real_pixels(args, args.input, input, true);
+    }
   }
 
   for (Index first_row = 0; first_row < pooled.rows(); first_row += PATCH_SIDE) {
@@ -195,42 +267,32 @@ KERNEL(sparse_backward, SparseBackwardArguments) {
       patch.fill(args, first_row, block);
       if (args.input_gradient) {
         ArgmaxGroup groups[PATCH_SIDE * PATCH_SIDE];
-        Index count = 0;
-        for (int row = 0; row < patch.rows; row++) {
-          BitSet ungrouped = ~find_equal(patch.gradients[row], 0);
-          while (ungrouped) {
-            const real pixel = patch.argmax[row][__builtin_ctzll(ungrouped)];
-            groups[count] = {ungrouped & find_equal(patch.argmax[row], pixel), row, int(pixel)};
-            ungrouped &= ~groups[count].channels;
-            count++;
-          }
-        }
-        for_each_column_tile(0, columns, [&](Index first, auto width) {
-          add_sparse_input_gradient<decltype(width)::VALUE>(args, patch, groups, count, first);
+        const Index count = list_groups(args, patch, groups);
+        for_each_column_tile(0, columns, [&](Index first, int lane, auto width) {
+          add_sparse_input_gradient<width.VALUE>(args, patch, groups, count, input_gradient, first, lane);
         });
       }
       if (args.weight_gradient) {
-        PatchMatrix gradients;
-        PatchMatrix argmax;
-        BitSet nonzero_rows[PATCH_SIDE];
-        patch.transpose_into(gradients, argmax);
-        for (int channel = 0; channel < patch.channels; channel++) {
-          nonzero_rows[channel] = ~find_equal(gradients[channel], 0);
-        }
-        for_each_column_tile(0, columns, [&](Index first, auto width) {
-          add_sparse_weight_gradient<decltype(width)::VALUE>(args, patch, gradients, argmax, nonzero_rows, first);
+        GradientList list;
+        list.fill(args, patch);
+        for_each_column_tile(0, columns, [&](Index first, int lane, auto width) {
+          add_sparse_weight_gradient<width.VALUE>(args, patch, list, input, first, lane);
         });
       }
     }
   }
 
+  if (args.input_gradient && args.padded_gradient) {
+    copy_real_pixels(args, args.input_gradient_map(), input_gradient, false);
+  }
+  if (!args.weight_gradient) return;
   const Vector scale = broadcast(args.gradient_scale(step));
-  for (Index square = 0; args.weight_gradient && square < pooled.blocks * columns; square++) {
+  for_each_square(args, [&](Index packed, Index transposed) {
     real gradient[SQUARE];
-    real* target = args.weight_gradient + locate_weights(square);
-    transpose_square(args.transposed_gradient + square * SQUARE, BLOCK, gradient, BLOCK);
+    real* target = args.weight_gradient + packed;
+    transpose_square(args.transposed_gradient + transposed, columns * BLOCK, gradient, BLOCK);
     for (int offset = 0; offset < SQUARE; offset += LANES) {
       store(target + offset, multiply_add(scale, load(gradient + offset), load(target + offset)));
     }
-  }
+  });
 }

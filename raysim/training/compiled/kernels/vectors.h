@@ -96,6 +96,25 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
   return c;
 }
 
+// Returns a bit for each lane, which is set where `a` equals `b`.
+INLINE unsigned find_equal_lanes(Vector a, Vector b) {
+  unsigned bits = 0;
+#if VECTOR_BYTES == NATIVE_BYTES && defined(__AVX2__)
+  if constexpr (sizeof(real) == 4) {
+#if VECTOR_BYTES == 64
+    __asm__("vcmpeqps %2, %1, %%k1; kmovw %%k1, %0" : "=r"(bits) : "v"(a), "v"(b) : "k1");
+#else
+    __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(a == b));
+#endif
+    return bits;
+  }
+#endif
+  UNROLLED for (int lane = 0; lane < LANES; lane++) {
+    bits |= unsigned(a[lane] == b[lane]) << lane;
+  }
+  return bits;
+}
+
 // ReLU and its gradient both let a NaN through, as PyTorch's do, so that a run which diverges is seen to.
 INLINE Vector relu(Vector values) {
   return values < 0 ? Vector{} : values;
@@ -141,18 +160,26 @@ INLINE void transpose_vectors(Vector* rows, LaneSequence<LANE...> lanes) {
   }
 }
 
-// Writes the transpose of a BLOCK × BLOCK matrix. Each stride leads from one row to the next.
-static void transpose_square(const real* source, Index source_stride, real* target, Index target_stride) {
+// Writes the first `count` rows of the transpose of a BLOCK × BLOCK matrix, whose row i begins at `locate_row(i)`.
+template <class LocateRow>
+INLINE void transpose_rows(LocateRow locate_row, real* target, Index target_stride, Index count) {
   for (int i = 0; i < BLOCK; i += LANES) {
-    for (int j = 0; j < BLOCK; j += LANES) {
+    for (int j = 0; j < count; j += LANES) {
       Vector rows[LANES];
       UNROLLED for (int k = 0; k < LANES; k++) {
-        rows[k] = load(source + (i + k) * source_stride + j);
+        rows[k] = load(locate_row(i + k) + j);
       }
       transpose_vectors<LANES / 2>(rows, MakeLaneSequence<LANES>{});
       UNROLLED for (int k = 0; k < LANES; k++) {
-        store(target + (j + k) * target_stride + i, rows[k]);
+        if (j + k < count) {
+          store(target + (j + k) * target_stride + i, rows[k]);
+        }
       }
     }
   }
+}
+
+// Writes the transpose of a BLOCK × BLOCK matrix. Each stride leads from one row to the next.
+static void transpose_square(const real* source, Index source_stride, real* target, Index target_stride) {
+  transpose_rows([&](int row) INLINE_LAMBDA { return source + row * source_stride; }, target, target_stride, BLOCK);
 }

@@ -3,15 +3,16 @@
 The choice follows from the shapes alone, so it is the same on every processor.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from raysim.training.compiled.graph import BLOCK, SQUARE, PackedShape, count_blocks, pad_to_blocks
 from raysim.training.compiled.memory import MapView, allocate_scratch
-from raysim.training.compiled.windows import PADDING, Axis, tabulate_runs, tabulate_tiles, tabulate_windows
+from raysim.training.compiled.windows import Axis, tabulate_runs, tabulate_tiles, tabulate_windows
 
 # This mirrors `CHUNK_ROWS` in kernels/convolution.h.
 _DIRECT_CHUNK_ROWS = 192
@@ -54,11 +55,11 @@ class ConvolutionAlgorithm(ABC):
 
     def make_sparse_arguments(self, source: MapView) -> tuple[Any, ...]:
         """Return the last arguments of `sparse_backward`, which can stand in for any algorithm's backward kernel."""
-        pixels = tabulate_windows(self.axes)[:, None, self.taps]
-        offsets = np.arange(source.blocks)[:, None] * source.block_stride + pixels * source.examples * BLOCK
-        input_offsets = np.where(pixels < 0, PADDING, offsets).astype(np.int64, order="C")
+        grid = tabulate_padded_grid(self.axes, self.taps)
+        padded_size = source.blocks * grid.pixels * source.examples * BLOCK
+        padded_maps = [allocate_scratch(padded_size) if grid.pixels > source.pixels else None for _ in range(2)]
         size = self._count_weights(source.blocks)
-        return input_offsets, len(self.taps), allocate_scratch(size), allocate_scratch(size)
+        return *grid, len(self.taps), *padded_maps, allocate_scratch(size), allocate_scratch(size)
 
     @property
     def _channel_pairs(self) -> int:
@@ -138,6 +139,27 @@ class WinogradAlgorithm(ConvolutionAlgorithm):
         matrix_sizes = (blocks * rows * BLOCK, _MAX_PANEL_BLOCKS * blocks * SQUARE, _MAX_PANEL_BLOCKS * rows * BLOCK)
         scratch = allocate_scratch(self._points * sum(size + BLOCK for size in matrix_sizes))
         return self._tiles, len(self._tiles), self.tile_side, self._filter_side, _WINOGRAD_CHUNK_ROWS, scratch
+
+
+class PaddedGrid(NamedTuple):
+    """The pixels of an input with its padding around it. kernels/sparse_backward.h explains the fields."""
+
+    pixels: int
+    places: np.ndarray
+    origins: np.ndarray
+    steps: np.ndarray
+
+
+@functools.cache
+def tabulate_padded_grid(axes: tuple[Axis, ...], taps: tuple[int, ...]) -> PaddedGrid:
+    """Return where the input's pixels, the windows and these taps lie, once the padding counts as pixels."""
+    lengths = [axis.padding_before + axis.length + axis.padding_after for axis in axes]
+    numbers = np.arange(np.prod(lengths)).reshape(lengths)
+    places = numbers[tuple(slice(axis.padding_before, axis.padding_before + axis.length) for axis in axes)]
+    origins = numbers[tuple(slice(0, axis.output_length * axis.stride, axis.stride) for axis in axes)]
+    steps = numbers[tuple(slice(0, axis.kernel_size * axis.dilation, axis.dilation) for axis in axes)]
+    tables = (places.ravel(), origins.ravel(), steps.ravel()[list(taps)])
+    return PaddedGrid(numbers.size, *(table.astype(np.int32) for table in tables))
 
 
 def choose_algorithm(axes: tuple[Axis, ...], weight_shape: PackedShape) -> ConvolutionAlgorithm:
