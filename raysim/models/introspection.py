@@ -12,6 +12,8 @@ from raysim.core.errors import ConfigError, suggest_nearest
 # The submodule in which `torch.nn.utils.parametrize` keeps the tensors that a layer's weights are computed from.
 _PARAMETRIZATIONS = "parametrizations"
 _CONVERSION_HOOK_MARK = "_raysim_converts"
+FEATURES_METHOD = "_raysim_features"
+"""The method by which a stand-in for a module answers `features`, since hooks would turn it into the real module."""
 
 Hook = TypeVar("Hook")
 
@@ -123,6 +125,9 @@ def call_module(module: nn.Module, inputs: Any) -> Any:
 
 def features(module: nn.Module, inputs: Any) -> tuple[Any, Tensor]:
     """Run a module, and return its outputs and the input of its head: the last layer with parameters to run."""
+    if answer := getattr(type(module), FEATURES_METHOD, None):
+        result: tuple[Any, Tensor] = answer(module, inputs)
+        return result
     latest_inputs: tuple[Tensor, ...] = (inputs,)
 
     def record_inputs(layer: nn.Module, layer_inputs: tuple[Tensor, ...]) -> None:

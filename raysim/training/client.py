@@ -109,6 +109,7 @@ class Client:
         """Whether the method has called `module`."""
         self._has_requested = False
         self._has_own_loss = False
+        self._earlier_handovers = 0
         self._has_used_mean_loss = False
         self._trains_on_public = False
         self._seeds_drawn = 0
@@ -326,7 +327,7 @@ class Client:
     def module(self, weights: Weights, *, forward_only: bool = False) -> nn.Module:
         """Return a new module in eval mode that holds a copy of `weights`. `forward_only` is as in `train`."""
         self.uses_module = True
-        module = self._model_cache.build_module(weights, forward_only)
+        module = self._model_cache.build_module(weights, forward_only, is_constant=weights is self._weights)
         self.passes.watch_module(module)
         return module
 
@@ -450,6 +451,8 @@ class Client:
         moments: Moments | None = None,
         gradient_source: GradientSource | None = None,
     ) -> Trained:
+        if not self._has_requested:
+            self._earlier_handovers = self._model_cache.handovers.count
         request = Request(
             data=examples,
             seed=self._next_seed(),
@@ -461,6 +464,7 @@ class Client:
             optimizer=optimizer,
             loss=loss,
             forward_only=forward_only,
+            needs_real_module=self._model_cache.handovers.count > self._earlier_handovers,
             mask=mask,
             moments=moments,
             gradient_source=gradient_source,

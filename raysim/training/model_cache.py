@@ -1,10 +1,11 @@
 """The copies of one model that a worker holds, and the ways to run them."""
 
 import copy
+import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,6 +25,9 @@ from raysim.training.flat_model import FlatModel
 from raysim.training.layers import guard_batch_norm
 from raysim.training.operators.fast_layers import FastLayers, MemoryFormats
 from raysim.training.purity.hooks import is_altered
+from raysim.training.stand_ins.handovers import Handovers
+from raysim.training.stand_ins.profile import ModuleProfile, profile_module
+from raysim.training.stand_ins.teachers import Teachers
 from raysim.training.worker_model import WorkerModel
 
 
@@ -69,7 +73,8 @@ class NetworkEvaluator:
         self._step = self.network.load(weights, self.network.packing.live_size, keep_copy=True)
 
     def run_in_eval_mode(self, batch: Batch) -> tuple[Any, Tensor]:
-        return self.network.compute_outputs(self._step, batch.inputs), batch.targets
+        outputs, _ = self.network.evaluate(self._step, batch.inputs)
+        return outputs, batch.targets
 
 
 @dataclass(frozen=True)
@@ -106,8 +111,10 @@ class ModelCache:
     public: Callable[[], Examples] | None = None
     """Reads the examples of `data.public`."""
     micro_batch: int | None = None
+    largest_batch: float = math.inf
     is_training: bool = False
     """Whether a trainer is in the middle of a request."""
+    handovers: Handovers = field(default_factory=Handovers)
     _frozen_on_device: dict[str, Tensor] = field(default_factory=dict)
 
     @cached_property
@@ -126,6 +133,13 @@ class ModelCache:
                 f"resources.path: this run is on the compiled path, which the node {platform.node()} cannot run: "
                 f"{error}. Mend that, or start a new run with resources.path=kernels."
             ) from None
+
+    @cached_property
+    def profile(self) -> ModuleProfile | None:
+        """What it takes for the compiled network to stand in for the module, if it can."""
+        if not (self.graph and self.network):
+            return None
+        return profile_module(partial(self._deep_copy_template, {}), self.graph, self.dtype, self.largest_batch)
 
     @cached_property
     def fastest(self) -> ModelRunner:
@@ -158,20 +172,34 @@ class ModelCache:
         self.evaluator.load(model)
         return self.evaluator
 
-    def build_module(self, weights: Weights, forward_only: bool) -> nn.Module:
-        """Return a module in eval mode. It is new each time, so that nothing one client does to it reaches another."""
-        module = self._copy_template()
+    def build_module(self, weights: Weights, forward_only: bool, is_constant: bool = False) -> nn.Module:
+        """Return a module in eval mode. It is new each time, so that nothing one client does to it reaches another.
+
+        `is_constant` says that nobody changes these weights in place, so that all their modules can share one copy.
+        """
+        build_real_module = partial(self._build_real_module, forward_only)
+        if self.profile:
+            return self._teachers.make(weights, is_constant, build_real_module)
+        return build_real_module(weights, {})
+
+    def list_changed_attributes(self) -> list[str]:
+        """Return the names of the plain attributes that training has changed, in the modules built so far."""
+        runners = (vars(self)[name] for name in ("fastest", "plain") if name in vars(self))
+        return sorted({name for runner in runners for name in runner.model.state_guard.changed})
+
+    @cached_property
+    def _teachers(self) -> Teachers:
+        assert self.profile and self.graph
+        return Teachers(self.profile, partial(CompiledNetwork, self.graph, self.frozen, self.dtype))
+
+    def _build_real_module(self, forward_only: bool, weights: Weights, parameters: Mapping[str, Tensor]) -> nn.Module:
+        module = self._deep_copy_template(parameters) if parameters else self._copy_template()
         FlatModel(module, self.device).load(weights)
         guard_batch_norm(module)
         if forward_only and self.kernels:
             FastLayers(module, self.kernels)
         module.eval()
         return module
-
-    def list_changed_attributes(self) -> list[str]:
-        """Return the names of the plain attributes that training has changed, in the modules built so far."""
-        runners = (vars(self)[name] for name in ("fastest", "plain") if name in vars(self))
-        return sorted({name for runner in runners for name in runner.model.state_guard.changed})
 
     def _build_runner(self, layout: MemoryFormats | None) -> ModelRunner:
         model = WorkerModel(self._build_sharing_frozen(), self.device, layout, self.micro_batch)
@@ -190,15 +218,20 @@ class ModelCache:
         # A copy would lose its tensors' hooks, and its layers' hooks would still act on the original.
         if self._is_template_altered:
             return self._build_sharing_frozen()
-        already_copied = {
-            id(parameter): nn.Parameter(parameter.data, requires_grad=False)
-            for name, parameter in self._template.named_parameters()
-            if name in self.frozen
-        }
         try:
-            return copy.deepcopy(self._template, already_copied)
+            return self._deep_copy_template({})
         except (RuntimeError, TypeError):  # A module that holds a lock, for example, cannot be copied.
             return self._build_sharing_frozen()
+
+    def _deep_copy_template(self, parameters: Mapping[str, Tensor]) -> nn.Module:
+        """Return a copy of the template that shares its frozen parameters, and has these in place of its own."""
+        already_copied: dict[int, Any] = {}
+        for name, parameter in self._template.named_parameters():
+            if name in self.frozen:
+                already_copied[id(parameter)] = nn.Parameter(parameter.data, requires_grad=False)
+            elif name in parameters:
+                already_copied[id(parameter)] = parameters[name]
+        return copy.deepcopy(self._template, already_copied)
 
     def _build_sharing_frozen(self) -> nn.Module:
         """Return a new module whose frozen parameters are the very tensors of the first one that was built."""

@@ -1,6 +1,7 @@
 """All that a process needs to make its own copies of a model."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -55,6 +56,8 @@ class ModelSpec:
     """With this, modules that are only called get the faster layers of `training/operators`."""
     graph: Graph | None = None
     """With this, the model also runs as a compiled network, in training and in evaluation."""
+    largest_batch: float = math.inf
+    """The largest batch for which the model's Python is known to do as `graph` says."""
     base: FrozenBase | None = None
     """The frozen pretrained tensors that a run does not store, since it can load them again."""
     build_unfilled: Builder | None = None
@@ -82,6 +85,7 @@ class ModelSpec:
             dtype=self.input_type,
             kernels=self.kernels,
             graph=self.graph,
+            largest_batch=self.largest_batch,
             micro_batch=setup.config.client.micro_batch_size,
         )
 

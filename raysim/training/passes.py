@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from raysim.core.trees import tree_leaves
 from raysim.training.batches import Batch
 from raysim.training.directions import Direction, LocalStep
+from raysim.training.stand_ins.module import find_backend
 from raysim.training.steps import Loss
 
 
@@ -22,8 +23,21 @@ class ForwardCounter:
         self.is_paused = False
         self._depth = 0
         self._hooks: list[RemovableHandle] = []
+        backend = find_backend(module)
+        self._watchers = backend.watchers if backend else []
+        self._watchers.append(self)
+        if not backend:
+            self.watch(module)
+
+    def watch(self, module: nn.Module) -> None:
+        """Put hooks on a real module."""
         for name, layer in module.named_modules():
             self._watch_layer(name, layer)
+
+    def count_call(self, examples: int) -> None:
+        """Count a call that a compiled network has answered in the module's place."""
+        if not self.is_paused:
+            self._examples_by_layer[""] += examples
 
     @property
     def examples(self) -> int:
@@ -35,6 +49,7 @@ class ForwardCounter:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._watchers.remove(self)
         for hook in self._hooks:
             hook.remove()
 

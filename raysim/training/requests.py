@@ -56,6 +56,8 @@ class Request:
     """None stands for the task's mean loss."""
     forward_only: bool = False
     """Whether `loss` only calls the model, and neither differentiates it nor reads its tensors."""
+    needs_real_module: bool = False
+    """Whether an earlier loss of the client has used more of the module than its calls, and so may have kept a part."""
     mask: Part | None = None
     """The part of the model that trains, or None for all of it."""
     moments: Moments | None = None
@@ -71,6 +73,11 @@ class Request:
     def is_standard(self) -> bool:
         """Whether it asks for the task's gradients on unaltered batches, from a fresh optimizer."""
         return not (self.loss or self.moments or self.gradient_source or self.alter or self.mixing)
+
+    @property
+    def has_module_loss(self) -> bool:
+        """Whether its loss takes the module, and not just the outputs."""
+        return not (self.loss is None or isinstance(self.loss, OutputLoss))
 
     @property
     def only_calls_model(self) -> bool:

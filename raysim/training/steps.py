@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -116,6 +116,15 @@ class StepsResult:
     moments: Moments
 
 
+class BatchGradients(NamedTuple):
+    """The gradients of one batch's loss."""
+
+    gradients: Gradients
+    loss: Tensor
+    weight: int
+    """The number of examples or tokens in the batch."""
+
+
 class _LossHistory:
     """Keeps the steps' losses on the device, so that no step waits for the host."""
 
@@ -155,18 +164,31 @@ def run_local_steps(
     `step_gradients` replace the batches' gradients.
     """
     moments = moments or Moments()
-    history = _LossHistory()
     model.begin_training()
-    batch_gradients = _differentiate_batches(model, batches, loss, seed, history, defer)
-    if step_gradients is None and optimizer.is_bare_sgd:
-        with model.rearranged():
-            for step, gradients in enumerate(batch_gradients):
-                model.apply_sgd_step(gradients, optimizer.get_step_lr(step))
-        return history.summarise(moments.copy())
     if step_gradients is None:
-        flat_gradients = _flatten_gradients(model, batch_gradients)
-    else:
-        flat_gradients = _record_losses(step_gradients, history)
+        batch_gradients = differentiate_batches(model, batches, loss, seed, defer=defer)
+        return follow_batch_gradients(model, batch_gradients, optimizer, moments, frozen)
+    history = _LossHistory()
+    take_steps = _take_steps_by_class if optimizer.torch_class else _take_steps
+    return history.summarise(take_steps(model, _record_losses(step_gradients, history), optimizer, moments, frozen))
+
+
+def follow_batch_gradients(
+    model: WorkerModel,
+    batch_gradients: Iterable[BatchGradients],
+    optimizer: LocalOptimizer,
+    moments: Moments,
+    frozen: Part | None,
+) -> StepsResult:
+    """Take one step for each batch's gradients. The other arguments are as in `run_local_steps`."""
+    history = _LossHistory()
+    if optimizer.is_bare_sgd:
+        with model.rearranged():
+            for step, batch in enumerate(batch_gradients):
+                history.add(batch.loss, batch.weight)
+                model.apply_sgd_step(batch.gradients, optimizer.get_step_lr(step))
+        return history.summarise(moments.copy())
+    flat_gradients = _flatten_gradients(model, batch_gradients, history)
     take_steps = _take_steps_by_class if optimizer.torch_class else _take_steps
     return history.summarise(take_steps(model, flat_gradients, optimizer, moments, frozen))
 
@@ -188,11 +210,17 @@ def compute_mean_gradient(
     model: WorkerModel, batches: Iterable[Batch], loss: Loss, seed: int, defer: bool = False
 ) -> tuple[Tensor, float]:
     """Return the mean gradient and the mean loss over the batches, each weighted by its examples or tokens."""
+    model.begin_training()
+    return average_gradients(model, differentiate_batches(model, batches, loss, seed, defer=defer))
+
+
+def average_gradients(model: WorkerModel, batch_gradients: Iterable[BatchGradients]) -> tuple[Tensor, float]:
+    """Return the weighted means of the batches' gradients and of their losses."""
     total = torch.zeros_like(model.flat)
     history = _LossHistory()
-    model.begin_training()
-    for gradients in _differentiate_batches(model, batches, loss, seed, history, defer):
-        total.add_(model.flatten(gradients), alpha=history.weights[-1])
+    for batch in batch_gradients:
+        history.add(batch.loss, batch.weight)
+        total.add_(model.flatten(batch.gradients), alpha=batch.weight)
     return total.div_(sum(history.weights)), history.compute_mean()
 
 
@@ -244,21 +272,23 @@ def apply_step(
     return moments
 
 
-def _differentiate_batches(
-    model: WorkerModel, batches: Iterable[Batch], loss: Loss, seed: int, history: _LossHistory, defer: bool
-) -> Iterator[Gradients]:
-    """Yield each batch's gradients, after adding its loss to `history`."""
-    for step, batch in enumerate(batches):
+def differentiate_batches(
+    model: WorkerModel, batches: Iterable[Batch], loss: Loss, seed: int, first_step: int = 0, defer: bool = False
+) -> Iterator[BatchGradients]:
+    """Yield each batch's gradients. The steps' numbers, which seed the dropout masks, count from `first_step`."""
+    for step, batch in enumerate(batches, first_step):
         model.dropout.begin_step([seed], step)
         value, gradients = model.differentiate_batch(loss, batch, defer)
-        history.add(value, batch.weight)
-        yield gradients
+        yield BatchGradients(gradients, value, batch.weight)
 
 
-def _flatten_gradients(model: WorkerModel, batch_gradients: Iterable[Gradients]) -> Iterator[_FlatGradient]:
-    for gradients in batch_gradients:
-        unreached = model.find_unreached(gradients)
-        yield model.flatten(gradients), unreached
+def _flatten_gradients(
+    model: WorkerModel, batch_gradients: Iterable[BatchGradients], history: _LossHistory
+) -> Iterator[_FlatGradient]:
+    for batch in batch_gradients:
+        history.add(batch.loss, batch.weight)
+        unreached = model.find_unreached(batch.gradients)
+        yield model.flatten(batch.gradients), unreached
 
 
 def _record_losses(step_gradients: Iterable[GradResult], history: _LossHistory) -> Iterator[_FlatGradient]:

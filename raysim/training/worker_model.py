@@ -72,20 +72,17 @@ class WorkerModel(FlatModel):
     @contextmanager
     def masked(self, mask: Part | None) -> Iterator[None]:
         """Train only `mask` in this block. The rest takes no gradient, and its norm layers stay in eval mode."""
-        if not mask:
-            yield
-            return
-        pairs = zip(self.parameters, self.slots, strict=False)  # The parameters' slots come first.
-        frozen_parameters = [parameter for parameter, slot in pairs if slot.name not in mask.names]
-        self._frozen_norm_layers = self._find_norm_layers_outside(mask)
-        for parameter in frozen_parameters:
-            parameter.requires_grad_(False)
+        if mask:
+            self._frozen_norm_layers = self._find_norm_layers_outside(mask)
+            for parameter, slot in zip(self.parameters, self.slots, strict=False):  # The parameters' slots come first.
+                parameter.requires_grad_(slot.name in mask.names)
         try:
             yield
         finally:
             self._frozen_norm_layers = []
-            for parameter in frozen_parameters:
-                parameter.requires_grad_(True)
+            for parameter in self.parameters:  # A loss, too, may have frozen some.
+                if not parameter.requires_grad:
+                    parameter.requires_grad_(True)
 
     def rearranged(self) -> AbstractContextManager[None]:
         """Return a context for steps by `apply_sgd_step`. In it, `flat` may hold its values in another order."""
@@ -93,14 +90,23 @@ class WorkerModel(FlatModel):
 
     def gradients(self, compute_loss: Callable[[], Tensor], defer: bool = False) -> Gradients:
         """Return the gradients of a loss. `defer` allows deferred ones, if the loss does not itself differentiate."""
-        for parameter in self.parameters:
-            parameter.grad = None
+        self.clear_gradients()
         with self._deferring(defer) as deferred:
             loss = compute_loss()
         if deferred:
             raise ConfigError("client.train: this loss differentiates the model, so it cannot be forward_only.")
         loss.backward()
-        return self._collect_gradients(deferred)
+        return Gradients(self.collect_gradients().dense, deferred)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def collect_gradients(self) -> Gradients:
+        """Return what backward passes have left in the parameters' `grad`."""
+        self.gather()
+        dense = [None if parameter.grad is None else parameter.grad.to_dense() for parameter in self.parameters]
+        return Gradients(dense, [])
 
     def differentiate_batch(
         self, loss: Callable[[nn.Module, Batch], Tensor], batch: Batch, defer: bool
@@ -122,7 +128,7 @@ class WorkerModel(FlatModel):
         gradients = self.gradients(partial(compute_share_of_loss, batch.rows(0, size)))
         for start in range(size, len(batch), size):
             compute_share_of_loss(batch.rows(start, start + size)).backward()
-            gradients = self._collect_gradients([])
+            gradients = self.collect_gradients()
         return sum(losses[1:], losses[0]), gradients
 
     @torch.no_grad()
@@ -186,8 +192,3 @@ class WorkerModel(FlatModel):
         finally:
             if self._kernels:
                 self._kernels.deferred = None
-
-    def _collect_gradients(self, deferred: list[DeferredGradient]) -> Gradients:
-        self.gather()
-        dense = [None if parameter.grad is None else parameter.grad.to_dense() for parameter in self.parameters]
-        return Gradients(dense, deferred)

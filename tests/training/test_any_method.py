@@ -162,7 +162,7 @@ def test_a_false_promise_of_forward_only_is_an_error(train):
         forward_only = True
 
     with pytest.raises(raysim.RaysimError, match=r"forward_only|not have been used in the graph"):
-        train(UNEQUAL, {"algorithm": Promising, "model": convolutional})
+        train(UNEQUAL, {"algorithm": Promising, "model": convolutional, "resources.path": "kernels"})
 
 
 def contrast(features, anchor, previous):

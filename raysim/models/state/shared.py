@@ -50,15 +50,20 @@ class SharedState:
         self._attribute_names = {"forward", "train", "eval"}
         self._visit(model)
 
+    def take_snapshot(self) -> Snapshot:
+        """Return the present content of all that the model's code reads."""
+        snapshot = Snapshot()
+        for mutable in (*self._mutables, *self._iterators):
+            snapshot.add("", mutable)
+        return snapshot
+
     @contextmanager
     def isolated(self, seed: int | None = None) -> Iterator[None]:
         """Seed the model's generators for this block, and undo afterwards what the block has changed.
 
         With no `seed`, they follow PyTorch's global generator.
         """
-        snapshot = Snapshot()
-        for mutable in (*self._mutables, *self._iterators):
-            snapshot.add("", mutable)
+        snapshot = self.take_snapshot()
         for variable in self._iterators:
             variable.write(copy.copy(variable.read()))
         states = [_get_state(generator) for generator in self._generators]

@@ -1,6 +1,8 @@
 """The content of mutable objects at one moment, to notice a change and to undo it."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CellType
 from typing import Any, NamedTuple
@@ -83,6 +85,21 @@ class Snapshot:
     def find_change(self) -> str | None:
         """Return the label of the first thing that has changed since it was added."""
         return next((label for label, mutable, content in self._copies if not _has_content(mutable, content)), None)
+
+    def has_changed(self) -> bool:
+        return bool(self._copies) and self.find_change() is not None
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Undo all changes for the length of a block."""
+        present = Snapshot()
+        for label, mutable, _ in self._copies:
+            present.add(label, mutable)
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
     def restore(self) -> None:
         """Undo all changes, in place."""

@@ -3,16 +3,19 @@
 import functools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
 from raysim.training.compiled import library
-from raysim.training.compiled.graph import BLOCK, Graph
+from raysim.training.compiled.graph import BLOCK, FeatureMap, Graph
 from raysim.training.compiled.memory import Pointer, place_buffers
 from raysim.training.compiled.packing import Packing
 from raysim.training.compiled.passes import Mode, PackedVectors, PassBuilder
@@ -30,8 +33,11 @@ _MIN_EVALUATION_EXAMPLES = 12
 class ExecutionPlan:
     """The programs for one mode. Its tensors are views of the arena, which the next plan to run overwrites."""
 
-    def __init__(self, network: "CompiledNetwork", mode: Mode) -> None:
+    @torch.inference_mode(False)  # It outlives its caller's mode.
+    def __init__(self, network: "CompiledNetwork", mode: Mode, arena_number: int = 0) -> None:
+        """Calls of the network whose backward passes are still to come need arenas of different numbers."""
         graph = network.graph
+        self._ending = graph.ending
         vectors = network.vectors
         passes = PassBuilder(graph, vectors, mode)
         classes = math.prod(graph.output_shape)
@@ -41,7 +47,9 @@ class ExecutionPlan:
         update_call = Call("update", (vectors.weights, vectors.gradient, ranges, len(ranges)))
 
         persistent = [passes.outputs.buffer, *(mask.values.buffer for mask in passes.torch_masks)]
-        arena = network.reserve_arena(place_buffers([call.buffers for call in all_calls], persistent))
+        if mode.features:
+            persistent += [passes.features.buffer, passes.feature_gradient.buffer]
+        arena = network.reserve_arena(place_buffers([call.buffers for call in all_calls], persistent), arena_number)
 
         self.forward = Program(network.library, passes.forward_calls, arena)
         self.backward = Program(network.library, passes.backward_calls, arena)
@@ -56,12 +64,50 @@ class ExecutionPlan:
 
         self.outputs = view_batch(passes.outputs, *graph.output_shape)
         self.output_gradient = view_batch(passes.output_gradient, *graph.output_shape)
+        feature_count = mode.features.size if mode.features else 0
+        self.features = view_batch(passes.features, feature_count)
+        """The values of `Mode.features`, with a row for each example."""
+        self._feature_gradient = view_batch(passes.feature_gradient, feature_count)
         self.torch_masks = [(mask, view_batch(mask.values, *mask.feature_map.shape, 1)) for mask in passes.torch_masks]
         """The dropout masks that PyTorch must draw before each step, each with the tensor to draw it into."""
         self.seed_keys = passes.seed_keys
         """For each of the step's seeds, the key that it is derived from."""
         self.counter_increments = _count_tracked_batches(graph, passes.measuring_norms)
         """What one step adds to the model's counters."""
+        self._draws_by_layer = Counter(position for position, _ in self.seed_keys)
+
+    def draw_masks(self, step: StepState, seed: int, step_number: int, earlier_calls: int = 0) -> np.ndarray | None:
+        """Draw the masks that come from PyTorch's generator, and give `step` the seeds of the others.
+
+        `earlier_calls` counts the step's calls of the network before this one. `step` has only the address of the
+        seeds, so the caller must hold the result until the step has run.
+        """
+        for mask, values in self.torch_masks:
+            drop = functional.dropout2d if mask.by_channel else functional.dropout
+            drop(values.fill_(1), mask.probability, inplace=True)
+        if not self.seed_keys:
+            return None
+        keys = [(layer, draw + earlier_calls * self._draws_by_layer[layer]) for layer, draw in self.seed_keys]
+        seeds = np.array([derive_seed(seed, "dropout", step_number, *key) for key in keys])
+        step.seeds = seeds.ctypes.data
+        return seeds
+
+    def load_output_gradient(self, gradient: Tensor | None) -> None:
+        """Set where the backward pass starts, from the gradient of the model's outputs. None stands for zeros."""
+        if gradient is None:
+            self.output_gradient.zero_()
+            return
+        if self._ending:
+            last_layers = self.outputs.clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(getattr(last_layers, self._ending)(1), last_layers, gradient)
+        self.output_gradient.copy_(gradient)
+
+    def load_feature_gradient(self, gradient: Tensor | None) -> None:
+        """Set the loss's own share of the gradient of `features`. None stands for zeros."""
+        if gradient is None:
+            self._feature_gradient.zero_()
+        else:
+            self._feature_gradient.view_as(gradient).copy_(gradient)
 
 
 def _count_tracked_batches(graph: Graph, measuring_norms: list[str]) -> np.ndarray:
@@ -92,6 +138,7 @@ class CompiledNetwork:
     def __init__(self, graph: Graph, frozen: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         self.graph = graph
         self.dtype = dtype
+        self.all_names = frozenset(slot.name for slot in graph.slots)
         self.example_bytes = graph.input_size * dtype.itemsize
         self.library = library.load_kernels(C_TYPES[dtype])
         self.packing = Packing(graph, self.library, dtype)
@@ -110,15 +157,48 @@ class CompiledNetwork:
         """The results that still point to the packed weights."""
         self.plan = functools.lru_cache(_CACHED_PLANS)(functools.partial(ExecutionPlan, weakref.proxy(self)))
         """Returns the plan for a `Mode`."""
-        self._arena = allocate_zeros(0, dtype)
+        self._updates: dict[tuple[frozenset[str], bool], Program] = {}
+        self._arenas: dict[int, Tensor] = {}
+        self._scratch_vectors: dict[str, Tensor] = {}
         self._packed_copy: _PackedCopy | None = None
+        largest_map = max(layer.output.blocks * layer.output.pixels for layer in graph.layers) * BLOCK
+        self._evaluation_examples = max(_MIN_EVALUATION_EXAMPLES, _EVALUATION_VALUES // largest_map)
 
-    def reserve_arena(self, size: int) -> Tensor:
-        """Return the arena, with at least so many values. Growing it drops the plans that use the old one."""
-        if len(self._arena) < size:
+    def reserve_arena(self, size: int, number: int = 0) -> Tensor:
+        """Return an arena with at least so many values. Growing one drops the plans, which may use the old one."""
+        if number in self._arenas and len(self._arenas[number]) < size:
             self.plan.cache_clear()
-            self._arena = allocate_zeros(size, self.dtype)
-        return self._arena
+            del self._arenas[number]
+        if number not in self._arenas:
+            self._arenas[number] = allocate_zeros(size, self.dtype)
+        return self._arenas[number]
+
+    def reserve_vector(self, purpose: str) -> Tensor:
+        """Return a scratch vector that is laid out like the trained weights. It is the same one for each purpose."""
+        if purpose not in self._scratch_vectors:
+            self._scratch_vectors[purpose] = allocate_zeros(self.packing.trained_size, self.dtype)
+        return self._scratch_vectors[purpose]
+
+    def plan_update(self, names: frozenset[str], is_idle: bool = False) -> Program:
+        """Return the optimizer's step for these parameters: for their live weights, or for their idle ones."""
+        if (names, is_idle) not in self._updates:
+            ranges = tabulate_ranges(self.packing.idle if is_idle else self.packing.live, names)
+            gradient = None if is_idle else self.vectors.gradient
+            call = Call("update", (self.vectors.weights, gradient, ranges, len(ranges)))
+            self._updates[names, is_idle] = Program(self.library, [call])
+        return self._updates[names, is_idle]
+
+    def take_gradient(self) -> Tensor:
+        """Return the gradient in PyTorch's order, and reset it to zero."""
+        gradient = self.unpack(self.vectors.gradient)
+        self.vectors.gradient.zero_()
+        return gradient
+
+    def unpack(self, vector: Tensor) -> Tensor:
+        """Return a copy in PyTorch's order of a packed vector, with zeros for the idle weights if it has none."""
+        is_whole = vector.shape[0] >= self.packing.trained_size
+        allocate = vector.new_empty if is_whole else vector.new_zeros
+        return self.packing.unpack(vector, allocate(self.packing.flat_size))
 
     def pack_cached(self, parameters: Tensor, size: int) -> Tensor:
         """Return the first `size` packed values. The last copy is kept, since all of a round's clients ask for it."""
@@ -143,9 +223,17 @@ class CompiledNetwork:
             self.statistics.copy_(weights.statistics)
         return StepState(statistics=self._all_statistics.data_ptr(), repeats=1, gradient_weight=1)
 
+    def takes(self, inputs: Any) -> bool:
+        """Return whether this is an ordinary tensor, with one or more examples such as the graph was traced for."""
+        is_ordinary = type(inputs) is Tensor and inputs.is_cpu and inputs.layout == torch.strided and inputs.ndim
+        return bool(is_ordinary and self._has_traced_form(inputs) and inputs.shape[0])
+
+    def _has_traced_form(self, inputs: Tensor) -> bool:
+        return inputs.shape[1:] == self.graph.input_shape and inputs.dtype == self.dtype
+
     def check_inputs(self, inputs: Tensor) -> Tensor:
         """Return a batch as the kernels read it. Raises `ValueError` unless it is what the graph was traced for."""
-        if inputs.shape[1:] != self.graph.input_shape or inputs.dtype != self.dtype or not inputs.is_cpu:
+        if not (self._has_traced_form(inputs) and inputs.is_cpu):
             raise ValueError(
                 f"the model takes {self.dtype} {self.graph.input_shape}, and got {inputs.dtype} {inputs.shape[1:]}"
             )
@@ -157,18 +245,29 @@ class CompiledNetwork:
             return outputs
         return getattr(outputs, self.graph.ending)(1)
 
-    def compute_outputs(self, step: StepState, inputs: Tensor) -> Tensor:
-        """Return the model's outputs in evaluation mode, under the weights that `load` returned `step` for."""
-        largest_map = max(layer.output.blocks * layer.output.pixels for layer in self.graph.layers) * BLOCK
-        chunk_size = max(_MIN_EVALUATION_EXAMPLES, _EVALUATION_VALUES // largest_map)
-        outputs = torch.empty(len(inputs), *self.graph.output_shape, dtype=self.dtype)
-        input_chunks = self.check_inputs(inputs).split(chunk_size)
-        for input_chunk, output_chunk in zip(input_chunks, outputs.split(chunk_size), strict=True):
-            plan = self.plan(Mode(len(input_chunk)))
-            step.inputs = input_chunk.data_ptr()
+    def evaluate(
+        self, step: StepState, inputs: Tensor, feature_map: FeatureMap | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the model's outputs in evaluation mode, under the weights that `load` returned `step` for.
+
+        If a `feature_map` is given, its values come second, with a row for each example.
+        """
+        inputs = self.check_inputs(inputs)
+        count = inputs.shape[0]
+        outputs = []
+        features = []
+        for first in range(0, count, self._evaluation_examples):
+            plan = self.plan(Mode(min(self._evaluation_examples, count - first), features=feature_map))
+            step.inputs = inputs.data_ptr() + first * self.example_bytes
             plan.forward.run(step)
-            output_chunk.copy_(plan.outputs)
-        return self.apply_ending(outputs)
+            outputs.append(plan.outputs.clone())
+            if feature_map:
+                features.append(plan.features.clone())
+        return self.apply_ending(_join_rows(outputs)), _join_rows(features) if feature_map else None
+
+
+def _join_rows(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def _join_statistics(graph: Graph, frozen: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Tensor, dict[str, int]]:

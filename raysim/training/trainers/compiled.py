@@ -5,45 +5,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from raysim.core.errors import ConfigError
-from raysim.core.weights import Moments, Weights
+from raysim.core.weights import Weights
 from raysim.tasks.base import has_own_forward
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import UnsupportedError
-from raysim.training.compiled.network import C_TYPES, tabulate_ranges
-from raysim.training.compiled.packed_deltas import PackedDelta
+from raysim.training.compiled.network import C_TYPES
 from raysim.training.compiled.packing import find_packed_shapes
-from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
 from raysim.training.compiled.tracing import trace_graph
 from raysim.training.model_cache import ModelCache
 from raysim.training.model_spec import ModelSpec
 from raysim.training.requests import Request, Trained
-from raysim.training.steps import LocalOptimizer, OutputLoss, follow_gradients
+from raysim.training.steps import LocalOptimizer, follow_gradients
 from raysim.training.trainers.base import GroupSize, Prepared, TrainingFacts, Unsupported
+from raysim.training.trainers.compiled_losses import ModuleLossOracle, ModuleLossTraining
+from raysim.training.trainers.compiled_optimizer import OPTIMIZER_SETTINGS, PackedTraining
 from raysim.training.trainers.compiled_steps import CompiledOracle, CompiledSteps
 from raysim.training.trainers.kernels import KernelsTrainer
+from raysim.training.trainers.plain import train_module
 from raysim.training.trainers.suitability import FastTrainer, find_purity
 
-# The settings of `LocalOptimizer` that `_configure_optimizer` passes on to the kernels.
-_OPTIMIZER_SETTINGS = frozenset(
-    {
-        "lr",
-        "momentum",
-        "weight_decay",
-        "clip",
-        "mu",
-        "anchor",
-        "shift",
-        "adam",
-        "nesterov",
-        "decoupled_decay",
-        "lr_factors",
-    }
-)
 # The kernels have tables with an entry for each pixel and tap. Above this size they cost more than the path gains.
 _MOST_INPUT_VALUES = 1 << 19
 # A group's forward passes take about the usual number of multiplications. Its examples are a multiple of the unit,
@@ -55,7 +38,7 @@ _ONE_THREAD_NOTICE = "The compiled path trains on one of a worker's resources.th
 
 
 class CompiledTrainer(FastTrainer):
-    """Runs the forward pass, the backward pass and the optimizer in the kernels, with no module and no autograd."""
+    """Runs the forward pass, the backward pass and the optimizer in the kernels."""
 
     path = "compiled"
     group_sizes: ClassVar = {"cpu": GroupSize(3072, 128)}
@@ -63,12 +46,11 @@ class CompiledTrainer(FastTrainer):
 
     def __init__(self, model_cache: ModelCache) -> None:
         assert model_cache.network
+        self._model_cache = model_cache
         self._network = model_cache.network
         self._preprocessor = model_cache.preprocessor
         self._steps = CompiledSteps(self._network, model_cache.task, self._preprocessor)
         self.may_draw = not self._steps.has_compiled_loss or self._network.graph.draws_globally
-        self._scratch: dict[str, Tensor] = {}
-        """The optimizer's vectors in the kernels' order, by their purpose."""
 
     @classmethod
     def prepare(
@@ -104,8 +86,9 @@ class CompiledTrainer(FastTrainer):
         rejection = cls.reject_if_impure(model, facts, _find_largest_batch(facts))
         if rejection:
             return rejection
+        largest_batch = find_purity(model, facts).largest_batch
         try:
-            graph = trace_graph(module, data.input_shape, find_purity(model, facts).largest_batch, model.is_built_in)
+            graph = trace_graph(module, data.input_shape, largest_batch, model.is_built_in)
             find_packed_shapes(graph)  # This refuses weights that the kernels cannot hold.
             library.load_kernels(C_TYPES[model.input_type])
         except UnsupportedError as error:
@@ -114,7 +97,7 @@ class CompiledTrainer(FastTrainer):
             if cls.is_named(facts):
                 raise ConfigError(f"resources.path: compiled cannot run on this machine: {error}.") from None
             return Unsupported(f"cannot run on this machine: {error}", is_notable=True)
-        return [replace(model, graph=graph)]
+        return [replace(model, graph=graph, largest_batch=largest_batch)]
 
     @classmethod
     def find_group_size(cls, multiplications: int) -> GroupSize:
@@ -128,7 +111,7 @@ class CompiledTrainer(FastTrainer):
 
     @classmethod
     def _needs_module(cls, facts: TrainingFacts) -> bool:
-        """Return whether the method does anything that a graph cannot, such as to train by a loss of its own."""
+        """Return whether the method does anything that a graph cannot, such as to take a module apart."""
         dry_run = facts.dry_run
         return facts.server_trains or dry_run.uses_module or not all(map(cls.accepts, dry_run.requests))
 
@@ -144,49 +127,34 @@ class CompiledTrainer(FastTrainer):
             return False
         if request.moments and request.moments.skipped:
             return False
-        if request.optimizer and not request.optimizer.uses_only(_OPTIMIZER_SETTINGS):
+        if request.needs_real_module and request.has_module_loss:
             return False
-        return request.loss is None or isinstance(request.loss, OutputLoss)
+        return request.optimizer is None or request.optimizer.uses_only(OPTIMIZER_SETTINGS)
 
     def run(self, requests: Sequence[Request]) -> Iterator[Trained]:
-        return (
-            self._run_with_oracle(request) if request.gradient_source else self._run(request) for request in requests
-        )
+        return map(self._run, requests)
 
     def _run(self, request: Request) -> Trained:
-        network = self._network
-        optimizer = request.optimizer
-        start = request.start
-        trained_names = request.mask.names if request.mask else self._steps.all_names
-        moves_idle = _moves_idle_weights(request)
-        size = network.packing.trained_size if moves_idle else network.packing.live_size
-        step = network.load(start, size, keep_copy=start.parameters is request.base.parameters)
-        packed_moments = self._configure_optimizer(step, request, size) if optimizer else []
-        steps_before = step.steps_before
+        if request.has_module_loss:
+            return self._run_with_module_loss(request)
+        if request.gradient_source:
+            return self._run_with_oracle(request)
+        training = PackedTraining(self._network, request)
         try:
-            totals = self._steps.run_batches(request, step, trained_names)
+            self._steps.run_batches(training)
         except BaseException:
-            network.vectors.gradient.zero_()
+            self._network.vectors.gradient.zero_()
             raise
-        if moves_idle:
-            self._move_idle_weights(step, trained_names, steps_before, request)
+        return training.finish()
 
-        trained = network.vectors.weights[:size]
-        view = network.delta_views.track(PackedDelta(network, request.base.parameters, start.parameters, trained))
-        buffers = start
-        if start.statistics.numel():
-            counters = start.counters + torch.from_numpy(totals.counter_gains)
-            buffers = request.restore_frozen_buffers(network.statistics.clone(), counters)
-        if not optimizer:
-            gradient = self._steps.take_gradient().div_(totals.examples)
-            return Trained.unread(view.parameters, buffers, gradient, 0, totals.mean_loss, Moments())
-        if packed_moments:
-            first = self._steps.unpack(packed_moments[0])
-            second = self._steps.unpack(packed_moments[1]) if optimizer.adam else None
-            moments = Moments(steps_before + request.steps, first, second)
-        else:
-            moments = (request.moments or Moments()).copy()
-        return Trained.unread(view.parameters, buffers, view, request.steps, totals.mean_loss, moments)
+    def _run_with_module_loss(self, request: Request) -> Trained:
+        """Carry out a request whose loss takes the module. It gets a stand-in, if the model can have one."""
+        model_cache = self._model_cache
+        if not model_cache.profile:
+            return train_module(model_cache.plain, request)
+        if request.gradient_source:
+            return train_module(model_cache.plain, request, oracle=ModuleLossOracle(model_cache, request))
+        return ModuleLossTraining(model_cache, request).run()
 
     def _run_with_oracle(self, request: Request) -> Trained:
         """Carry out a request that makes its own gradients. The kernels differentiate, and PyTorch takes the steps."""
@@ -200,72 +168,6 @@ class CompiledTrainer(FastTrainer):
             self._network.vectors.gradient.zero_()
         weights = Weights(parameters, *oracle.read_buffers())
         return Trained(weights, request.base.parameters - parameters, result.steps, result.mean_loss, result.moments)
-
-    def _configure_optimizer(self, step: StepState, request: Request, size: int) -> list[Tensor]:
-        """Give `step` the optimizer's settings and the addresses of its vectors, and return those of its moments."""
-        optimizer = request.optimizer
-        assert optimizer
-        moments = request.moments or Moments()
-        step.learning_rate = optimizer.lr
-        step.momentum = optimizer.momentum
-        step.weight_decay = optimizer.weight_decay
-        step.decoupled_decay = optimizer.decoupled_decay
-        step.is_nesterov = optimizer.nesterov
-        step.clip_norm = optimizer.clip or 0
-        step.prox_mu = optimizer.mu
-        step.steps_before = moments.steps
-        if optimizer.mu and optimizer.anchor is request.base.parameters:
-            self._scratch["base"] = self._network.pack_cached(request.base.parameters, size)
-            step.anchor = self._scratch["base"].data_ptr()
-        elif optimizer.mu:
-            assert optimizer.anchor is not None
-            step.anchor = self._pack("anchor", optimizer.anchor, size).data_ptr()
-        if optimizer.shift is not None:
-            step.shift = self._pack("shift", optimizer.shift, size).data_ptr()
-        packed_moments = []
-        if optimizer.momentum or optimizer.adam:
-            packed_moments.append(self._pack("first", moments.first, size))
-            step.first_moments = packed_moments[0].data_ptr()
-        if optimizer.adam:
-            packed_moments.append(self._pack("second", moments.second, size))
-            step.second_moments = packed_moments[1].data_ptr()
-            step.is_adam = True
-            step.beta1, step.beta2, step.epsilon = optimizer.adam
-        return packed_moments
-
-    def _pack(self, purpose: str, values: Tensor | None, size: int) -> Tensor:
-        """Return the scratch vector for `purpose`, filled with `values` in the kernels' order or with zeros."""
-        network = self._network
-        if purpose not in self._scratch:
-            self._scratch[purpose] = allocate_zeros(network.packing.trained_size, network.dtype)
-        vector = self._scratch[purpose][:size]
-        return vector.zero_() if values is None else network.packing.pack(values, vector)
-
-    def _move_idle_weights(
-        self, step: StepState, trained_names: frozenset[str], steps_before: int, request: Request
-    ) -> None:
-        """Take all the steps at once for the idle weights, which meet only padding and so get no gradient."""
-        network = self._network
-        ranges = tabulate_ranges(network.packing.idle, trained_names)
-        if not len(ranges):
-            return
-        step.steps_before = steps_before
-        step.repeats = request.steps
-        optimizer = request.optimizer
-        assert optimizer
-        if optimizer.lr_factors:
-            lrs = np.array([optimizer.get_step_lr(number) for number in range(request.steps)])
-            step.learning_rates = lrs.ctypes.data
-        Program(network.library, [Call("update", (network.vectors.weights, None, ranges, len(ranges)))]).run(step)
-
-
-def _moves_idle_weights(request: Request) -> bool:
-    """Return whether the optimizer moves even the weights whose gradient is always zero."""
-    optimizer = request.optimizer
-    if not optimizer:
-        return False
-    decays = optimizer.weight_decay or optimizer.decoupled_decay
-    return bool(decays or optimizer.mu or request.moments) or optimizer.shift is not None
 
 
 def _add_faster_layers(model: ModelSpec, facts: TrainingFacts, optimizer: LocalOptimizer | None) -> ModelSpec:

@@ -1,13 +1,9 @@
 """Running batches through a compiled network, for the `compiled` path."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
 from raysim.tasks.base import Task
 from raysim.tasks.supervised import Classification
@@ -18,15 +14,7 @@ from raysim.training.compiled.program import StepState
 from raysim.training.directions import GradResult
 from raysim.training.requests import Request
 from raysim.training.steps import OutputLoss
-
-
-class BatchTotals(NamedTuple):
-    """What a request's batches add up to."""
-
-    mean_loss: float
-    examples: int
-    counter_gains: np.ndarray
-    """What the steps add to the model's counters, such as BatchNorm's `num_batches_tracked`."""
+from raysim.training.trainers.compiled_optimizer import PackedTraining
 
 
 class CompiledSteps:
@@ -37,34 +25,29 @@ class CompiledSteps:
         self._task = task
         self._preprocessor = preprocessor
         graph = network.graph
-        self.all_names = frozenset(slot.name for slot in graph.slots)
         has_logits = graph.ending in (None, "log_softmax") and len(graph.output_shape) == 1
         self.has_compiled_loss = has_logits and type(task) is Classification
         """Whether the task's loss is the kernels' cross-entropy."""
 
-    def run_batches(self, request: Request, step: StepState, trained_names: frozenset[str]) -> BatchTotals:
+    def run_batches(self, training: PackedTraining) -> None:
         """Take a step for each of the request's batches. Without an optimizer, only add up their gradients."""
         network = self.network
+        request = training.request
+        step = training.step
         optimizer = request.optimizer
         batch_size = request.batch_size
         is_bare_sgd = bool(optimizer and optimizer.is_bare_sgd)
-        step_number = 0
-        loss_sum = 0.0
-        examples = 0
-        counter_gains = np.zeros(request.start.counters.shape, np.int64)
         for chunk in request.iterate_chunks(self._preprocessor):
             inputs = network.check_inputs(chunk.inputs)
             labels = chunk.targets
             chunk_size = len(chunk)
-            takes_loss = self._can_take_loss(request, chunk)
+            takes_loss = self.can_take_loss(request, chunk)
             for first in range(0, chunk_size, batch_size):
                 rows = min(batch_size, chunk_size - first)
-                plan = network.plan(Mode(rows, trained_names, is_bare_sgd))
+                plan = network.plan(Mode(rows, training.trained_names, is_bare_sgd))
                 step.inputs = inputs.data_ptr() + first * network.example_bytes
-                step.gradient_weight = 1 if optimizer else rows
-                if optimizer:
-                    step.learning_rate = optimizer.get_step_lr(step_number)
-                _seeds = _draw_dropout_masks(plan, step, request.seed, step_number)
+                training.begin_step(rows)
+                _seeds = plan.draw_masks(step, request.seed, training.steps_taken)
                 if takes_loss:
                     step.labels = labels.data_ptr() + first * labels.itemsize
                     plan.whole.run(step)
@@ -72,39 +55,24 @@ class CompiledSteps:
                     self._differentiate_in_pytorch(plan, step, request, chunk.rows(first, first + rows))
                 if optimizer:
                     plan.update.run(step)
-                step_number += 1
-                loss_sum += rows * step.loss
-                examples += rows
-                step.steps_before += 1
-                if counter_gains.size:
-                    counter_gains += plan.counter_increments
-        return BatchTotals(loss_sum / examples, examples, counter_gains)
+                training.end_step(rows, step.loss)
+                if training.counter_gains.size:
+                    training.counter_gains += plan.counter_increments
 
     def differentiate(self, request: Request, step: StepState, batch: Batch, step_number: int) -> np.ndarray:
         """Leave one batch's gradient in the network and its loss in `step`, and return what the counters gain."""
-        plan = self.network.plan(Mode(len(batch), self.all_names, False))
+        plan = self.network.plan(Mode(len(batch), self.network.all_names, False))
         inputs = self.network.check_inputs(batch.inputs)
         step.inputs = inputs.data_ptr()
-        _seeds = _draw_dropout_masks(plan, step, request.seed, step_number)
-        if self._can_take_loss(request, batch):
+        _seeds = plan.draw_masks(step, request.seed, step_number)
+        if self.can_take_loss(request, batch):
             step.labels = batch.targets.data_ptr()
             plan.whole.run(step)
         else:
             self._differentiate_in_pytorch(plan, step, request, batch)
         return plan.counter_increments
 
-    def take_gradient(self) -> Tensor:
-        """Return the network's gradient in PyTorch's order, and reset it to zero."""
-        gradient = self.unpack(self.network.vectors.gradient)
-        self.network.vectors.gradient.zero_()
-        return gradient
-
-    def unpack(self, vector: Tensor) -> Tensor:
-        """Return a copy in PyTorch's order of a vector that is in the kernels' order."""
-        packing = self.network.packing
-        return packing.unpack(vector, vector.new_zeros(packing.flat_size))
-
-    def _can_take_loss(self, request: Request, batch: Batch) -> bool:
+    def can_take_loss(self, request: Request, batch: Batch) -> bool:
         """Return whether the kernels can take this loss. If not, PyTorch does, or says what is wrong with a label."""
         if request.loss is not None or not self.has_compiled_loss:
             return False
@@ -144,7 +112,7 @@ class CompiledOracle:
         counter_gains = self._steps.differentiate(self._request, self._step, batch, number)
         self._counters = self._counters + torch.from_numpy(counter_gains)
         loss = torch.tensor(self._step.loss, dtype=torch.float64)
-        return GradResult(self._steps.take_gradient(), loss, len(batch), set())
+        return GradResult(network.take_gradient(), loss, len(batch), set())
 
     def read_buffers(self) -> list[Tensor]:
         return [self._network.statistics.clone(), self._counters]
@@ -152,18 +120,3 @@ class CompiledOracle:
     def load_buffers(self, weights: Weights) -> None:
         self._network.statistics.copy_(weights.statistics)
         self._counters = weights.counters.clone()
-
-
-def _draw_dropout_masks(plan: ExecutionPlan, step: StepState, seed: int, step_number: int) -> np.ndarray | None:
-    """Draw the masks that come from PyTorch's generator, and give `step` the seeds of the others.
-
-    `step` has only the address of those seeds, so the caller must hold the result until the step has run.
-    """
-    for mask, values in plan.torch_masks:
-        drop = functional.dropout2d if mask.by_channel else functional.dropout
-        drop(values.fill_(1), mask.probability, inplace=True)
-    if not plan.seed_keys:
-        return None
-    seeds = np.array([derive_seed(seed, "dropout", step_number, *key) for key in plan.seed_keys])
-    step.seeds = seeds.ctypes.data
-    return seeds
