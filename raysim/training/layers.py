@@ -24,6 +24,8 @@ class DropoutMasks:
         self._generator = torch.Generator(device)
         self._seeds: Sequence[int] = [0]
         self._step = 0
+        self.is_replaying = False
+        """Whether a compiled network's earlier calls are being repeated, which may happen in a backward pass."""
         self._calls: Counter[int] = Counter()
         self._vmap_state: tuple[Tensor, dict[MaskKey, Tensor]] | None = None
         dropouts = [layer for layer in model.modules() if type(layer) is nn.Dropout]
@@ -58,7 +60,7 @@ class DropoutMasks:
     def _forward(self, layer: nn.Dropout, position: int, values: Tensor) -> Tensor:
         if not layer.training or layer.p == 0:
             return values
-        if _may_be_recomputed():
+        if may_be_recomputed() and not self.is_replaying:
             return nn.Dropout.forward(layer, values)
         self._calls[position] += 1  # A layer that is used twice in a step gets two masks.
         key = (position, self._calls[position])
@@ -79,7 +81,7 @@ class DropoutMasks:
         return self._generator.manual_seed(derive_seed(seed, "dropout", self._step, *key))
 
 
-def _may_be_recomputed() -> bool:
+def may_be_recomputed() -> bool:
     """Return whether activation checkpointing may be on. It repeats a mask only by rewinding the global generator."""
     is_in_autograd_function = not torch._C._is_fwd_grad_enabled()
     is_in_backward = torch._C._current_graph_task_id() != -1

@@ -38,6 +38,8 @@ class Mode:
     """The parameters and buffers that change. None means evaluation."""
     is_plain_sgd: bool = False
     """Whether the step is SGD with no other term, which a layer may take as soon as it has its gradient."""
+    features: FeatureMap | None = None
+    """A map that a loss reads besides the outputs, and adds to the gradient of."""
 
 
 class TorchMask(NamedTuple):
@@ -88,6 +90,9 @@ class PassBuilder:
         self.outputs = allocate_scratch(mode.examples * graph.output.size)
         """The model's outputs, in PyTorch's layout."""
         self.output_gradient = allocate_scratch(mode.examples * graph.output.size)
+        self.features = allocate_scratch(mode.examples * mode.features.size if mode.features else 0)
+        """The values of `Mode.features`, in PyTorch's layout."""
+        self.feature_gradient = allocate_scratch(self.features.buffer.size)
         self.forward_calls: list[Call] = []
         self.backward_calls: list[Call] = []
 
@@ -187,6 +192,8 @@ class PassBuilder:
         backward_emitters = {layer.output: emit_layer(layer, self) for layer in self.graph.layers}
         output = self.graph.output
         self.call("reorder", self.get_view(output), self.outputs, output.channels, False)
+        if features := self.mode.features:
+            self.call("reorder", self.get_view(features), self.features, features.channels, False)
         return backward_emitters
 
     def _emit_backward(self, emitters: dict[FeatureMap, EmitBackward | None]) -> None:
@@ -194,6 +201,9 @@ class PassBuilder:
         if self.needs_gradient(output):
             gradient, _ = self.claim_gradient(output)
             self.call("reorder", gradient, self.output_gradient, output.channels, True)
+        if (features := self.mode.features) and self.needs_gradient(features):
+            gradient, _ = self.claim_gradient(features)
+            self.call("reorder", gradient, self.feature_gradient, features.channels, True)
         for feature_map, emit_backward in reversed(emitters.items()):
             if self.needs_gradient(feature_map):
                 assert emit_backward is not None
