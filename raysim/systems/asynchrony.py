@@ -22,6 +22,7 @@ from raysim.systems.devices import SECOND, Devices
 from raysim.systems.events import ANSWERED, Event, EventClock
 from raysim.systems.schedule import REFUSED_BY_STALE_UPDATES, Outlook, Plan, Schedule, Visit
 from raysim.systems.timed import ARRIVED, DROPPED, Clock, Timed, make_timeline_entry
+from raysim.systems.uniform import BySize, Uniform
 
 # A round gives up after so many dropouts, or waits in which nobody trains, for each slot.
 _MOST_FAILURES_PER_SLOT = 100
@@ -90,6 +91,11 @@ class Asynchronous(Timed):
         if settings.kind == "fedasync":
             refuses[Effect.NO_DELTA] = "fedasync mixes weights, and {} sends none."
         return Declaration(key, effects, refuses)
+
+    @property
+    def is_foreseeable(self) -> bool:
+        is_by_chance = type(self.chooser) in (Uniform, BySize)
+        return is_by_chance and self._slots > self._buffer_size and not self._server_trains
 
     def init(self) -> EventClock:
         return EventClock(self.chooser.init())

@@ -169,6 +169,11 @@ class Schedule(DeclaresEffects, ABC):
         """The name by which messages refer to the schedule."""
         return type(self.selection).__name__
 
+    @property
+    def is_foreseeable(self) -> bool:
+        """For raysim: whether it has stale clients, and its plans depend on nothing that training brings."""
+        return False
+
     def generator(self, outlook: Outlook) -> np.random.Generator:
         """Return a random generator that depends only on the seed and the turn."""
         return make_generator(self.federation.seed, "selection", outlook.turn)

@@ -79,12 +79,10 @@ class Coordinator:
     def advance(self) -> RoundReport:
         """Run the next round, again if a node is lost with some of its results."""
         number = self._latest.round + 1
-        may_read_updates = self._experiment.parts.compatibility.allows(Effect.READS_SINGLE_UPDATES)
-        diagnose = may_read_updates and self._has_diagnostics(number)
         began = time.perf_counter()
         for _ in range(MAX_ATTEMPTS):
             try:
-                self._latest, finished = self._rounds.run_round(self._latest, diagnose)
+                self._latest, finished = self._rounds.run_round(self._latest, self._compares_updates)
             except ResultsLostError as error:
                 self._journal.count_event("rounds_repeated")
                 cause = error
@@ -187,6 +185,10 @@ class Coordinator:
             self._journal.checkpoint(latest, self._template, self._config.checkpoint.keep)
         if improvements and (is_best or is_checkpoint):
             self._journal.drop_unneeded_bests(improvements)
+
+    def _compares_updates(self, number: int) -> bool:
+        may_read_updates = self._experiment.parts.compatibility.allows(Effect.READS_SINGLE_UPDATES)
+        return may_read_updates and self._has_diagnostics(number)
 
     def _has_diagnostics(self, number: int) -> bool:
         every = self._config.diagnostics.every

@@ -16,7 +16,7 @@ from raysim.engine.server.spool import Spool
 from raysim.engine.server.sum_tree import SumTree
 from raysim.engine.work.client_jobs import CallGroup
 from raysim.engine.work.messages import ClientCall
-from raysim.engine.work.pool import Outcome, WorkerPool
+from raysim.engine.work.pool import Outcome, WorkerJob, WorkerPool
 from raysim.engine.work.results import CallResults, GroupOutput
 from raysim.runs.client_store import VALUE_KINDS, ValueKind
 from raysim.systems.schedule import Visit
@@ -27,6 +27,8 @@ from raysim.updates.diagnostics import UpdateDiversity
 _LARGE_MODEL = 1 << 20
 # Where nearly every client has a version of its own, a job for each would be all messaging. So many share one.
 _MOST_BUNDLED_CLIENTS = 5
+# Where stale clients can start a round early, the jobs of two rounds run side by side, and each may be larger.
+_MOST_BUNDLED_STALE_CLIENTS = 12
 
 Group = list[Visit]
 """The visits that one job runs. Those of one version are next to each other."""
@@ -49,6 +51,33 @@ class Wave(NamedTuple):
     """How many visits of the same client come earlier in this call."""
 
 
+class EarlyJob(NamedTuple):
+    """A group's job that has started before its round."""
+
+    call: ClientCall
+    job: CallGroup
+    started: WorkerJob[GroupOutput]
+    """What the pool takes in the job's place."""
+
+    def equals(self, call: ClientCall, job: CallGroup) -> bool:
+        """Return whether it was sent the same as this job would be. Both must be for the same visits."""
+        has_same_versions = all(
+            version.weights is call.versions[number].weights and version.message is call.versions[number].message
+            for number, version in self.call.versions.items()
+        )
+        has_same_call = replace(self.call, versions=call.versions) == call
+        has_same_states = _list_stored_bytes(self.job) == _list_stored_bytes(job)
+        return has_same_versions and has_same_call and has_same_states and self.job.earlier_visits == job.earlier_visits
+
+
+EarlyJobs = Mapping[tuple[Visit, ...], EarlyJob]
+"""By their groups."""
+
+
+def _list_stored_bytes(job: CallGroup) -> list[tuple[int, str, bytes]]:
+    return [(client, kind, value.tobytes()) for client, values in job.stored.items() for kind, value in values.items()]
+
+
 @dataclass
 class Dispatched:
     """What a call's jobs have returned."""
@@ -64,13 +93,16 @@ class Dispatcher:
     order in which they are added depend on the workers.
     """
 
-    def __init__(self, services: RunServices, states: ClientStates) -> None:
+    def __init__(self, services: RunServices, states: ClientStates, newest_version: int, early_jobs: EarlyJobs) -> None:
         self._pool = services.pool
         self._index = services.clients
         self._stages = services.experiment.parts.stages.values()
         self._resources = services.experiment.config.resources
         self._workload = Workload.of(services.experiment.config)
         self._states = states
+        self._is_foreseeable = services.is_foreseeable
+        self._newest_version = newest_version
+        self._early_jobs = early_jobs
 
     def train(
         self,
@@ -87,23 +119,40 @@ class Dispatcher:
         takes the single updates, for a rule that reads them. `brief` gives what stages tell the clients that wait.
         """
         waves = self._cut_into_waves(visits)
-        group_count = sum(len(groups) for groups in waves.values())
-        fan_in = int(self._resources.fan_in)
-        tree = SumTree(self._pool, fan_in) if 0 < fan_in < group_count else None
+        tree = SumTree(self._pool, int(self._resources.fan_in)) if self._adds_in_tree(waves) else None
         collector = _Collector(self._pool, self._states, call, like, spool, tree)
+        detaches_vectors = _is_large(like) or tree is not None
         for wave, groups in waves.items():
-            wave_call = replace(_with_versions_of(call, groups), detaches_vectors=collector.detaches_vectors)
+            wave_call = replace(_with_versions_of(call, groups), detaches_vectors=detaches_vectors)
             if wave.has_waited:
                 results = collector.dispatched.results
                 briefings = brief(results)
                 notes = {stage: notes for stage, notes in results.stage_notes.items() if stage not in briefings}
                 wave_call = replace(wave_call, stage_notes=notes, stage_briefings=briefings)
-            jobs = (self._make_job(group, earlier_visits, wave.repetition, True) for group in groups)
+            jobs = (self._find_job(wave_call, group, earlier_visits, wave.repetition) for group in groups)
             for outcome in self._pool.map(jobs, len(groups), wave_call):
                 collector.add(outcome)
                 del outcome  # before the next one is unpacked
                 collector.trim_heap()
         return collector.finish()
+
+    def start_stale_groups(self, call: ClientCall, visits: list[Visit], like: Weights, busy: set[int]) -> EarlyJobs:
+        """Start those jobs of a later `train` that need neither the newest model nor the states of `busy` clients."""
+        waves = self._cut_into_waves(visits)
+        call = replace(call, detaches_vectors=_is_large(like) or self._adds_in_tree(waves))
+        early_jobs = {}
+        for group in waves.get(Wave(has_waited=False, repetition=0), []):
+            if group[-1].version == self._newest_version:
+                break
+            job = self._make_job(group, {}, 0, True)
+            if job.stored and not busy.isdisjoint(job.clients):
+                continue
+            group_call = _with_versions_of(call, [group])
+            started = self._pool.start_early(job, group_call)
+            if started is None:
+                break
+            early_jobs[tuple(group)] = EarlyJob(group_call, job, started)
+        return early_jobs
 
     def gather(self, call: ClientCall, visits: list[Visit]) -> Dispatched:
         """Run a call of `Server.gather`, whose answers come back as uploads."""
@@ -117,6 +166,9 @@ class Dispatcher:
             dispatched.results.reports.add(output.results.reports)
             dispatched.upload_refs.append(outcome.payload_ref)
         return dispatched
+
+    def _adds_in_tree(self, waves: dict[Wave, list[Group]]) -> bool:
+        return 0 < int(self._resources.fan_in) < sum(len(groups) for groups in waves.values())
 
     def _cut_into_waves(self, visits: list[Visit]) -> dict[Wave, list[Group]]:
         clients = {visit.client for visit in visits}
@@ -144,14 +196,27 @@ class Dispatcher:
         return groups
 
     def _may_bundle(self, group: Group) -> bool:
-        if len(group) > min(_MOST_BUNDLED_CLIENTS, int(self._resources.group_clients)):
+        most_clients = _MOST_BUNDLED_CLIENTS
+        if self._is_foreseeable:
+            if group[-1].version == self._newest_version:  # which would hold up the others
+                return False
+            most_clients = _MOST_BUNDLED_STALE_CLIENTS
+        if len(group) > min(most_clients, int(self._resources.group_clients)):
             return False
         return sum(self._index.client_sizes([visit.client for visit in group])) <= int(self._resources.group_examples)
+
+    def _find_job(
+        self, call: ClientCall, group: Group, earlier_visits: Mapping[int, int], repetition: int
+    ) -> WorkerJob[GroupOutput]:
+        """Return a group's job of training, or the same one that has started early."""
+        job = self._make_job(group, earlier_visits, repetition, True)
+        early = self._early_jobs.get(tuple(group)) if self._early_jobs else None
+        return early.started if early and early.equals(call, job) else job
 
     def _make_job(
         self, group: Group, earlier_visits: Mapping[int, int], repetition: int, is_training: bool
     ) -> CallGroup:
-        """Return a group's job. This reads the clients' states, so it is called only when a worker is free."""
+        """Return a group's job. This reads the clients' states, so it is called only shortly before it is sent."""
         clients = [visit.client for visit in group]
         sizes = Counter(self._index.client_sizes(clients))
         return CallGroup(
@@ -172,6 +237,10 @@ def _with_versions_of(call: ClientCall, groups: list[Group]) -> ClientCall:
     return replace(call, versions={number: call.versions[number] for number in sorted(needed)})
 
 
+def _is_large(like: Weights) -> bool:
+    return like.parameters.is_cpu and len(like.parameters) >= _LARGE_MODEL
+
+
 class _Collector:
     """Adds up the groups of a call of `Server.train` as they come back, and writes what they leave on disk."""
 
@@ -189,8 +258,7 @@ class _Collector:
         self._round = call.round
         self._spool = spool
         self._tree = tree
-        self._is_large = like.parameters.is_cpu and len(like.parameters) >= _LARGE_MODEL
-        self.detaches_vectors = self._is_large or tree is not None
+        self._is_large = _is_large(like)
         # A tree adds the vectors elsewhere, so the coordinator needs no room for them until it has their total.
         self._like = like.with_parameters(like.parameters[:0]) if tree else like
         self._whole = like

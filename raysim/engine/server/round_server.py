@@ -16,7 +16,7 @@ from raysim.core.weights import Weights
 from raysim.engine.faults import diverged
 from raysim.engine.server.aggregation import Aggregation, CallCounts
 from raysim.engine.server.client_calls import CallArguments, CallTargets, choose_targets
-from raysim.engine.server.dispatch import ClientStates, Dispatched, Dispatcher
+from raysim.engine.server.dispatch import ClientStates, Dispatched, Dispatcher, EarlyJobs
 from raysim.engine.server.public_data import PublicDataOnWorkers
 from raysim.engine.server.round_state import RoundState, RunServices, repetition_key
 from raysim.engine.server.spool import Spool
@@ -37,8 +37,12 @@ class RoundServer(Server):
         plan: Plan,
         outlook: Outlook | None,
         states: ClientStates | None = None,
+        early_jobs: EarlyJobs | None = None,
     ) -> None:
-        """The schedule hears of the round through `outlook`. `states` replaces the run's own store of client states."""
+        """The schedule hears of the round through `outlook`. `states` replaces the run's own store of client states.
+
+        `early_jobs` are those that `start_stale_clients` has started for this round.
+        """
         self.round = current.number
         self.weights = current.weights
         self.reports = ClientReports()
@@ -59,7 +63,7 @@ class RoundServer(Server):
         declaration = plan.declare(self._parts.schedule.name, current.newest_version)
         if declaration.effects or declaration.refuses:
             self._compatibility = self._compatibility.including(declaration)
-        self._dispatcher = Dispatcher(services, states or services.journal)
+        self._dispatcher = Dispatcher(services, states or services.journal, current.newest_version, early_jobs or {})
         self._workers = WorkerCalls(services, current.number, current.weights)
         self._public_data = PublicDataOnWorkers(services, current.number)
         self._train_calls = 0
@@ -92,6 +96,15 @@ class RoundServer(Server):
         if self.round == 1 and self._visit_counts and not self._has_delta:
             self._check([Effect.NO_DELTA])
         return update
+
+    def start_stale_clients(self, busy_clients: set[int]) -> EarlyJobs:
+        """Start a plain round's clients with old versions, while the round before it is training `busy_clients`."""
+        experiment = self._services.experiment
+        targets = choose_targets(experiment, self._current, list(self._plan.visits), CallArguments(), False)
+        call = self._describe_call(self._algorithm.train_client, targets)
+        return self._dispatcher.start_stale_groups(
+            call, targets.visits, self._parts.sent(targets.weights), busy_clients
+        )
 
     def count_server_examples(self) -> int:
         """Return the examples that the simulated clock charges the server for."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +29,13 @@ class RunServices:
     """Where each client's training examples are."""
     pool: WorkerPool
     journal: Journal
+
+    @cached_property
+    def is_foreseeable(self) -> bool:
+        """Whether the config lets a round's stale clients be known, and trained, before the round."""
+        experiment = self.experiment
+        has_exact_costs = experiment.costs is not None and experiment.costs.is_exact
+        return experiment.parts.schedule.is_foreseeable and has_exact_costs and not experiment.algorithm.has_own_round()
 
     def seed_globals(self, round_number: int, *purpose: Any) -> None:
         """Seed the coordinator's global random generators, so that a part which draws from them is repeatable."""

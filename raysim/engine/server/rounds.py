@@ -1,6 +1,7 @@
 """One round: the schedule plans it, the method runs it, and its results are committed."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from raysim.core.trees import tree_leaves
 from raysim.core.weights import Weights
 from raysim.engine.faults import diverged
 from raysim.engine.parts import METHOD, SELECTION
+from raysim.engine.server.foresight import ForeseenRound, foresee_next_round
 from raysim.engine.server.outlook import build_outlook
 from raysim.engine.server.round_server import RoundServer
 from raysim.engine.server.round_state import RoundState, RunServices
@@ -42,20 +44,24 @@ class RoundRunner:
         self._schedule = services.experiment.parts.schedule
         # A buffer may hold infinities on purpose, as an attention mask does.
         self._finite_statistics = services.experiment.model.weights.statistics.isfinite()
+        self._foreseen: ForeseenRound | None = None
 
-    def run_round(self, before: Checkpoint, diagnose: bool) -> tuple[Checkpoint, RoundState]:
+    def run_round(self, before: Checkpoint, is_diagnosed: Callable[[int], bool]) -> tuple[Checkpoint, RoundState]:
         """Return the checkpoint after the next round, and that round's metrics and notices."""
         self._services.journal.discard_staged_clients()  # which an earlier attempt at this round may have left
         attributes = AttributeWatch([self._algorithm, *self._parts.list_all()])
 
         with self._services.running_hook(before.round + 1, "broadcast"):
-            current = self._begin_round(before, diagnose)
+            current = self._begin_round(before, is_diagnosed(before.round + 1))
+            foreseen = self._foreseen if self._foreseen and self._foreseen.holds_for(current) else None
             outlook = build_outlook(
                 self._services, current, partial(time_visits, self._services, current, before.state)
             )
-            plan = self._plan_round(current, outlook)
+            plan = self._plan_round(current, outlook, foreseen)
+            self._retain_versions(current, plan)
+            self._foreseen = foresee_next_round(self._services, current, plan, is_diagnosed(current.number + 1))
 
-        server = RoundServer(self._services, current, plan, outlook)
+        server = RoundServer(self._services, current, plan, outlook, early_jobs=foreseen.jobs if foreseen else None)
         update = self._run_method(server, current, plan, before)
         weights = self._make_new_weights(server, current, update)
 
@@ -96,11 +102,21 @@ class RoundRunner:
             previous_aggregate=before.aggregate,
         )
 
-    def _plan_round(self, current: RoundState, outlook: Outlook) -> Plan:
-        plan, state = self._schedule.checked_plan(outlook, current.part_states.get(SELECTION))
+    def _plan_round(self, current: RoundState, outlook: Outlook, foreseen: ForeseenRound | None) -> Plan:
+        if foreseen:
+            plan = foreseen.plan
+            state = foreseen.new_schedule_state
+        else:
+            plan, state = self._schedule.checked_plan(outlook, current.part_states.get(SELECTION))
         current.set_part_state(SELECTION, state)
         current.report(SELECTION, plan.metrics)
         return plan
+
+    def _retain_versions(self, current: RoundState, plan: Plan) -> None:
+        """Have the workers keep the versions that several rounds start from. The newest have the most clients."""
+        numbers = sorted({*plan.keep, *current.versions.keys() - {current.newest_version}}, reverse=True)
+        versions = [current.versions[number].weights for number in numbers]
+        self._services.pool.retain([weights for weights in versions if weights is not None])
 
     def _run_method(self, server: RoundServer, current: RoundState, plan: Plan, before: Checkpoint) -> ServerUpdate:
         # Under noise at the server, even a round that nobody joins must look like any other.

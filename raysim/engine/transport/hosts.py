@@ -21,6 +21,7 @@ from raysim.engine.server.coordinator import Coordinator, RoundReport
 from raysim.engine.server.evaluation import Indexes
 from raysim.engine.transport.block_store import StoredBlocks
 from raysim.engine.transport.ray_pool import RayPool
+from raysim.engine.transport.retention import RetainedWeights
 from raysim.engine.transport.serialization import Packed, pack, pack_compactly, unpack
 from raysim.engine.transport.worker_monitor import WorkerHandles
 from raysim.engine.work.partial_sums import PartialSum
@@ -66,7 +67,7 @@ class PackedOutcome(NamedTuple):
     """A job's `Outcome` as its worker returns it. Ray stores each field as an object of its own."""
 
     result: Packed | bytes | None
-    """None if the job did not run, because the worker has not loaded its experiment."""
+    """None if the job did not run, because the worker lacks its experiment or some retained weights."""
     payload: Packed | bytes | None
     partial_sum: PartialSum | None
 
@@ -80,6 +81,7 @@ class WorkerHost:
         self._worker: Worker | None = None
         self._shared_key: str | None = None
         self._shared: Any = None
+        self._retained = RetainedWeights()
         self._idle_timer: threading.Timer | None = None
 
     def load_experiment(self, run_key: str, experiment_refs: list[ray.ObjectRef]) -> None:
@@ -98,6 +100,7 @@ class WorkerHost:
         had_worker = self._worker is not None
         self._run_key = None
         self._worker = None
+        self._retained = RetainedWeights()
         self._drop_shared()
         if had_worker:
             gc.collect()  # a worker's model refers to itself
@@ -108,26 +111,31 @@ class WorkerHost:
         run_key: str,
         experiment_refs: list[ray.ObjectRef],
         shared_key: str,
-        packed_shared: Packed,
+        packed_shared: Packed | bytes,
         packed_job: Packed | bytes,
-        *packed_payloads: Packed | bytes,
+        retained_keys: list[str],
+        new_keys: list[str],
+        *fetched: Any,
     ) -> PackedOutcome:
-        """Run one job of a run.
+        """Run one job of a run. `fetched` has the packed weights of `new_keys`, and then the job's payloads.
 
         A worker that has restarted, or has served another run since, needs the experiment again. If `experiment_refs`
-        is empty it returns no result, and the pool sends the job once more with the reference.
+        is empty it returns no result, and the pool sends the job once more with the reference and the weights.
         """
         if run_key != self._run_key and not experiment_refs:
             return PackedOutcome(None, None, None)
         if self._idle_timer is not None:
             self._idle_timer.cancel()
         self.load_experiment(run_key, experiment_refs)
+        if not self._retained.receive(retained_keys, dict(zip(new_keys, fetched, strict=False))):
+            return PackedOutcome(None, None, None)
+        packed_payloads = fetched[len(new_keys) :]
         worker = self._worker
         assert worker is not None
         with isolated(worker.config.resources, worker.device):
             if shared_key != self._shared_key:
                 self._drop_shared()  # frees the last round's model first
-                self._shared = to_device(unpack(packed_shared), worker.device)
+                self._shared = to_device(unpack(packed_shared, self._retained.load), worker.device)
                 self._shared_key = shared_key
             outcome = execute(unpack(packed_job), worker, self._shared, [unpack(packed) for packed in packed_payloads])
         if nbytes(outcome.partial_sum) > _LARGE_SUM_BYTES:

@@ -1,12 +1,12 @@
 """Running jobs on worker actors that may die or hang."""
 
+import functools
 import logging
 import time
-import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ray
 from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError, RayError
@@ -14,10 +14,12 @@ from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, Ray
 from raysim.cluster.worker_sizing import WorkerShape
 from raysim.config.schema import Config
 from raysim.core.errors import RaysimError
+from raysim.core.weights import Weights
 from raysim.engine.faults import MAX_ATTEMPTS, ResultsLostError
 from raysim.engine.transport.deadlines import Deadlines
 from raysim.engine.transport.remote_calls import get_result
-from raysim.engine.transport.serialization import pack, pack_compactly, unpack
+from raysim.engine.transport.retention import Retention, SharedValue
+from raysim.engine.transport.serialization import pack_compactly, unpack
 from raysim.engine.transport.worker_monitor import WorkerHandles, WorkerMonitor
 from raysim.engine.work.memory import out_of_memory
 from raysim.engine.work.partial_sums import PartialSum, add_in_order
@@ -30,6 +32,7 @@ WINDOW_PER_WORKER = 4
 # How often the user is told that no worker is left.
 NOTICE_SECONDS = 30
 _LONGEST_WAIT_SECONDS = 3600
+_LONGEST_QUEUE = 2
 
 # It reserves no core, so Ray runs it where most of its arguments already are. With retries, Ray would keep
 # every argument in the object store until the round's total is gone.
@@ -44,41 +47,31 @@ class _OutcomeRefs(NamedTuple):
     partial_sum: ray.ObjectRef
 
 
-@dataclass
+@dataclass(eq=False)
 class _PendingJob:
-    """A job from its first dispatch until its result arrives."""
+    """A job from its first dispatch until its outcome is taken."""
 
-    index: int
     job: WorkerJob[Any]
+    shared: SharedValue
+    payload_refs: Sequence[Any] = ()
+    is_wanted: bool = True
+    """Whether a `map` waits for it. Otherwise it is not retried, and its failure is no error."""
+    is_dropped: bool = False
+    """Whether no outcome will come, because it has failed while it was not wanted, or its outcome was taken."""
     failures: int = 0
     needs_experiment: bool = False
     """Whether a worker has answered that it has not loaded this run. Only then is the experiment's reference sent
     along, since Ray's accounting for a reference in every call would cost as much as the call."""
+    outcome: Outcome[Any] | None = None
+    """Its result is still packed."""
     started_at: float = field(init=False)
     refs: _OutcomeRefs = field(init=False)
 
 
-@dataclass
-class _MapState:
-    """The progress of one call of `RayPool.map`."""
-
-    unsent_jobs: Iterator[WorkerJob[Any]]
-    job_count: int
-    shared_key: str
-    """A random name for the value that all the jobs share, so that each worker unpacks it once."""
-    shared_ref: ray.ObjectRef
-    payload_refs: Sequence[Any]
-    sent_count: int = 0
-    yielded_count: int = 0
-    retries: deque[_PendingJob] = field(default_factory=deque)
-    queues: defaultdict[int, deque[_PendingJob]] = field(default_factory=lambda: defaultdict(deque))
-    """Each worker's jobs. It is running the first, and any second waits its turn there."""
-    finished: dict[int, Outcome[Any]] = field(default_factory=dict)
-    """The outcomes that wait for an earlier job's, by index. Their results are still packed."""
-
-
 class RayPool:
     """A `WorkerPool` of worker actors. The jobs of a worker that dies or hangs go to the others."""
+
+    runs_ahead = True
 
     def __init__(self, handles: WorkerHandles, config: Config, count_event: Callable[[str], None]) -> None:
         self._handles = handles
@@ -86,22 +79,50 @@ class RayPool:
         self._count_event = count_event
         self._monitor = WorkerMonitor(handles, count_event)
         self._deadlines = Deadlines(config.resources.timeout)
+        self._retention = Retention()
         self._pending_sums: list[ray.ObjectRef] = []
+        self._unsent: deque[_PendingJob] = deque()
+        """The jobs that wait for a worker, with those to retry first."""
+        self._queues: defaultdict[int, deque[_PendingJob]] = defaultdict(deque)
+        """Each worker's jobs. It is running the first, and any second waits its turn there."""
 
     def map(
         self, jobs: Iterable[WorkerJob[Result]], count: int, shared: Any = None, payload_refs: Sequence[Any] = ()
     ) -> Iterator[Outcome[Result]]:
         """Yield the outcomes of the `count` jobs in the jobs' order, whatever the order in which they finish."""
-        state = _MapState(iter(jobs), count, uuid.uuid4().hex, ray.put(pack(shared)), payload_refs)
-        while state.yielded_count < count:
-            self._dispatch_jobs(state)
-            outcome = state.finished.pop(state.yielded_count, None)
-            if outcome is None:
-                self._handle_next_event(state)
-            else:
-                state.yielded_count += 1
-                yield Outcome(unpack(outcome.result), outcome.payload_ref, outcome.partial_sum)
+        untaken = iter(jobs)
+        untaken_count = count
+        share = functools.cache(lambda: self._retention.share(shared))  # which jobs that have started do not need
+        window: deque[_PendingJob] = deque()
+        try:
+            while window or untaken_count:
+                self._send_unsent_jobs(untaken_count)
+                window_size = WINDOW_PER_WORKER * len(self._monitor.ready)
+                if untaken_count and not self._unsent and len(window) < window_size:
+                    window.append(self._take_job(next(untaken), share, payload_refs))
+                    untaken_count -= 1
+                elif window and window[0].outcome:
+                    yield _unpack_outcome(window.popleft())
+                else:
+                    self._handle_next_event()
+        finally:
+            for pending in window:
+                pending.is_wanted = False
+            self._unsent = deque(pending for pending in self._unsent if pending.is_wanted)
         self._monitor.count_lost_nodes()
+
+    def start_early(self, job: WorkerJob[Result], shared: Any) -> WorkerJob[Result] | None:
+        """Start a job if a worker has room for it, and return what a later `map` takes in its place."""
+        worker = self._find_worker(_LONGEST_QUEUE)
+        if worker is None:
+            return None
+        pending = _PendingJob(job, self._retention.share(shared), is_wanted=False)
+        self._send_job(pending, worker)
+        return cast(WorkerJob[Result], pending)
+
+    def retain(self, versions: Sequence[Weights]) -> None:
+        """Send these weights to each worker only once, for as long as later calls name them too."""
+        self._retention.retain(versions)
 
     def open(self, payload_ref: Any) -> Any:
         """Fetch a payload that a job left in the object store."""
@@ -122,49 +143,53 @@ class RayPool:
         total: PartialSum = _fetch_object(partial_sum)
         return total
 
-    def _dispatch_jobs(self, state: _MapState) -> None:
-        """Give jobs to the least busy workers, until all are busy or no job may be sent yet."""
-        ready_workers = self._monitor.ready
-        while ready_workers:
-            worker = min(ready_workers, key=lambda worker: len(state.queues[worker]))
-            # A second job hides the gap between jobs, but near the end it could leave another worker idle.
-            unsent_count = state.job_count - state.sent_count
-            max_queue_length = 2 if unsent_count > len(ready_workers) else 1
-            if len(state.queues[worker]) >= max_queue_length:
-                return
-            pending = self._take_next_job(state)
-            if pending is None:
-                return
-            self._send_job(state, pending, worker)
-
-    def _take_next_job(self, state: _MapState) -> _PendingJob | None:
-        """Return a job to retry, or else the next new one if it lies within the window."""
-        if state.retries:
-            return state.retries.popleft()
-        window_end = state.yielded_count + WINDOW_PER_WORKER * len(self._monitor.ready)
-        if state.sent_count >= min(state.job_count, window_end):
-            return None
-        pending = _PendingJob(state.sent_count, next(state.unsent_jobs))
-        state.sent_count += 1
+    def _take_job(
+        self, job: WorkerJob[Any] | _PendingJob, share: Callable[[], SharedValue], payload_refs: Sequence[Any]
+    ) -> _PendingJob:
+        """Return one of a `map`'s jobs as a pending one. Unless it has started early, it waits for a worker."""
+        if isinstance(job, _PendingJob) and not job.is_dropped:
+            job.is_wanted = True
+            return job
+        pending = _PendingJob(job.job if isinstance(job, _PendingJob) else job, share(), payload_refs)
+        self._unsent.append(pending)
         return pending
 
-    def _send_job(self, state: _MapState, pending: _PendingJob, worker: int) -> None:
+    def _send_unsent_jobs(self, untaken_count: int) -> None:
+        """Give jobs to the least busy workers, until all are busy. `untaken_count` more jobs will follow these."""
+        while self._unsent:
+            # A second job hides the gap between jobs, but near the end it could leave another worker idle.
+            is_near_end = len(self._unsent) + untaken_count <= len(self._monitor.ready)
+            worker = self._find_worker(1 if is_near_end else _LONGEST_QUEUE)
+            if worker is None:
+                return
+            self._send_job(self._unsent.popleft(), worker)
+
+    def _find_worker(self, longest_queue: int) -> int | None:
+        """Return the least busy worker, unless even that has so many jobs."""
+        worker = min(self._monitor.ready, key=lambda worker: len(self._queues[worker]), default=None)
+        return worker if worker is not None and len(self._queues[worker]) < longest_queue else None
+
+    def _send_job(self, pending: _PendingJob, worker: int) -> None:
         experiment_refs = [self._handles.experiment_ref] if pending.needs_experiment else []
+        delivery = self._retention.deliver(pending.shared, worker)
         pending.started_at = time.monotonic()
         refs: Any = self._handles.actors[worker].run_job.remote(
             self._handles.run_key,
             experiment_refs,
-            state.shared_key,
-            state.shared_ref,
+            pending.shared.key,
+            pending.shared.packed,
             pack_compactly(pending.job),
-            *state.payload_refs,
+            delivery.keys,
+            delivery.new_keys,
+            *delivery.references,
+            *pending.payload_refs,
         )
         pending.refs = _OutcomeRefs(*refs)
-        state.queues[worker].append(pending)
+        self._queues[worker].append(pending)
 
-    def _handle_next_event(self, state: _MapState) -> None:
+    def _handle_next_event(self) -> None:
         """Wait until a job ends, a starting worker replies or a deadline passes, and deal with that."""
-        running = {worker: queue[0] for worker, queue in state.queues.items() if queue}
+        running = {worker: queue[0] for worker, queue in self._queues.items() if queue}
         if not running:
             self._wait_for_workers()
             return
@@ -173,7 +198,7 @@ class RayPool:
         seconds_left = deadlines[first_due] - time.monotonic()
         if seconds_left <= 0:
             # The most overdue job is looked at alone, so that a stream of other results cannot hide it.
-            self._handle_overdue_job(state, first_due)
+            self._handle_overdue_job(first_due)
             return
         worker_of_result = {job.refs.result: worker for worker, job in running.items()}
         calls = [*self._monitor.pending_calls, *worker_of_result]
@@ -181,7 +206,7 @@ class RayPool:
         if finished_call is None:
             return
         if finished_call in worker_of_result:
-            self._receive_result(state, worker_of_result[finished_call])
+            self._receive_result(worker_of_result[finished_call])
         else:
             self._monitor.handle_reply(finished_call)
 
@@ -195,11 +220,11 @@ class RayPool:
     def _compute_time_limit(self, pending: _PendingJob) -> float:
         return self._deadlines.compute_limit(pending.job, pending.failures)
 
-    def _handle_overdue_job(self, state: _MapState, worker: int) -> None:
+    def _handle_overdue_job(self, worker: int) -> None:
         """Take the job's result if it has come after all, or else restart the worker as hung."""
-        pending = state.queues[worker][0]
+        pending = self._queues[worker][0]
         if _wait_for_any([pending.refs.result], seconds=0) is not None:
-            self._receive_result(state, worker)
+            self._receive_result(worker)
             return
         ray.kill(self._handles.actors[worker], no_restart=False)
         message = (
@@ -207,43 +232,63 @@ class RayPool:
             f"it gave no answer in {self._compute_time_limit(pending):g} s. "
             "If it was only slow, raise resources.timeout."
         )
-        self._retry_jobs(state, worker, "workers_hung", RaysimError(message))
+        self._retry_jobs(worker, "workers_hung", RaysimError(message))
 
-    def _receive_result(self, state: _MapState, worker: int) -> None:
+    def _receive_result(self, worker: int) -> None:
         """Take the result of the job that a worker has just ended, or retry its jobs if the worker died."""
-        pending = state.queues[worker][0]
+        pending = self._queues[worker][0]
         job = pending.job
         try:
             packed_result = get_result(pending.refs.result)
         except OutOfMemoryError as error:
             final_error = out_of_memory(str(job), job.memory_setting(self._config), self._config, error)
-            self._retry_jobs(state, worker, "out_of_memory", final_error)
+            self._retry_jobs(worker, "out_of_memory", final_error)
         except (RayActorError, NodeDiedError, ObjectLostError) as error:
-            if state.payload_refs and isinstance(error, ObjectLostError):
-                raise ResultsLostError(str(error)) from None
+            if pending.payload_refs and isinstance(error, ObjectLostError):
+                self._fail_first_job(worker, ResultsLostError(str(error)))
+                return
             hint = f"If the system killed it for memory, lower {job.memory_setting(self._config)}."
             message = f"A worker died {MAX_ATTEMPTS} times while {job}. {hint} Ray says: {error}"
-            self._retry_jobs(state, worker, "workers_lost", RaysimError(message))
+            self._retry_jobs(worker, "workers_lost", RaysimError(message))
+        except Exception as error:
+            self._fail_first_job(worker, error)
         else:
-            self._record_result(state, worker, packed_result)
+            self._record_result(worker, packed_result)
 
-    def _record_result(self, state: _MapState, worker: int, packed_result: Any) -> None:
-        """Keep a job's outcome, and start the clock of the worker's next job."""
-        queue = state.queues[worker]
-        pending = queue.popleft()
-        finished_at = time.monotonic()
-        if packed_result is None:  # the worker has not loaded this run
+    def _record_result(self, worker: int, packed_result: Any) -> None:
+        pending = self._take_first_job(worker)
+        if packed_result is None:  # the worker has restarted, or served another run
+            self._retention.forget_worker(worker)
             pending.needs_experiment = True
-            state.retries.append(pending)
+            self._send_again(pending)
         else:
-            state.finished[pending.index] = Outcome(packed_result, pending.refs.payload, pending.refs.partial_sum)
-            self._deadlines.record_duration(pending.job, finished_at - pending.started_at)
-        if queue:
-            queue[0].started_at = finished_at
+            pending.outcome = Outcome(packed_result, pending.refs.payload, pending.refs.partial_sum)
+            self._deadlines.record_duration(pending.job, time.monotonic() - pending.started_at)
 
-    def _retry_jobs(self, state: _MapState, worker: int, event: str, final_error: Exception) -> None:
+    def _fail_first_job(self, worker: int, error: Exception) -> None:
+        """Raise the error of the job that a worker has ended, unless nobody waits for that job."""
+        pending = self._take_first_job(worker)
+        pending.is_dropped = True
+        if pending.is_wanted:
+            raise error from None
+
+    def _take_first_job(self, worker: int) -> _PendingJob:
+        """Return the job that a worker has ended, and start the clock of its next."""
+        queue = self._queues[worker]
+        pending = queue.popleft()
+        if queue:
+            queue[0].started_at = time.monotonic()
+        return pending
+
+    def _send_again(self, pending: _PendingJob) -> None:
+        if pending.is_wanted:
+            self._unsent.appendleft(pending)
+        else:
+            pending.is_dropped = True
+
+    def _retry_jobs(self, worker: int, event: str, final_error: Exception) -> None:
         """Give a lost worker's jobs to others, or raise `final_error` if its running job has failed too often."""
-        queue = state.queues.pop(worker)
+        queue = self._queues.pop(worker)
         failed = queue[0]
         failed.failures += 1
         if failed.failures == MAX_ATTEMPTS:
@@ -251,9 +296,20 @@ class RayPool:
                 self._count_event(event)
             raise final_error from None
         self._monitor.mark_lost(worker, event)
-        for pending in queue:
+        self._retention.forget_worker(worker)
+        for pending in reversed(queue):
             self._count_event("jobs_retried")
-            state.retries.append(pending)
+            self._send_again(pending)
+
+
+def _unpack_outcome(pending: _PendingJob) -> Outcome[Any]:
+    """Return a job's outcome. The job lets go of it, since whoever started it early may still hold the job."""
+    outcome = pending.outcome
+    assert outcome
+    pending.outcome = None
+    pending.is_dropped = True
+    del pending.refs
+    return Outcome(unpack(outcome.result), outcome.payload_ref, outcome.partial_sum)
 
 
 def _wait_for_any(calls: list[ray.ObjectRef], seconds: float) -> ray.ObjectRef | None:

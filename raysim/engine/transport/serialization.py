@@ -7,7 +7,7 @@ file is installed. This is only ever used between raysim's own processes.
 import io
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from raysim.cluster.dataset_pickling import GlobalGeneratorPickler, pickle_datasets_code_by_value
 from raysim.core.errors import ConfigError, DataError
+from raysim.core.weights import Weights
 from raysim.models.frozen_base import SharedTensors
 from raysim.storage.torch_datasets import RandomDatasets
 
@@ -31,6 +32,8 @@ _INLINE_BYTES = 4096
 
 StoredDatasets = dict[RandomDatasets, ray.ObjectRef]
 """The Datasets that are in the object store. This must not outlive the connection to Ray."""
+KeyFinder = Callable[[Weights], str | None]
+"""Returns the key under which the reader holds these weights already, if it does."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +46,23 @@ class Packed:
     """The user's Datasets that it refers to. They stay in the object store until a process reads from them."""
 
 
-def pack(value: Any, stored_datasets: StoredDatasets | None = None) -> Packed:
+def pack(value: Any, stored_datasets: StoredDatasets | None = None, find_key: KeyFinder | None = None) -> Packed:
     """Serialize a value. Its tensors will be unpacked on the CPU.
 
     Calls that share `stored_datasets` put the same Datasets into the object store only once.
     """
     try:
-        return _pack_with(_TensorPickler, value, {} if stored_datasets is None else stored_datasets)
+        return _pack_with(_TensorPickler, value, {} if stored_datasets is None else stored_datasets, find_key)
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"a value of the model, task or method cannot be sent through Ray: {error}.") from None
 
 
-def _pack_with(pickler_class: "type[_TensorPickler]", value: Any, stored_datasets: StoredDatasets) -> Packed:
+def _pack_with(
+    pickler_class: "type[_TensorPickler]",
+    value: Any,
+    stored_datasets: StoredDatasets,
+    find_key: KeyFinder | None = None,
+) -> Packed:
     file = io.BytesIO()
     buffers = []
 
@@ -68,24 +76,26 @@ def _pack_with(pickler_class: "type[_TensorPickler]", value: Any, stored_dataset
     pickler = pickler_class(file, protocol=5, buffer_callback=place_buffer)
     pickler.datasets = []
     pickler.stored_datasets = stored_datasets
+    pickler.find_key = find_key
     pickler.dump(value)
     return Packed(file.getvalue(), buffers, pickler.datasets)
 
 
-def pack_compactly(value: Any) -> Packed | bytes:
+def pack_compactly(value: Any, find_key: KeyFinder | None = None) -> Packed | bytes:
     """Pack a value, as bytes if it has no large buffer. Ray passes bytes on as they are, but pickles a `Packed`."""
-    packed = pack(value)
+    packed = pack(value, find_key=find_key)
     return packed if packed.buffers or packed.datasets else packed.pickled
 
 
-def unpack(packed: Packed | bytes) -> Any:
+def unpack(packed: Packed | bytes, load_weights: Callable[[str], Weights] | None = None) -> Any:
+    """Return a packed value. `load_weights` gives the weights that were packed as their keys."""
     if isinstance(packed, bytes):
-        return pickle.loads(packed)
-    token = _incoming_datasets.set(packed.datasets)
+        packed = Packed(packed, [])
+    token = _incoming.set(_Incoming(packed.datasets, load_weights))
     try:
         return pickle.loads(packed.pickled, buffers=packed.buffers)
     finally:
-        _incoming_datasets.reset(token)
+        _incoming.reset(token)
 
 
 class _RawTensor(NamedTuple):
@@ -101,8 +111,12 @@ class _TensorPickler(cloudpickle.CloudPickler):
 
     datasets: list[ray.ObjectRef]
     stored_datasets: StoredDatasets
+    find_key: KeyFinder | None
 
     def reducer_override(self, value: Any) -> Any:
+        key = self.find_key(value) if self.find_key and type(value) is Weights else None
+        if key:
+            return _receive_weights, (key,)
         if type(value) in (RandomDatasets, _SentDatasets):
             self.datasets.append(self._store_datasets(value))
             return _receive_datasets, (len(self.datasets) - 1,)
@@ -147,12 +161,24 @@ class _SentDatasets:
         return datasets
 
 
-# The references of the value that is being unpacked.
-_incoming_datasets: ContextVar[list[ray.ObjectRef]] = ContextVar("raysim_incoming_datasets")
+class _Incoming(NamedTuple):
+    """What the value that is being unpacked refers to."""
+
+    datasets: list[ray.ObjectRef]
+    load_weights: Callable[[str], Weights] | None
+
+
+_incoming: ContextVar[_Incoming] = ContextVar("raysim_incoming")
+
+
+def _receive_weights(key: str) -> Weights:
+    load_weights = _incoming.get().load_weights
+    assert load_weights
+    return load_weights(key)
 
 
 def _receive_datasets(number: int) -> _SentDatasets:
-    return _SentDatasets(_incoming_datasets.get()[number])
+    return _SentDatasets(_incoming.get().datasets[number])
 
 
 def _pack_datasets(datasets: RandomDatasets) -> Packed:

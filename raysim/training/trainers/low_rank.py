@@ -1,17 +1,23 @@
 """The `low_rank` path: many small clients step together through one copy of a network's dense layers.
 
-`low_rank_group` has the arithmetic. This module says what the path takes, and hands out its results as lazy deltas.
+`low_rank_group` has the arithmetic in PyTorch, and `low_rank_kernels` its commonest case in C++. The model and the
+requests decide between the two. This module says what the path takes, and hands out a group's results as lazy deltas.
 """
 
+import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from raysim.core.deltas import Delta, DeltaSum, norm
+from raysim.core.errors import ConfigError
 from raysim.core.weights import Moments
+from raysim.training.compiled import library
+from raysim.training.compiled.network import C_TYPES
 from raysim.training.model_cache import ModelCache
 from raysim.training.model_spec import ModelSpec
 from raysim.training.purity.hooks import is_altered
@@ -20,12 +26,11 @@ from raysim.training.trainers.base import GroupSize, TrainingFacts, Unsupported
 from raysim.training.trainers.dense_networks import is_dense
 from raysim.training.trainers.linear_terms import select_row
 from raysim.training.trainers.low_rank_group import LowRankGroup
+from raysim.training.trainers.low_rank_kernels import MOST_EXAMPLES_SEEN, DenseKernels, suits_kernels
 from raysim.training.trainers.suitability import FastTrainer
 
 # The settings of `LocalOptimizer` under which a step is linear in the gradients, as `linear_terms` needs.
 _OPTIMIZER_SETTINGS = frozenset({"lr", "weight_decay", "mu", "anchor", "shift"})
-# A client's correction grows with the square of the examples that it sees in a round.
-_MOST_EXAMPLES_SEEN = 256
 
 
 class LowRankTrainer(FastTrainer):
@@ -37,20 +42,61 @@ class LowRankTrainer(FastTrainer):
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._runner = model_cache.fastest
+        self._suits_kernels = model_cache.device.type == "cpu" and suits_kernels(
+            self._runner.model.module, model_cache.task
+        )
 
     @classmethod
     def list_variants(cls, model: ModelSpec, module: nn.Module, facts: TrainingFacts) -> list[ModelSpec] | Unsupported:
         if not is_dense(module, len(facts.data.input_shape)) or is_altered(module):
             return Unsupported("is for an nn.Sequential of linear layers, activations and dropout")
-        return cls.reject_if_impure(model, facts) or [model]
+        return cls.reject_if_impure(model, facts) or cls._reject_on_cpu(model, module, facts) or [model]
+
+    @classmethod
+    def _reject_on_cpu(cls, model: ModelSpec, module: nn.Module, facts: TrainingFacts) -> Unsupported | None:
+        """Return a refusal if the run needs kernels that cannot be had, or would be slow without any."""
+        config = facts.config
+        if facts.device != "cpu":
+            return None
+        may_use_kernels = config.resources.threads == 1 and suits_kernels(module, facts.task)
+        requests = filter(cls.accepts, facts.dry_run.requests)
+        if not (may_use_kernels and any(map(DenseKernels.accepts, requests))):
+            clients = facts.clients
+            is_stale = config.asynchrony.kind and config.asynchrony.slots(clients) > config.cohort_size(clients)
+            if is_stale and not cls.is_named(facts):
+                return Unsupported("would gain nothing where few of a step's clients share a version of the model")
+            return None
+        try:
+            library.load_kernels(C_TYPES[model.weights.parameters.dtype])
+        except library.UnavailableError as error:
+            if cls.is_named(facts):
+                raise ConfigError(f"resources.path: low_rank cannot run on this machine: {error}.") from None
+            return Unsupported(f"cannot run on this machine: {error}", is_notable=True)
+        return None
 
     @staticmethod
     def accepts(request: Request) -> bool:
         if not (request.optimizer and request.optimizer.uses_only(_OPTIMIZER_SETTINGS) and request.is_standard):
             return False
-        return request.steps * min(request.batch_size, len(request.data)) <= _MOST_EXAMPLES_SEEN
+        return request.steps * min(request.batch_size, len(request.data)) <= MOST_EXAMPLES_SEEN
 
     def run(self, requests: Sequence[Request]) -> Iterator[Trained]:
+        # PyTorch's products use all of `resources.threads`, and the kernels only one.
+        if self._suits_kernels and torch.get_num_threads() == 1 and all(map(DenseKernels.accepts, requests)):
+            return map(self._kernels.train, requests)
+        return self._run_in_pytorch(requests)
+
+    @cached_property
+    def _kernels(self) -> DenseKernels:
+        try:
+            return DenseKernels(self._runner.model.module, self._runner.preprocessor)
+        except library.UnavailableError as error:
+            raise ConfigError(
+                f"resources.path: this run is on the low_rank path, which the node {platform.node()} cannot run: "
+                f"{error}. Mend that, or start a new run with resources.path=plain."
+            ) from None
+
+    def _run_in_pytorch(self, requests: Sequence[Request]) -> Iterator[Trained]:
         with self._runner.model.masked(requests[0].mask):
             group = LowRankGroup(self._runner, requests)
             losses = group.train()
