@@ -44,7 +44,7 @@ def plan_training(experiment: Experiment, config: Config) -> TrainingChoice:
     unsent_tensors = (~experiment.parts.sends).names if experiment.parts.sends else frozenset()
 
     dry_run = DryRun()
-    has_fast_paths = bool(list_candidates(trained_model, config, experiment.setup.clients))
+    has_fast_paths = bool(list_candidates(trained_model, config))
     # Personal models always train what they keep. Otherwise only the requests can tell.
     must_find_trained_tensors = bool(unsent_tensors) and not experiment.is_personal
     if has_fast_paths or config.is_timed or must_find_trained_tensors:

@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from raysim.config.schema import Config
 from raysim.core.environment import find_out_of_memory_error
 from raysim.core.trees import to_device
+from raysim.core.weights import Weights
 from raysim.engine.work.memory import out_of_memory
 from raysim.engine.work.partial_sums import PartialSum, add_in_order
 from raysim.engine.work.worker import Worker
@@ -45,10 +46,21 @@ class WorkerJob(Protocol[Result]):
 class WorkerPool(Protocol):
     """A run's workers."""
 
+    runs_ahead: bool
+    """Whether its jobs run while the caller goes on."""
+
     def map(
         self, jobs: Iterable[WorkerJob[Result]], count: int, shared: Any = None, payload_refs: Sequence[Any] = ()
     ) -> Iterator[Outcome[Result]]:
         """Yield the outcomes of the `count` jobs, in their order. Jobs are taken as workers come free."""
+        ...
+
+    def start_early(self, job: WorkerJob[Result], shared: Any) -> WorkerJob[Result] | None:
+        """Start a job if a worker has room for it, and return what a later `map` takes in its place."""
+        ...
+
+    def retain(self, versions: Sequence[Weights]) -> None:
+        """Name the weights that later rounds will send again, with the likeliest first. This only saves copies."""
         ...
 
     def open(self, payload_ref: Any) -> Any:
@@ -80,6 +92,8 @@ def execute(job: WorkerJob[Result], worker: Worker, shared: Any, payloads: Seque
 class LocalPool:
     """The pool of `resources.workers: 0`. Its references are the values themselves."""
 
+    runs_ahead = False
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
@@ -89,6 +103,12 @@ class LocalPool:
         shared = to_device(shared, self._worker.device)
         for job in jobs:
             yield execute(job, self._worker, shared, payload_refs)
+
+    def start_early(self, job: WorkerJob[Result], shared: Any) -> None:
+        return None
+
+    def retain(self, versions: Sequence[Weights]) -> None:
+        pass
 
     def open(self, payload_ref: Any) -> Any:
         return payload_ref

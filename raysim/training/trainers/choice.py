@@ -38,7 +38,7 @@ def choose_trainer(model: ModelSpec, other_models: Mapping[str, ModelSpec], fact
     The clients train `model`. The number of workers plays no part, since the choice changes the rounding.
     """
     rejections: dict[str, Unsupported] = {}
-    for trainer in list_candidates(model, facts.config, facts.clients):
+    for trainer in list_candidates(model, facts.config):
         with isolated(facts.config.resources):
             prepared = trainer.prepare(model, other_models, facts)
         if isinstance(prepared, Prepared):
@@ -47,15 +47,11 @@ def choose_trainer(model: ModelSpec, other_models: Mapping[str, ModelSpec], fact
     return _make_choice(REFERENCE, REFERENCE.prepare(model, other_models, facts), rejections, facts)
 
 
-def list_candidates(model: ModelSpec, config: Config, clients: int) -> list[type[Trainer]]:
+def list_candidates(model: ModelSpec, config: Config) -> list[type[Trainer]]:
     """Return the fast trainers that the config leaves open, in the order in which they are tried."""
     resources = config.resources
     wanted = PREFERRED[resources.device] if resources.path == "auto" else (TRAINERS[resources.path],)
-    candidates = [trainer for trainer in wanted if trainer is not REFERENCE and trainer.allows(model, config)]
-    if config.asynchrony.kind and config.asynchrony.slots(clients) > config.cohort_size(clients):
-        # Few of a server step's clients share a version of the model, so few could step together.
-        candidates.sort(key=lambda trainer: trainer.steps_together)
-    return candidates
+    return [trainer for trainer in wanted if trainer is not REFERENCE and trainer.allows(model, config)]
 
 
 def _make_choice(

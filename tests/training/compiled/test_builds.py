@@ -22,6 +22,7 @@ from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.program import Call, Program, StepState
 from tests.training.compiled.families import build_network, list_networks
 from tests.training.compiled.networks import CLASSES, equipped, examples
+from tests.training.test_low_rank_kernels import record_dense_clients
 
 KERNELS = re.findall(r"^KERNEL\((\w+),", "".join(path.read_text() for path in library.SOURCES.iterdir()), re.M)
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
@@ -123,6 +124,7 @@ def recorded():
         if not equipped(lambda module=module: module, shape)[0].graph.draws_globally:
             record_a_step(recording, lambda module=module: module, shape, [1, 2, 5, 13, 27][seed % 5], seed % 3 > 0)
     record_a_step(recording, lambda: small.small_cnn((3, 20, 20), CLASSES), (3, 20, 20), 32, True)
+    record_dense_clients(recording)
     assert {KERNELS[call[0]] for call in recording.calls} == set(KERNELS)
     return recording
 

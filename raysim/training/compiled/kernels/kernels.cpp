@@ -9,6 +9,7 @@
 #include "dropout.h"
 #include "elementwise.h"
 #include "embedding.h"
+#include "low_rank.h"
 #include "norms.h"
 #include "optimizer.h"
 #include "packing.h"
