@@ -118,7 +118,8 @@ KERNEL(sum_pixels, SumPixelsArguments) {
     for (Index member = first; member < last; member++) {
       const Vector weight = broadcast(local.weights[member]);
       UNROLLED for (int v = 0; v < length.VALUE; v++) {
-        totals[v] = multiply_add(weight, load(local.source.values + from + local.locate(member) + v * LANES), totals[v]);
+        totals[v] =
+            multiply_add(weight, load(local.source.values + from + local.locate(member) + v * LANES), totals[v]);
       }
     }
     UNROLLED for (int v = 0; v < length.VALUE; v++) {

@@ -22,7 +22,8 @@ KERNEL(gather, GatherArguments) {
     // Once the examples lie side by side, an index picks a whole vector.
     Index index = 0;
     for (; index + BLOCK <= size; index += BLOCK) {
-      auto locate_example = [&](int example) INLINE_LAMBDA { return inputs + min(example, examples - 1) * size + index; };
+      auto locate_example = [&](int example)
+                                INLINE_LAMBDA { return inputs + min(example, examples - 1) * size + index; };
       transpose_rows(locate_example, transposed + index * BLOCK, BLOCK, BLOCK);
     }
     for (; index < size; index++) {
@@ -57,9 +58,18 @@ KERNEL(reorder, ReorderArguments) {
       real* blocked = map.row(block, example);
       Index channels = min(BLOCK, args.channels - block * BLOCK);
       Index pixel = 0;
-      // Whole squares go to the map by vectors, and the rest value by value.
-      for (; args.writes_map && channels == BLOCK && pixel + BLOCK <= map.pixels; pixel += BLOCK) {
-        transpose_square(plain + pixel, map.pixels, blocked + pixel * pixel_stride, pixel_stride);
+      // BLOCK pixels at a time go by vectors, and the rest value by value.
+      for (; pixel + BLOCK <= map.pixels; pixel += BLOCK) {
+        static constexpr real zeros[BLOCK] = {};
+        real* rows = blocked + pixel * pixel_stride;
+        if (args.writes_map) {
+          auto locate_channel = [&](int c)
+                                    INLINE_LAMBDA { return c < channels ? plain + c * map.pixels + pixel : zeros; };
+          transpose_rows(locate_channel, rows, pixel_stride, BLOCK);
+        } else {
+          transpose_rows([&](int i) INLINE_LAMBDA { return rows + i * pixel_stride; }, plain + pixel, map.pixels,
+                         channels);
+        }
       }
       for (; pixel < map.pixels; pixel++) {
         if (args.writes_map) {
