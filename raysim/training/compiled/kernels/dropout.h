@@ -1,72 +1,180 @@
-// Dropout masks, which are the very ones that `torch.rand` gives on the other execution paths.
+// Dropout masks, which are the very ones that PyTorch draws on the other execution paths.
+//
+// A mask has a byte for each value, which is zero if that value is dropped. It is drawn in PyTorch's order, and then
+// arranged like its map, as [block][row][channel in the block] without gaps.
 #pragma once
 #include "kernel.h"
 
-// MT19937 (Matsumoto and Nishimura 1998), which is PyTorch's generator on the CPU.
+using Flag = signed char;
+// The flags of one vector, and those of one block.
+typedef Flag VectorFlags __attribute__((vector_size(LANES)));
+typedef Flag BlockFlags __attribute__((vector_size(BLOCK)));
+
+// Returns scale·values where the flags are set. A dropped value is multiplied by zero, so that a NaN gets through.
+INLINE Vector apply_flags(Vector values, const Flag* mask, real scale) {
+  VectorFlags flags;
+  __builtin_memcpy(&flags, mask, sizeof flags);
+  return values * (__builtin_convertvector(flags, decltype(values < values)) != 0 ? broadcast(scale) : Vector{});
+}
+
+// MT19937 (Matsumoto and Nishimura 1998), which is PyTorch's generator on the CPU, a vector of words at a time.
 class MersenneTwister {
-  static constexpr int LAG = 397;
-  static constexpr unsigned UPPER_MASK = 0x80000000;
-  static constexpr unsigned LOWER_MASK = 0x7fffffff;
-  static constexpr unsigned TWIST_MATRIX = 0x9908b0df;
-  static constexpr unsigned SEED_MULTIPLIER = 1812433253;
-  static constexpr unsigned TEMPERING_B = 0x9d2c5680;
-  static constexpr unsigned TEMPERING_C = 0xefc60000;
-  static constexpr unsigned LOW_24_BITS = 0xffffff;
-
-  static INLINE unsigned twist(unsigned word, unsigned next, unsigned lagged) {
-    return lagged ^ (((word & UPPER_MASK) | (next & LOWER_MASK)) >> 1) ^ (-(next & 1) & TWIST_MATRIX);
-  }
-
  public:
-  static constexpr int SIZE = 624;
-  unsigned words[SIZE];
+  typedef unsigned Words __attribute__((vector_size(VECTOR_BYTES)));
+  static constexpr int WORDS = VECTOR_BYTES / sizeof(unsigned);
 
   explicit MersenneTwister(unsigned seed) {
     for (int i = 0; i < SIZE; i++) {
-      words[i] = seed;
+      state[i] = seed;
       seed = SEED_MULTIPLIER * (seed ^ (seed >> 30)) + i + 1;
     }
   }
 
-  // Replaces all the words with the next SIZE.
-  void advance() {
-    for (int i = 0; i < SIZE - LAG; i++) {
-      words[i] = twist(words[i], words[i + 1], words[i + LAG]);
-    }
-    for (int i = SIZE - LAG; i < SIZE - 1; i++) {
-      words[i] = twist(words[i], words[i + 1], words[i + LAG - SIZE]);
-    }
-    words[SIZE - 1] = twist(words[SIZE - 1], words[0], words[LAG - 1]);
+  // Returns the next outputs.
+  INLINE Words draw() {
+    const Words next = read(position + 1);
+    const Words joined = (read(position) & UPPER_MASK) | (next & ~UPPER_MASK);
+    Words words = read(position + LAG) ^ (joined >> 1) ^ (-(next & 1) & TWIST_MATRIX);
+    __builtin_memcpy(state + position, &words, sizeof words);
+    __builtin_memcpy(state + position + SIZE, &words, sizeof words);
+    position = position + WORDS < SIZE ? position + WORDS : 0;
+    words ^= words >> 11;
+    words ^= (words << 7) & TEMPERING_B;
+    words ^= (words << 15) & TEMPERING_C;
+    return words ^ (words >> 18);
   }
 
-  // Tempers a word, and returns its low 24 bits as a number in [0, 1).
-  static INLINE float to_uniform(unsigned word) {
-    word ^= word >> 11;
-    word ^= (word << 7) & TEMPERING_B;
-    word ^= (word << 15) & TEMPERING_C;
-    word ^= word >> 18;
-    return int(word & LOW_24_BITS) * 0x1p-24f;
+ private:
+  static constexpr int SIZE = 624;
+  static constexpr int LAG = 397;
+  static constexpr unsigned UPPER_MASK = 0x80000000;
+  static constexpr unsigned TWIST_MATRIX = 0x9908b0df;
+  static constexpr unsigned SEED_MULTIPLIER = 1812433253;
+  static constexpr unsigned TEMPERING_B = 0x9d2c5680;
+  static constexpr unsigned TEMPERING_C = 0xefc60000;
+
+  alignas(VECTOR_BYTES) unsigned state[2 * SIZE];  // Each new word is stored twice, so that no read wraps around.
+  Index position = 0;
+
+  INLINE Words read(Index first) const {
+    Words words;
+    __builtin_memcpy(&words, state + first, sizeof words);
+    return words;
   }
 };
 
 struct DrawMaskArguments {
-  real* mask;
-  Index size;
+  Flag* mask;
+  Index start;       // of the flags to fill
+  Index size;        // a multiple of BLOCK
   Index seed_index;  // among the step's seeds
   double probability;
 };
 
-// Fills `mask`, which has PyTorch's layout, with 0 for each dropped value and 1 / (1 - probability) for the others.
+// Fills `mask`, in PyTorch's order, with `torch.rand(size) >= probability`.
 KERNEL(draw_mask, DrawMaskArguments) {
+  typedef Flag Flags __attribute__((vector_size(MersenneTwister::WORDS)));
+  typedef int Integers __attribute__((vector_size(VECTOR_BYTES)));
+  constexpr int RANGE = 1 << 24;  // PyTorch divides the low 24 bits of a word by this
   MersenneTwister generator(step.seeds[args.seed_index]);
-  const float threshold = args.probability;
-  const real kept_scale = args.probability < 1 ? 1 / (1 - args.probability) : 0;
-  for (Index start = 0; start < args.size; start += MersenneTwister::SIZE) {
-    generator.advance();
-    real* mask = args.mask + start;
-    const Index count = min(MersenneTwister::SIZE, args.size - start);
-    for (Index i = 0; i < count; i++) {
-      mask[i] = MersenneTwister::to_uniform(generator.words[i]) >= threshold ? kept_scale : 0;
+  const int threshold = __builtin_ceil(double(float(args.probability)) * RANGE);
+  for (Flag *mask = args.mask + args.start, *end = mask + args.size; mask < end; mask += sizeof(Flags)) {
+    const Flags flags = __builtin_convertvector(Integers(generator.draw() & (RANGE - 1)) >= threshold, Flags);
+    __builtin_memcpy(mask, &flags, sizeof flags);
+  }
+}
+
+// Returns the flags of the first or the second halves of `a` and `b`, in turns.
+template <int FIRST, int... LANE>
+INLINE BlockFlags interleave(BlockFlags a, BlockFlags b, LaneSequence<LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (FIRST + LANE / 2 + LANE % 2 * BLOCK)...);
+#else
+  return __builtin_shuffle(a, b, BlockFlags{(FIRST + LANE / 2 + LANE % 2 * BLOCK)...});
+#endif
+}
+
+// Transposes a square of flags, by four perfect shuffles of its rows.
+INLINE void transpose_flags(BlockFlags (&rows)[BLOCK]) {
+  UNROLLED for (int turn = 0; turn < 4; turn++) {
+    BlockFlags shuffled[BLOCK];
+    UNROLLED for (int i = 0; i < BLOCK / 2; i++) {
+      shuffled[2 * i] = interleave<0>(rows[i], rows[i + BLOCK / 2], MakeLaneSequence<BLOCK>{});
+      shuffled[2 * i + 1] = interleave<BLOCK / 2>(rows[i], rows[i + BLOCK / 2], MakeLaneSequence<BLOCK>{});
+    }
+    UNROLLED for (int i = 0; i < BLOCK; i++) {
+      rows[i] = shuffled[i];
     }
   }
+}
+
+struct ArrangeMaskArguments {
+  Flag* mask;
+  const Flag* drawn;  // in PyTorch's order, with BLOCK more flags after the last
+  Index blocks;
+  Index pixels;
+  Index examples;
+  // A value's place in `drawn` is the sum of three offsets. Values that are dropped together share a place.
+  const Index* channel_offsets;  // for whole blocks
+  const Index* pixel_offsets;
+  Index example_stride;
+};
+
+// Copies a mask from PyTorch's order to that of its map.
+KERNEL(arrange_mask, ArrangeMaskArguments) {
+  const ArrangeMaskArguments local = args;  // a copy, which the compiler knows that no store changes
+  const Index pixel_stride = local.examples * BLOCK;
+  for (Index block = 0; block < local.blocks; block++) {
+    const Index* channels = local.channel_offsets + block * BLOCK;
+    bool has_consecutive_channels = true;
+    for (int i = 0; i < BLOCK; i++) {
+      has_consecutive_channels &= channels[i] == channels[0] + i;
+    }
+    for (Index pixel = 0, run; pixel < local.pixels; pixel += run) {
+      const Index* pixels = local.pixel_offsets + pixel;
+      Flag* target = local.mask + (block * local.pixels + pixel) * pixel_stride;
+      run = 1;
+      if (pixel > 0 && pixels[0] == pixels[-1]) {
+        __builtin_memcpy(target, target - pixel_stride, pixel_stride);
+        continue;
+      }
+      while (!has_consecutive_channels && run < min(BLOCK, local.pixels - pixel) && pixels[run] == pixels[0] + run) {
+        run++;
+      }
+      for (Index example = 0; example < local.examples; example++, target += BLOCK) {
+        const Flag* source = local.drawn + pixels[0] + example * local.example_stride;
+        if (has_consecutive_channels) {
+          __builtin_memcpy(target, source + channels[0], BLOCK);
+          continue;
+        }
+        BlockFlags rows[BLOCK];
+        UNROLLED for (int i = 0; i < BLOCK; i++) {
+          __builtin_memcpy(&rows[i], source + channels[i], BLOCK);
+        }
+        transpose_flags(rows);
+        UNROLLED for (int i = 0; i < BLOCK; i++) {
+          if (i < run) __builtin_memcpy(target + i * pixel_stride, &rows[i], BLOCK);
+        }
+      }
+    }
+  }
+}
+
+struct ApplyMaskArguments {
+  Map target;
+  const real* source;    // laid out like `target`, which it may be
+  const real* residual;  // likewise; may be null
+  const Flag* mask;
+  double scale;
+};
+
+// Writes scale·source, without the values that the mask drops, plus the residual, to the map `target`.
+KERNEL(apply_mask, ApplyMaskArguments) {
+  const ApplyMaskArguments local = args;
+  const Flag* mask = local.mask;
+  local.target.for_each_vector([&](Index offset) INLINE_LAMBDA {
+    const Vector kept = apply_flags(load(local.source + offset), mask, local.scale);
+    store(local.target.values + offset, local.residual ? kept + load(local.residual + offset) : kept);
+    mask += LANES;
+  });
 }
