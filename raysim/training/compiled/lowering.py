@@ -62,6 +62,9 @@ def lowers_module(*classes: type[nn.Module] | str) -> Callable[[_LoweringT], _Lo
 class GraphBuilder:
     """Collects the layers of one trace of a model."""
 
+    trace_call: Callable[..., Any]
+    """Traces a call of a module or a function on traced tensors, and returns its result. The tracer sets this."""
+
     def __init__(self, model: nn.Module, batch_size: int) -> None:
         self.model = model
         self.batch_size = batch_size

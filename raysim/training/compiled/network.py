@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
@@ -68,7 +67,9 @@ class ExecutionPlan:
         self.features = view_batch(passes.features, feature_count)
         """The values of `Mode.features`, with a row for each example."""
         self._feature_gradient = view_batch(passes.feature_gradient, feature_count)
-        self.torch_masks = [(mask, view_batch(mask.values, *mask.feature_map.shape, 1)) for mask in passes.torch_masks]
+        self.torch_masks = [
+            (mask, arena[mask.values.buffer.start : mask.values.buffer.stop]) for mask in passes.torch_masks
+        ]
         """The dropout masks that PyTorch must draw before each step, each with the tensor to draw it into."""
         self.seed_keys = passes.seed_keys
         """For each of the step's seeds, the key that it is derived from."""
@@ -83,8 +84,7 @@ class ExecutionPlan:
         seeds, so the caller must hold the result until the step has run.
         """
         for mask, values in self.torch_masks:
-            drop = functional.dropout2d if mask.by_channel else functional.dropout
-            drop(values.fill_(1), mask.probability, inplace=True)
+            mask.draw(values, 0)
         if not self.seed_keys:
             return None
         keys = [(layer, draw + earlier_calls * self._draws_by_layer[layer]) for layer, draw in self.seed_keys]

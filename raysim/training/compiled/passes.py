@@ -45,10 +45,9 @@ class Mode:
 class TorchMask(NamedTuple):
     """A dropout mask that PyTorch must draw before each step."""
 
-    feature_map: FeatureMap
-    probability: float
-    by_channel: bool
     values: Pointer
+    draw: Callable[[Tensor, int], None]
+    """Takes the memory of `values`, and the number of an example if each gets its own draw, or else 0."""
 
 
 @functools.singledispatch
@@ -65,6 +64,9 @@ class PassBuilder:
 
     Making one runs `emit_layer` for every layer. The public methods are for the versions of that function.
     """
+
+    draws_for_each_example = False
+    """Whether each example gets the dropout masks that it would get in a batch of its own."""
 
     def __init__(self, graph: Graph, vectors: PackedVectors, mode: Mode) -> None:
         self.graph = graph

@@ -16,6 +16,7 @@ from raysim.core.errors import shorten_message
 from raysim.core.parts import Slot
 from raysim.core.trees import tree_leaves
 from raysim.training.compiled import layers
+from raysim.training.compiled.drawing import DrawWatch
 from raysim.training.compiled.graph import UnsupportedError, require
 from raysim.training.compiled.lowering import FUNCTION_LOWERINGS, MODULE_LOWERINGS, GraphBuilder
 from raysim.training.compiled.tensors import Constant, Memory, Stored, TracedTensor, recognize_batch
@@ -35,6 +36,7 @@ class Tracer(fx.Tracer):
     def __init__(self, builder: GraphBuilder, slots: Sequence[Slot]) -> None:
         super().__init__(autowrap_modules=())  # type: ignore[arg-type]
         self.builder = builder
+        builder.trace_call = self._trace_call
         self.placeholders = fx.Graph()
         """Holds the node that `torch.fx` wants behind each proxy. Nothing reads them."""
         model = builder.model
@@ -52,8 +54,9 @@ class Tracer(fx.Tracer):
         """Return the model's output for these inputs. Raises `UnsupportedError`, which says where the trace ended."""
         call = _ModelCall(self.builder.model, self.wrap(inputs))
         try:
-            with _WeightGuard(self._weight_storages):
+            with _WeightGuard(self._weight_storages), DrawWatch(self.builder, self.wrap) as draws:
                 self.trace(call)
+            draws.require_nothing_pending()
             return self._unwrap(call.outputs[0])
         except UnsupportedError as error:
             reason = str(error)
@@ -96,6 +99,10 @@ class Tracer(fx.Tracer):
                 return self.wrap(argument.lower_operation(self.builder, name, *arguments, **keywords))
         require(name in FUNCTION_LOWERINGS, f"calls {name}")
         return self.wrap(FUNCTION_LOWERINGS[name](self.builder, *arguments, **keywords))
+
+    def _trace_call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        keywords = {name: self.wrap(value) for name, value in options.items()}
+        return self._unwrap(function(*self.wrap(arguments), **keywords))
 
     def _begin_operation(self, args: Any, kwargs: Any) -> Any:
         """Check the state in which an operation is called, and return its arguments as a lowering takes them."""

@@ -9,6 +9,8 @@ from torch import nn
 
 from raysim.core.environment import CPU, draw_from_global_generators, seed_globals
 from raysim.core.parts import Slot
+from raysim.training.compiled.attention_fusing import fuse_attention
+from raysim.training.compiled.drawing import fold_rescalings, follow_memory_orders
 from raysim.training.compiled.fusing import fuse_layers
 from raysim.training.compiled.graph import FeatureMap, Graph, Layer, UnsupportedError, count_parameter_uses, require
 from raysim.training.compiled.lowering import GraphBuilder
@@ -61,7 +63,8 @@ def trace_graph(
         "has other layers in evaluation than in training",
     )
     _require_parameters_used(training)
-    return replace(training, layers=fuse_layers(training.layers))
+    layers = follow_memory_orders(training, module)
+    return replace(training, layers=fuse_layers(fuse_attention(layers)))
 
 
 def _trace_once(builder: GraphBuilder, input_shape: tuple[int, ...], takes_ids: bool, slots: tuple[Slot, ...]) -> Graph:
@@ -74,7 +77,7 @@ def _trace_once(builder: GraphBuilder, input_shape: tuple[int, ...], takes_ids: 
     require(output.is_batch_first, "returns a tensor whose first dimension is not the batch")
     require(output.dtype == builder.dtype, f"returns {output.dtype}")
     layers = _keep_needed_layers(builder.layers, _read_output(builder, replace(output, ending=None)))
-    return Graph(layers, input_shape, output.shape, output.ending, slots, takes_ids)
+    return Graph(fold_rescalings(layers), input_shape, output.shape, output.ending, slots, takes_ids)
 
 
 def _read_output(builder: GraphBuilder, output: TracedTensor) -> FeatureMap:

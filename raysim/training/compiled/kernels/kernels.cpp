@@ -4,11 +4,13 @@
 // A header with new kernels only has to be included here.
 #include "activations.h"
 #include "arithmetic.h"
+#include "attention.h"
 #include "convolution.h"
 #include "cross_entropy.h"
 #include "dropout.h"
 #include "elementwise.h"
 #include "embedding.h"
+#include "layer_norm.h"
 #include "low_rank.h"
 #include "norms.h"
 #include "optimizer.h"

@@ -1,4 +1,4 @@
-"""Batch norm, group norm, and layer norm of a vector, which is a single group."""
+"""Batch norm and group norm."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -44,13 +44,6 @@ class Norm(Layer):
 
     def for_evaluation(self) -> Self:
         return replace(self, momentum=None)
-
-
-@lowers_module(nn.LayerNorm)
-def lower_layer_norm(builder: GraphBuilder, module: nn.LayerNorm, name: str, input: TracedTensor) -> TracedTensor:
-    source = builder.read_map(input)
-    require(module.normalized_shape == input.shape == (source.channels,), "has a LayerNorm over pixels")
-    return _add_norm(builder, module, source, input.shape, group_size=source.channels)
 
 
 @lowers_module(nn.GroupNorm)

@@ -1,25 +1,54 @@
-"""A softmax as a model's last function. It becomes no layer, since PyTorch applies it to the graph's outputs."""
+"""The softmax along any dimension. A last `log_softmax` becomes no layer, since PyTorch applies it to the outputs."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from raysim.training.compiled.graph import require
-from raysim.training.compiled.lowering import GraphBuilder, TracedTensor, lowers
+from raysim.training.compiled.graph import Layer, require
+from raysim.training.compiled.lowering import GraphBuilder, lowers
+from raysim.training.compiled.memory import MapView
+from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
+from raysim.training.compiled.tensors import TracedTensor, find_channel_dims
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    """Takes the softmax of each run of consecutive pixels, in each channel."""
+
+    length: int
+    """The pixels of a run."""
 
 
 @lowers("softmax")
 def lower_softmax(builder: GraphBuilder, input: TracedTensor, dim: int | None = None, **options: Any) -> TracedTensor:
-    return _mark_ending(input, "softmax", dim, options)
+    require(options.get("dtype") in (None, builder.dtype), f"takes a softmax in {options.get('dtype')}")
+    require(dim is not None or input.rank == 2, "takes a softmax without naming its dimension")
+    dim = input.resolve_dim(1 if dim is None else dim)
+    other_dims = [other for other in range(input.rank) if other != dim]
+    channel_dims = find_channel_dims(input)
+    if dim in channel_dims:
+        channel_dims = other_dims[-1:]
+    dims = (channel_dims, [*(other for other in other_dims if other not in channel_dims), dim])
+    source = builder.read_as(input, *dims)
+    return builder.add_layer_as(Softmax, [source], input, input.sizes, *dims, length=input.sizes[dim])
 
 
 @lowers("log_softmax")
 def lower_log_softmax(
     builder: GraphBuilder, input: TracedTensor, dim: int | None = None, **options: Any
 ) -> TracedTensor:
-    return _mark_ending(input, "log_softmax", dim, options)
+    is_over_logits = len(input.shape) == 1 and dim in (None, 1, -1)
+    require(is_over_logits and not options.get("dtype"), "takes a log_softmax of more than its logits")
+    return replace(input.clone(), ending="log_softmax")
 
 
-def _mark_ending(input: TracedTensor, function: str, dim: int | None, options: dict[str, Any]) -> TracedTensor:
-    is_over_logits = len(input.shape) == 1 and dim in (None, 1, -1) and not input.ending
-    require(is_over_logits and not options.get("dtype"), f"takes a {function} of more than its logits")
-    return replace(input.clone(), ending=function)
+@emit_layer.register
+def emit_softmax(layer: Softmax, builder: PassBuilder) -> EmitBackward:
+    (source,) = layer.inputs
+    shared_arguments = (builder.get_view(layer.output).values, layer.output.channels, layer.length)
+    builder.call("softmax", builder.get_view(source), *shared_arguments)
+
+    def emit_backward(gradient: MapView) -> None:
+        builder.call("softmax_backward", gradient, *shared_arguments)
+        builder.add_gradient(source, gradient)
+
+    return emit_backward
