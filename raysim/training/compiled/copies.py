@@ -98,6 +98,10 @@ class Load(Layer):
     def parameter_names(self) -> tuple[str, ...]:
         return (self.source.name,) if self.source.is_parameter else ()
 
+    @property
+    def buffer_names(self) -> tuple[str, ...]:
+        return () if self.source.is_parameter else (self.source.name,)
+
     def describe_parameters(self, uses: Counter[str]) -> list[tuple[str, PackedShape]]:
         return [(name, PackedShape(self.source.size)) for name in self.parameter_names]
 

@@ -106,6 +106,11 @@ class Layer:
         return ()
 
     @property
+    def buffer_names(self) -> tuple[str, ...]:
+        """The names of the other buffers that it reads, which are part of the model's weights."""
+        return ()
+
+    @property
     def multiplications(self) -> int:
         """The multiplications of its matrix products in one example's forward pass, as PyTorch would do it."""
         return 0
@@ -179,6 +184,13 @@ class Graph:
     def multiplications(self) -> int:
         """The multiplications of the matrix products in one example's forward pass, as PyTorch would do it."""
         return sum(layer.multiplications for layer in self.layers)
+
+    @property
+    def mirrored_counters(self) -> list[Slot]:
+        """The model's counters, if a layer reads one, such as a mask. The kernels find them after the statistics."""
+        counters = [slot for slot in self.slots if slot.vector == "counters"]
+        read_names = {name for layer in self.layers for name in layer.buffer_names}
+        return counters if any(slot.name in read_names for slot in counters) else []
 
     @property
     def input_size(self) -> int:

@@ -24,7 +24,9 @@ class Moves(NamedTuple):
     """The pairs of positions between two arrays."""
 
     table: np.ndarray
-    """A row for each `Move` of kernels/reordering.h."""
+    """A row for each `Move` of kernels/moves.h."""
+    transpositions: np.ndarray
+    """A row for each `Transposition`. Those take the pairs that the table leaves out."""
     pairs: int
     repeats_far: bool
     """Whether some far value is in several pairs."""
@@ -37,16 +39,34 @@ def tabulate_moves(near: FeatureMap, indices: bytes, far: FeatureMap | int) -> M
     assert table.min() >= ZERO and table.max() < (far if isinstance(far, int) else far.size)
     padded = np.pad(table, ((0, -near.channels % BLOCK), (0, 0)), constant_values=ZERO)
     blocked = padded.reshape(-1, BLOCK, near.pixels).transpose(0, 2, 1)
-    near_positions = np.nonzero(blocked != ZERO)
-    far_indices = blocked[near_positions]
+    far_indices = table[table != ZERO]
+    near_positions = np.indices(blocked.shape, np.int32)
     if isinstance(far, int):
-        far_positions = (np.zeros_like(far_indices), np.zeros_like(far_indices), far_indices)
+        far_positions = (np.zeros_like(blocked), np.zeros_like(blocked), blocked)
     else:
-        channels, pixels = np.divmod(far_indices, far.pixels)
+        channels, pixels = np.divmod(blocked, far.pixels)
         far_positions = (channels // BLOCK, pixels, channels % BLOCK)
-    pairs = np.stack([*near_positions, *far_positions], axis=1, dtype=np.int32)
-    joined = min((_join_lanes(pairs, far_step) for far_step in (1, 0)), key=len)
-    return Moves(joined, len(pairs), bool((np.bincount(far_indices) > 1).any()))
+    pairs = np.stack([*near_positions, *far_positions], axis=-1).reshape(-1, BLOCK, 6)
+    is_pending = blocked.reshape(-1, BLOCK) != ZERO
+    squares = np.empty((0, BLOCK), int) if isinstance(far, int) else _find_squares(pairs, is_pending)
+    is_pending[squares.ravel()] = False
+    transpositions = np.stack([pairs[squares, 0, :3], pairs[squares[:, 0], :, 3:]], axis=1).copy()
+    joined = min((_join_lanes(pairs[is_pending], far_step) for far_step in (1, 0)), key=len)
+    return Moves(joined, transpositions, len(far_indices), bool((np.bincount(far_indices) > 1).any()))
+
+
+def _find_squares(pairs: np.ndarray, is_paired: np.ndarray) -> np.ndarray:
+    """Return the sets of near rows [square, far lane] that are together the transpose of as many far rows.
+
+    `pairs` is [near row, lane, the near and the far position].
+    """
+    far_lanes = pairs[:, :, 5]
+    candidates = np.flatnonzero((is_paired & (far_lanes == far_lanes[:, :1])).all(axis=1))
+    rows_by_far_rows: dict[bytes, dict[int, int]] = {}
+    for row in candidates.tolist():
+        rows_by_far_rows.setdefault(pairs[row, :, 3:5].tobytes(), {})[int(far_lanes[row, 0])] = row
+    squares = [[rows[lane] for lane in range(BLOCK)] for rows in rows_by_far_rows.values() if len(rows) == BLOCK]
+    return np.array(squares, int).reshape(-1, BLOCK)
 
 
 def _join_lanes(pairs: np.ndarray, far_step: int) -> np.ndarray:
@@ -109,7 +129,8 @@ def _list_arguments(near: MapView, far: Far, moves: Moves) -> tuple[Any, ...]:
         far_fields = (far, 0, 0, 0, 0)
     else:
         far_fields = (None, 0, 0, 0, far)
-    return *_list_strides(near), *far_fields, moves.table, len(moves.table), near.examples
+    tables = (moves.table, len(moves.table), moves.transpositions, len(moves.transpositions))
+    return *_list_strides(near), *far_fields, *tables, near.examples
 
 
 def _list_strides(view: MapView) -> tuple[Any, ...]:

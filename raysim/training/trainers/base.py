@@ -85,7 +85,7 @@ class Unsupported:
     reason: str
     """The rest of a sentence that begins with, for example, "The compiled path"."""
     is_notable: bool = False
-    """Whether the user gets a notice. That a model simply lacks an execution path is no news."""
+    """Whether the user is to hear of it in any case, as of a missing compiler or a failed parity check."""
 
 
 class Trainer(ABC):

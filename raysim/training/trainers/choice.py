@@ -7,7 +7,7 @@ from raysim.config.schema import Config
 from raysim.core.environment import isolated
 from raysim.training.model_spec import ModelSpec
 from raysim.training.trainers.base import GroupSize, Prepared, Trainer, TrainingFacts, Unsupported
-from raysim.training.trainers.registry import PREFERRED, REFERENCE, TRAINERS
+from raysim.training.trainers.registry import PREFERRED, REFERENCE, TRAINERS, USUAL
 
 # The most values that a group's clients may hold together, where each has vectors of the model's size.
 _MOST_HELD_VALUES = {"cpu": 1 << 26, "cuda": 1 << 28}
@@ -87,10 +87,6 @@ def _explain_choice(
     path: str, prepared: Prepared, rejections: Mapping[str, Unsupported], facts: TrainingFacts
 ) -> Iterator[str]:
     """Yield the notices for the user."""
-    reasons = [f"The {name} path {rejection.reason}" for name, rejection in rejections.items() if rejection.is_notable]
-    if reasons:
-        yield f"{reasons[-1]}. So the path is {path}."
-    yield from prepared.notices
     dry_run = facts.dry_run
     wanted = facts.config.resources.path
     if rejections and dry_run.failure and not dry_run.requests:
@@ -98,5 +94,22 @@ def _explain_choice(
             f"{facts.method_name} failed in a dry run before it asked to train, so the path is {path}. "
             f"{dry_run.failure}"
         )
+    elif passed_over := _find_path_to_explain(prepared.model, rejections, facts):
+        yield f"The {passed_over} path {rejections[passed_over].reason}. So the path is {path}."
     elif wanted not in ("auto", path):
         yield f"resources.path: {wanted} does not suit this model, method and config, so the path is {path}."
+    yield from prepared.notices
+
+
+def _find_path_to_explain(model: ModelSpec, rejections: Mapping[str, Unsupported], facts: TrainingFacts) -> str | None:
+    """Return the first rejected path that the user could have expected to get.
+
+    raysim's own models and those of transformers are on their best path, whichever that is. So is a method that takes
+    no local steps.
+    """
+    expected_paths: set[str] = {facts.config.resources.path}
+    if facts.dry_run.requests and not (model.is_built_in or model.configuration):
+        expected_paths.add(USUAL[facts.device].path)
+    return next(
+        (path for path, rejection in rejections.items() if rejection.is_notable or path in expected_paths), None
+    )

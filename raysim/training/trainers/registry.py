@@ -14,6 +14,8 @@ PREFERRED: dict[str, tuple[type[Trainer], ...]] = {
     "cpu": (LowRankTrainer, CompiledTrainer, KernelsTrainer),
     "cuda": (LowRankTrainer, StackedTrainer),
 }
+# The fast trainer that most networks get on each type of device. A user whose model does not get it is told why.
+USUAL: dict[str, type[Trainer]] = {"cpu": CompiledTrainer, "cuda": StackedTrainer}
 # The trainer that takes any model and any request, and that the others must equal.
 REFERENCE = PlainTrainer
 REFERENCE_PATH = REFERENCE.path

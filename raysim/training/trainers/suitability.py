@@ -98,8 +98,8 @@ class FastTrainer(Trainer):
 
     @classmethod
     def reject_model(cls, reason: str, facts: TrainingFacts) -> Unsupported:
-        """Return a refusal that the user hears of only if the config names this path. `reason` follows "it"."""
-        return Unsupported(f"is not for this model: it {reason}", is_notable=cls.is_named(facts))
+        """Return a refusal for something that the model does. `reason` follows "it"."""
+        return Unsupported(f"is not for this model: it {reason}")
 
     @classmethod
     def reject_if_impure(

@@ -132,6 +132,19 @@ class AsksItsType(Usual):
         return x + x if isinstance(x, torch.Tensor) else x
 
 
+def with_a_rare_layer(input_shape, num_classes):
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.Sequential(nn.Unfold(1), nn.Flatten()), nn.Linear(144, 10))
+
+
+def test_a_default_run_says_in_one_line_why_a_users_model_lacks_it_and_nothing_if_it_is_on_its_best_path(train):
+    run = train(UNEQUAL, {"rounds": 0, "model": with_a_rare_layer})
+    assert run.record["notices"] == [
+        "The compiled path is not for this model: it calls unfold, in 1.0 (Unfold). So the path is kernels."
+    ]
+    for model in (Usual, "mlp"):
+        assert train(UNEQUAL, {"rounds": 0, "model": model}).notices == []
+
+
 @pytest.mark.parametrize(
     ("model", "reason"), [(Cumulative, "it calls cumsum"), (AsksItsType, "differs from ordinary autograd")]
 )

@@ -4,7 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from raysim.training.compiled.graph import Layer, PackedShape, require
-from raysim.training.compiled.lowering import GraphBuilder, lowers
+from raysim.training.compiled.layers.arithmetic import lower_div, lower_masked_fill, lower_ne, lower_not
+from raysim.training.compiled.layers.reductions import lower_mean, lower_sum
+from raysim.training.compiled.layers.reshaping import lower_to, lower_unsqueeze
+from raysim.training.compiled.lowering import FUNCTION_LOWERINGS, GraphBuilder, lowers
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
 from raysim.training.compiled.tensors import TracedParameter, TracedTensor
@@ -62,6 +65,34 @@ def lower_embedding(
     return builder.add_layer_as(
         Embedding, [source], input, sizes, [-1], weight=weight.name, rows=rows, padding_id=padding_id
     )
+
+
+@lowers("embedding_bag")
+def lower_embedding_bag(
+    builder: GraphBuilder,
+    input: TracedTensor,
+    weight: TracedParameter,
+    offsets: TracedTensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: TracedTensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> TracedTensor:
+    is_by_rows = input.rank == 2 and offsets is None and per_sample_weights is None
+    require(is_by_rows and mode != "max", "has a bag of embeddings with offsets, weights or a maximum")
+    rows = lower_embedding(builder, input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if padding_idx is None:
+        return lower_sum(builder, rows, 1) if mode == "sum" else lower_mean(builder, rows, 1)
+    is_token = lower_ne(builder, lower_unsqueeze(builder, input, -1), padding_idx % weight.sizes[0])
+    total = lower_sum(builder, lower_masked_fill(builder, rows, lower_not(builder, is_token), 0), 1)
+    if mode == "sum":
+        return total
+    counts = lower_to(builder, lower_sum(builder, is_token, 1), builder.dtype)
+    return lower_div(builder, total, FUNCTION_LOWERINGS["clamp"](builder, counts, min=1))
 
 
 @emit_layer.register

@@ -1,16 +1,17 @@
-"""Sums, means and variances along any dimensions but the batch's."""
+"""Sums, means, variances, norms and maxima along any dimensions but the batch's."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 
-from raysim.training.compiled.graph import FeatureMap, Layer, require
-from raysim.training.compiled.layers.arithmetic import lower_mul, lower_sub
+from raysim.training.compiled.graph import FeatureMap, Layer, UnsupportedError, require
+from raysim.training.compiled.layers.arithmetic import lower_div, lower_mul, lower_sub
+from raysim.training.compiled.layers.pooling import Pooling
 from raysim.training.compiled.layers.reshaping import lower_squeeze, unpack_integers
-from raysim.training.compiled.lowering import GraphBuilder, lowers
+from raysim.training.compiled.lowering import FUNCTION_LOWERINGS, GraphBuilder, lowers
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.moves import emit_gather, emit_scatter, tabulate_moves
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
@@ -54,6 +55,54 @@ def lower_var(
     require(divisor > 0, "takes the variance of a single value")
     deviations = lower_sub(builder, input, lower_mean(builder, input, dims, keepdim=True))
     return _add_sum(builder, lower_mul(builder, deviations, deviations), dims, keepdim, scale=1 / divisor)
+
+
+@lowers("std")
+def lower_std(builder: GraphBuilder, input: TracedTensor, *arguments: Any, **options: Any) -> TracedTensor:
+    variance = lower_var(builder, input, *arguments, **options)
+    # As in PyTorch, values that are all equal get no gradient, where that of the root would be infinite.
+    return _take_root(builder, variance, at_least=math.sqrt(torch.finfo(torch.float32).tiny))
+
+
+@lowers("normalize")
+def lower_normalize(
+    builder: GraphBuilder, input: TracedTensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None
+) -> TracedTensor:
+    require(p == 2 and out is None, "normalizes by another norm than L2")
+    squares = lower_sum(builder, lower_mul(builder, input, input), dim, keepdim=True)
+    return lower_div(builder, input, _take_root(builder, squares, at_least=eps))
+
+
+class _Maximum(NamedTuple):
+    """What `max` returns along a dimension. The kernels keep no indices that a model could use."""
+
+    values: TracedTensor
+    indices: "_UnknownIndices"
+
+
+class _UnknownIndices:
+    def lower_operation(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UnsupportedError("uses the indices of a maximum")
+
+
+@lowers("max")
+def lower_max(builder: GraphBuilder, input: TracedTensor, dim: Any = None, keepdim: bool = False) -> _Maximum:
+    require(isinstance(dim, int), "calls max without a dimension")
+    dim = input.resolve_dim(dim)
+    length = input.sizes[dim]
+    channel_dims = [axis for axis in range(input.rank) if axis != dim]
+    sizes = [1 if axis == dim else size for axis, size in enumerate(input.sizes)]
+    source = builder.read_as(input, channel_dims)
+    window = tuple(range(length))
+    output = builder.add_layer_as(
+        Pooling, [source], input, sizes, channel_dims, windows=((window,),), input_lengths=(length,), divisors=None
+    )
+    output = replace(output, dtype=input.dtype)
+    return _Maximum(output if keepdim else lower_squeeze(builder, output, dim), _UnknownIndices())
+
+
+def _take_root(builder: GraphBuilder, squares: TracedTensor, at_least: float) -> TracedTensor:
+    return FUNCTION_LOWERINGS["sqrt"](builder, FUNCTION_LOWERINGS["clamp"](builder, squares, min=at_least**2))
 
 
 def _resolve_dims(tensor: TracedTensor, dim: Any) -> list[int]:

@@ -41,6 +41,11 @@ def three_parts(m, x):
     return image(q * k + v)
 
 
+def mixed(m, x):
+    y = m.tokens(m.features(tokens(x)).mT)
+    return (y.mT.relu() + y.mT.mean(1, keepdim=True)).unsqueeze(-1).repeat(1, 1, 1, 2) * y.mT[..., None]
+
+
 def overlapping_ranges(m, x):
     y = m.layer(x)
     return y[:, 16:32] * y[:, :16] + y[:, 16:].sum(1, keepdim=True) + y[:, 32:].mean(1)[:, None]
@@ -110,6 +115,7 @@ def make_blocks(rng, channels, height, width):
     return [
         lambda: Block(lambda m, x: m.layer(x.permute(0, 2, 3, 1)).relu().permute(0, 3, 1, 2), layer=linear(size)),
         lambda: Block(lambda m, x: m.layer(x.flatten(2)).unsqueeze(2), layer=nn.Linear(pixels, size)),
+        lambda: Block(mixed, tokens=nn.Linear(pixels, 35), features=linear(rng.choice([16, 36]))),
         lambda: Block(three_parts, layer=linear(48)),
         lambda: Block(three_parts, layer=linear(3 * size)),
         lambda: Block(overlapping_ranges, layer=conv(rng.choice([37, 48]))),
@@ -119,6 +125,11 @@ def make_blocks(rng, channels, height, width):
         lambda: Block(lambda m, x: x * m.layer(x.mean((2, 3)))[..., None, None].expand_as(x), layer=linear()),
         lambda: Block(lambda m, x: m.layer(x) * x + x * x / 4, layer=conv(1)),
         lambda: Block(lambda m, x: 2 / (3 + x * x) - m.gain * x, gain=learned()),
+        lambda: Block(
+            lambda m, x: functional.normalize(m.layer(x).relu()) + x.std(3, keepdim=True), layer=conv(channels)
+        ),
+        lambda: Block(lambda m, x: x * x.max(1, keepdim=True)[0] + tokens(x).max(dim=1).values[..., None, None]),
+        lambda: Block(lambda m, x: x.masked_fill(m.hidden, 0), {"hidden": (torch.rand(height, 1) < 0.4, True)}),
         lambda: Block(normalized, scale=learned(channels)),
         lambda: Block(in_place, layer=conv(size), scale=learned(size)),
         lambda: Block(lambda m, x: (x - m.mean) / m.std, {"mean": (by_channel(), True), "std": (by_channel(), True)}),
@@ -148,7 +159,7 @@ def random_network(seed, dtype=torch.float64):
     layers = [nn.Conv2d(shape[0], rng.choice([5, 16, 32, 40]), 1)] if seed < BLOCKS or seed % 2 else []
     values = nn.Sequential(*layers)(torch.randn(2, *shape))
     for number in [seed % BLOCKS, *rng.sample(range(BLOCKS), rng.randint(0, 2))]:
-        if values[0, 0].numel() < 200 and values.shape[2] > 1:
+        if values[0, 0].numel() < 200 and min(values.shape[2:]) > 1:
             layers.append(make_blocks(rng, *values.shape[1:])[number]())
             values = layers[-1](values)
     layers += [nn.Flatten(), nn.Linear(values[0].numel(), CLASSES)]

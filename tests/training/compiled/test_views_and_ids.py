@@ -1,0 +1,90 @@
+"""Views that cost nothing, buffers that change between rounds, and models whose input is ids."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import raysim
+from raysim.core.weights import Weights
+from raysim.training.compiled.tracing import trace_graph
+from raysim.training.requests import Request
+from raysim.training.steps import LocalOptimizer
+from raysim.training.trainers.compiled import CompiledTrainer
+from raysim.training.trainers.plain import PlainTrainer
+from tests.training.compiled.families.views import Block, three_parts, tokens
+from tests.training.compiled.networks import CLASSES, VOCABULARY, Ids, equipped, examples
+from tests.training.equal_runs import assert_equal_runs
+
+
+def test_tokens_and_whole_blocks_of_their_features_are_read_where_they_lie():
+    head = Block(lambda m, x: m.layer(tokens(x).mean(1)), layer=nn.Linear(16, CLASSES))
+    network = nn.Sequential(nn.Conv2d(3, 20, 2, 2), Block(three_parts, layer=nn.Linear(20, 48)), head)
+    kinds = [type(layer).__name__ for layer in trace_graph(network, (3, 8, 8)).layers]
+    assert kinds.count("ChannelRange") == 3 and "Rearrangement" not in kinds
+
+
+def test_buffers_are_read_from_the_weights_that_a_client_starts_from():
+    buffers = {"scale": (torch.ones(4), True), "hidden": (torch.zeros(4, dtype=torch.bool), True)}
+    network = Block(lambda m, x: m.layer((x * m.scale).masked_fill(m.hidden, 0)), buffers, layer=nn.Linear(4, CLASSES))
+    model_cache, weights = equipped(network.double, (4,))
+    changed = Weights(weights.parameters, torch.tensor([1.0, 2, 3, 4]).double(), torch.tensor([0, 1, 0, 0]))
+    request = Request(examples((4,), 6), 0, 2, 3, False, weights, weights, LocalOptimizer(0.1))
+    compiled = CompiledTrainer(model_cache)
+    before = next(compiled.run([request])).delta
+    request = replace(request, base=changed, start=changed)
+    after = next(compiled.run([request])).delta
+    torch.testing.assert_close(after, next(PlainTrainer(model_cache).run([request])).delta, rtol=0, atol=1e-9)
+    assert not torch.allclose(before, after)
+
+
+@pytest.mark.parametrize(("column", "unknown_id"), [(0, VOCABULARY), (1, VOCABULARY + 5), (1, -1)])
+def test_an_id_that_its_embedding_lacks_never_reaches_a_kernel(column, unknown_id):
+    tables = {"small": nn.Embedding(VOCABULARY, CLASSES), "large": nn.Embedding(VOCABULARY + 5, CLASSES)}
+    network = Block(lambda m, ids: m.small(ids[:, 0]) + m.large(ids[:, 1]), **tables)
+    model_cache, weights = equipped(lambda: network, Ids((2,)))
+    request = Request(examples(Ids((2,)), 4), 0, 1, 4, False, weights, weights, LocalOptimizer(0.1))
+    request.data.views[0].inputs[0, 1] = VOCABULARY + 4
+    next(CompiledTrainer(model_cache).run([request]))
+    request.data.views[0].inputs[2, column] = unknown_id
+    with pytest.raises(IndexError, match=f"no row {unknown_id}"):
+        next(CompiledTrainer(model_cache).run([request]))
+
+
+class Tagger(nn.Module):
+    def __init__(self, input_shape, num_classes, vocabulary):
+        super().__init__()
+        self.words = nn.Embedding(vocabulary, 6, padding_idx=0)
+        self.positions = nn.Parameter(torch.randn(1, 9, 6))
+        self.head = nn.Linear(6, num_classes)
+        self.double()
+
+    def forward(self, ids):
+        return self.head((self.words(ids) + self.positions[:, : ids.shape[1]]).tanh())
+
+
+class Classifier(Tagger):
+    def forward(self, ids):
+        return self.head((self.words(ids) * self.positions[:, : ids.shape[1]]).mean(1))
+
+
+class EachToken(raysim.Task):
+    def loss(self, outputs, targets):
+        return -outputs.log_softmax(-1)[torch.arange(len(targets)), :, targets].mean(1)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"model": Classifier}, {"model": Classifier, "algorithm": "moon"}, {"model": Tagger, "task": EachToken}],
+    ids=["classes", "a loss on the features", "logits for each token"],
+)
+def test_a_model_of_ids_gets_the_path_and_ends_where_the_plain_one_does(train, tmp_path, overrides):
+    rng = np.random.default_rng(0)
+    np.savez(tmp_path / "ids.npz", x=rng.integers(0, 11, (40, 5)), y=np.arange(40) % 3)
+    config = {"data": {"source": tmp_path / "ids.npz", "kind": "tokens"}, "partition.clients": 2, "rounds": 2}
+    config |= {"server.cohort": 2, "client.batch_size": 7}
+    fast, plain = (train(config, overrides | {"resources.path": path}) for path in ("auto", "plain"))
+    assert fast.settings["resources"]["path"] == "compiled"
+    assert_equal_runs(fast, plain)
