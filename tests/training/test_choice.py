@@ -15,7 +15,7 @@ from raysim.training.trainers.base import GroupSize, Prepared, TrainingFacts, Un
 from raysim.training.trainers.choice import choose_trainer
 from raysim.training.trainers.compiled import CompiledTrainer
 
-MODEL = SimpleNamespace(weights=SimpleNamespace(parameters=torch.zeros(1).expand(1 << 22)))
+MODEL = SimpleNamespace(weights=SimpleNamespace(parameters=torch.zeros(1).expand(1 << 22)), is_built_in=True)
 
 
 def facts_of(overrides=None, **facts):

@@ -62,4 +62,4 @@ def hooked(input_shape, num_classes):
 def test_what_it_does_not_know_takes_the_plain_path(train, overrides):
     run = train(SHORT, overrides | {"resources.path": "low_rank"})
     assert run.settings["resources"]["path"] == "plain"
-    assert "low_rank does not suit" in run.notices[0]
+    assert "low_rank" in run.notices[0] and "the path is plain" in run.notices[0]

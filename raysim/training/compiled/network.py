@@ -19,6 +19,7 @@ from raysim.training.compiled.memory import Pointer, place_buffers
 from raysim.training.compiled.packing import Packing
 from raysim.training.compiled.passes import Mode, PackedVectors, PassBuilder
 from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
+from raysim.training.compiled.token_ids import IdRanges
 from raysim.training.delta_views import DeltaViews
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -139,6 +140,8 @@ class CompiledNetwork:
         self.graph = graph
         self.dtype = dtype
         self.all_names = frozenset(slot.name for slot in graph.slots)
+        self.input_type = torch.int64 if graph.takes_ids else dtype
+        self._id_ranges = IdRanges(graph) if graph.takes_ids else None
         self.example_bytes = graph.input_size * dtype.itemsize
         self.library = library.load_kernels(C_TYPES[dtype])
         self.packing = Packing(graph, self.library, dtype)
@@ -147,6 +150,8 @@ class CompiledNetwork:
         self._statistics_size = sum(slot.size for slot in graph.slots if slot.vector == "statistics")
         self.statistics = self._all_statistics[: self._statistics_size]
         """The running statistics that are part of the model's `Weights`."""
+        counters_size = sum(slot.size for slot in graph.mirrored_counters)
+        self._counters = self._all_statistics[self._statistics_size :][:counters_size] if counters_size else None
 
         weights = allocate_zeros(self.packing.size, dtype)
         self.packing.pack_frozen(frozen, weights)
@@ -221,6 +226,8 @@ class CompiledNetwork:
             self.packing.pack(weights.parameters, target)
         if self._statistics_size:
             self.statistics.copy_(weights.statistics)
+        if self._counters is not None:
+            self._counters.copy_(weights.counters)
         return StepState(statistics=self._all_statistics.data_ptr(), repeats=1, gradient_weight=1)
 
     def takes(self, inputs: Any) -> bool:
@@ -229,14 +236,16 @@ class CompiledNetwork:
         return bool(is_ordinary and self._has_traced_form(inputs) and inputs.shape[0])
 
     def _has_traced_form(self, inputs: Tensor) -> bool:
-        return inputs.shape[1:] == self.graph.input_shape and inputs.dtype == self.dtype
+        return inputs.shape[1:] == self.graph.input_shape and inputs.dtype == self.input_type
 
     def check_inputs(self, inputs: Tensor) -> Tensor:
         """Return a batch as the kernels read it. Raises `ValueError` unless it is what the graph was traced for."""
         if not (self._has_traced_form(inputs) and inputs.is_cpu):
             raise ValueError(
-                f"the model takes {self.dtype} {self.graph.input_shape}, and got {inputs.dtype} {inputs.shape[1:]}"
+                f"the model takes {self.input_type} {self.graph.input_shape}, and got {inputs.dtype} {inputs.shape[1:]}"
             )
+        if self._id_ranges:
+            return self._id_ranges.check(inputs).to(self.dtype).contiguous()
         return inputs.contiguous()
 
     def apply_ending(self, outputs: Tensor) -> Tensor:
@@ -273,6 +282,7 @@ def _join_rows(pieces: list[Tensor]) -> Tensor:
 def _join_statistics(graph: Graph, frozen: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Tensor, dict[str, int]]:
     """Return one vector for all running statistics, and where each begins. The frozen ones come last, filled in."""
     parts = {slot.name: torch.empty(slot.size, dtype=dtype) for slot in graph.slots if slot.vector == "statistics"}
+    parts |= {slot.name: torch.empty(slot.size, dtype=dtype) for slot in graph.mirrored_counters}
     for layer in graph.layers:
         for name in layer.statistic_names:
             if name not in parts:

@@ -26,6 +26,7 @@ class _TrainingCall(ModuleCall):
     """A call in train mode, with what its backward pass in the kernels needs."""
 
     plan: ExecutionPlan
+    kernel_inputs: Tensor
     seeds: Any
     generator_state: Tensor | None = None
     """That of PyTorch's global generator before the call, if the network draws from it."""
@@ -124,7 +125,7 @@ class Student(Backend):
             plan.load_output_gradient(operations[0].gradient)
             if len(operations) > 1:
                 plan.load_feature_gradient(operations[1].gradient)
-            step.inputs = call.inputs.data_ptr()
+            step.inputs = call.kernel_inputs.data_ptr()
             step.seeds = None if call.seeds is None else call.seeds.ctypes.data
             plan.backward.run(step)
             plans.append(plan)
@@ -162,7 +163,8 @@ class Student(Backend):
         if self._draws_globally:
             call.generator_state = torch.get_rng_state()
         step = self._step
-        step.inputs = call.inputs.data_ptr()
+        call.kernel_inputs = self._network.check_inputs(call.inputs)
+        step.inputs = call.kernel_inputs.data_ptr()
         call.seeds = plan.draw_masks(step, self._seed, self._step_number, position)
         plan.forward.run(step)
 

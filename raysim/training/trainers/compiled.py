@@ -74,9 +74,10 @@ class CompiledTrainer(FastTrainer):
     @classmethod
     def list_variants(cls, model: ModelSpec, module: nn.Module, facts: TrainingFacts) -> list[ModelSpec] | Unsupported:
         data = facts.data
-        has_one_real_input = model.input_type in C_TYPES and not (data.parts or data.takes_ids or data.is_text)
-        if not (facts.device == "cpu" and has_one_real_input):
-            return Unsupported("is for CPUs, and for models with one input of floating-point numbers")
+        if facts.device != "cpu" or model.input_type not in C_TYPES:
+            return Unsupported("is for CPUs, and for models in float32 or float64")
+        if data.parts or data.is_text or data.tokenizer:
+            return Unsupported("is for models with one input of a fixed shape")
         if has_own_forward(facts.task):
             return Unsupported("does not know how this task runs its model")
         if math.prod(data.input_shape) > _MOST_INPUT_VALUES and not cls.is_named(facts):
@@ -88,7 +89,7 @@ class CompiledTrainer(FastTrainer):
             return rejection
         largest_batch = find_purity(model, facts).largest_batch
         try:
-            graph = trace_graph(module, data.input_shape, largest_batch, model.is_built_in)
+            graph = trace_graph(module, data.input_shape, largest_batch, model.is_built_in, data.takes_ids)
             find_packed_shapes(graph)  # This refuses weights that the kernels cannot hold.
             library.load_kernels(C_TYPES[model.input_type])
         except UnsupportedError as error:

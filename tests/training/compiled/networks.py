@@ -17,6 +17,7 @@ from raysim.training.flat_model import FlatModel
 from raysim.training.model_cache import ModelCache
 
 CLASSES = 5
+VOCABULARY = 7
 WIDTHS = (1, 3, 6, 16, 20, 32, 48, 70)
 
 
@@ -51,11 +52,16 @@ class Function(nn.Module):
         return self.function(x, self.training)
 
 
+class Ids(tuple):
+    """The shape of an input that is ids, each below VOCABULARY."""
+
+
 def equipped(build, shape, task=None):
     """A model_cache with the model's graph, and its weights."""
-    module, data = build(), Description(shape, CLASSES, None, 1.0, [0.0], [1.0])
+    kind = "tokens" if isinstance(shape, Ids) else None
+    module, data = build(), Description(shape, CLASSES, None, 1.0, [0.0], [1.0], kind=kind)
     weights = FlatModel(copy.deepcopy(module)).read()
-    dtype, graph = weights.parameters.dtype, trace_graph(copy.deepcopy(module), shape)
+    dtype, graph = weights.parameters.dtype, trace_graph(copy.deepcopy(module), shape, takes_ids=data.takes_ids)
     return ModelCache(
         lambda: copy.deepcopy(module),
         get_frozen_tensors(module),
@@ -70,4 +76,6 @@ def equipped(build, shape, task=None):
 
 def examples(shape, count, seed=0):
     rng = np.random.default_rng(seed)
-    return Examples([Block(rng.standard_normal((count, *shape), np.float32), rng.integers(0, CLASSES, count))])
+    size = (count, *shape)
+    inputs = rng.integers(0, VOCABULARY, size) if isinstance(shape, Ids) else rng.standard_normal(size, np.float32)
+    return Examples([Block(inputs.astype(np.float32), rng.integers(0, CLASSES, count))])

@@ -12,6 +12,7 @@
 #include "embedding.h"
 #include "layer_norm.h"
 #include "low_rank.h"
+#include "moves.h"
 #include "norms.h"
 #include "optimizer.h"
 #include "packing.h"
