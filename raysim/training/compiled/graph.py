@@ -106,6 +106,11 @@ class Layer:
         return ()
 
     @property
+    def buffer_names(self) -> tuple[str, ...]:
+        """The names of the other buffers that it reads, which are part of the model's weights."""
+        return ()
+
+    @property
     def multiplications(self) -> int:
         """The multiplications of its matrix products in one example's forward pass, as PyTorch would do it."""
         return 0
@@ -124,6 +129,11 @@ class Layer:
     def embedded_inputs(self) -> list[tuple[FeatureMap, int]]:
         """The inputs that can be computed straight into its output, each with its first channel there."""
         return []
+
+    @property
+    def id_count(self) -> int | None:
+        """If its input is some of the model's input, taken as ids, the number of ids that it knows."""
+        return None
 
     def for_evaluation(self) -> Self | None:
         """Return the layer as evaluation runs it, or None if it then passes its input on unchanged."""
@@ -158,6 +168,8 @@ class Graph:
     ending: str | None
     """The name of a last function, such as `log_softmax`, which PyTorch applies along dimension 1."""
     slots: tuple[Slot, ...]
+    takes_ids: bool = False
+    """Whether the input is whole numbers. The kernels get them as floating-point numbers."""
 
     @property
     def output(self) -> FeatureMap:
@@ -172,6 +184,13 @@ class Graph:
     def multiplications(self) -> int:
         """The multiplications of the matrix products in one example's forward pass, as PyTorch would do it."""
         return sum(layer.multiplications for layer in self.layers)
+
+    @property
+    def mirrored_counters(self) -> list[Slot]:
+        """The model's counters, if a layer reads one, such as a mask. The kernels find them after the statistics."""
+        counters = [slot for slot in self.slots if slot.vector == "counters"]
+        read_names = {name for layer in self.layers for name in layer.buffer_names}
+        return counters if any(slot.name in read_names for slot in counters) else []
 
     @property
     def input_size(self) -> int:

@@ -38,15 +38,16 @@ class Mode:
     """The parameters and buffers that change. None means evaluation."""
     is_plain_sgd: bool = False
     """Whether the step is SGD with no other term, which a layer may take as soon as it has its gradient."""
+    features: FeatureMap | None = None
+    """A map that a loss reads besides the outputs, and adds to the gradient of."""
 
 
 class TorchMask(NamedTuple):
     """A dropout mask that PyTorch must draw before each step."""
 
-    feature_map: FeatureMap
-    probability: float
-    by_channel: bool
     values: Pointer
+    draw: Callable[[Tensor, int], None]
+    """Takes the memory of `values`, and the number of an example if each gets its own draw, or else 0."""
 
 
 @functools.singledispatch
@@ -63,6 +64,9 @@ class PassBuilder:
 
     Making one runs `emit_layer` for every layer. The public methods are for the versions of that function.
     """
+
+    draws_for_each_example = False
+    """Whether each example gets the dropout masks that it would get in a batch of its own."""
 
     def __init__(self, graph: Graph, vectors: PackedVectors, mode: Mode) -> None:
         self.graph = graph
@@ -82,10 +86,15 @@ class PassBuilder:
         self.torch_masks: list[TorchMask] = []
         self.pooled_argmax: dict[FeatureMap, Pointer] = {}
         """The argmax of a pooling, by the map whose gradient it has left pooled for a sparse backward pass."""
+        self.gradient_places: dict[FeatureMap, MapView] = {}
+        """Where a map's gradient is best written, if that is inside another's."""
 
         self.outputs = allocate_scratch(mode.examples * graph.output.size)
         """The model's outputs, in PyTorch's layout."""
         self.output_gradient = allocate_scratch(mode.examples * graph.output.size)
+        self.features = allocate_scratch(mode.examples * mode.features.size if mode.features else 0)
+        """The values of `Mode.features`, in PyTorch's layout."""
+        self.feature_gradient = allocate_scratch(self.features.buffer.size)
         self.forward_calls: list[Call] = []
         self.backward_calls: list[Call] = []
 
@@ -140,7 +149,7 @@ class PassBuilder:
         """Return where a kernel is to write a map's gradient, and whether it must add to another layer's share."""
         accumulates = feature_map in self._gradients
         if not accumulates:
-            self._gradients[feature_map] = self.allocate_like(feature_map)
+            self._gradients[feature_map] = self.gradient_places.get(feature_map) or self.allocate_like(feature_map)
         return self._gradients[feature_map], accumulates
 
     def claim_optional_gradient(self, feature_map: FeatureMap) -> tuple[Pointer | None, bool]:
@@ -185,6 +194,8 @@ class PassBuilder:
         backward_emitters = {layer.output: emit_layer(layer, self) for layer in self.graph.layers}
         output = self.graph.output
         self.call("reorder", self.get_view(output), self.outputs, output.channels, False)
+        if features := self.mode.features:
+            self.call("reorder", self.get_view(features), self.features, features.channels, False)
         return backward_emitters
 
     def _emit_backward(self, emitters: dict[FeatureMap, EmitBackward | None]) -> None:
@@ -192,6 +203,9 @@ class PassBuilder:
         if self.needs_gradient(output):
             gradient, _ = self.claim_gradient(output)
             self.call("reorder", gradient, self.output_gradient, output.channels, True)
+        if (features := self.mode.features) and self.needs_gradient(features):
+            gradient, _ = self.claim_gradient(features)
+            self.call("reorder", gradient, self.feature_gradient, features.channels, True)
         for feature_map, emit_backward in reversed(emitters.items()):
             if self.needs_gradient(feature_map):
                 assert emit_backward is not None
@@ -202,7 +216,8 @@ class PassBuilder:
 def _emit_input(layer: Input, builder: PassBuilder) -> None:
     indices = _block_indices(layer)
     assert indices.max() < builder.graph.input_size
-    builder.call("gather", builder.get_view(layer.output), builder.graph.input_size, indices)
+    transposed = allocate_scratch((builder.graph.input_size + 1) * BLOCK)
+    builder.call("gather", builder.get_view(layer.output), builder.graph.input_size, indices, transposed)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-// Copies that change the layout: from PyTorch's to that of maps and back, and from some channels to others.
+// Copies that change the layout: from PyTorch's to that of maps and back.
 #pragma once
 #include "kernel.h"
 
@@ -6,41 +6,36 @@ struct GatherArguments {
   Map target;
   Index example_size;
   const int* indices;  // [block][pixel][channel in the block]: the index in an example, or -1 for a zero
+  real* transposed;    // scratch for BLOCK examples as [index][example], after a row of zeros
 };
 
 // Copies the step's inputs, which are [example][example_size], to the map `target`. The indices may also permute or
 // repeat the values, as for the im2col of a first convolution.
 KERNEL(gather, GatherArguments) {
-  constexpr Index EXAMPLES_AT_ONCE = 4;  // more would evict each other from the L1 cache
-  const Index examples = args.target.examples;
+  const Map target = args.target;
   const Index size = args.example_size;
-  const real* inputs = step.inputs;
-  for (Index first = 0; first < examples; first += EXAMPLES_AT_ONCE) {
-    for (Index block = 0; block < args.target.blocks; block++) {
-      for (Index pixel = 0; pixel < args.target.pixels; pixel++) {
-        const int* indices = args.indices + (block * args.target.pixels + pixel) * BLOCK;
-        const Index last = min(first + EXAMPLES_AT_ONCE, examples);
-        real* row = args.target.pixel(block, pixel) + first * BLOCK;
-        int jumps = 0;      // zero if the indices are consecutive
-        int sign_bits = 0;  // negative if any index is
-        for (int i = 0; i < BLOCK; i++) {
-          jumps |= indices[i] - i - indices[0];
-          sign_bits |= indices[i];
-        }
-        for (const real* example = inputs + first * size; example < inputs + last * size; example += size) {
-          if (sign_bits < 0) {
-            UNROLLED for (int i = 0; i < BLOCK; i++) {
-              row[i] = indices[i] < 0 ? 0 : example[indices[i]];
-            }
-          } else if (jumps) {
-            UNROLLED for (int i = 0; i < BLOCK; i++) {
-              row[i] = example[indices[i]];
-            }
-          } else {
-            copy_block(row, example + indices[0]);
-          }
-          row += BLOCK;
-        }
+  real* transposed = args.transposed + BLOCK;
+  fill_zeros(args.transposed, BLOCK);
+  for (Index first = 0; first < target.examples; first += BLOCK) {
+    const Index examples = min(BLOCK, target.examples - first);
+    const real* inputs = step.inputs + first * size;
+    // Once the examples lie side by side, an index picks a whole vector.
+    Index index = 0;
+    for (; index + BLOCK <= size; index += BLOCK) {
+      auto locate_example = [&](int example)
+                                INLINE_LAMBDA { return inputs + min(example, examples - 1) * size + index; };
+      transpose_rows(locate_example, transposed + index * BLOCK, BLOCK, BLOCK);
+    }
+    for (; index < size; index++) {
+      for (int example = 0; example < BLOCK; example++) {
+        transposed[index * BLOCK + example] = example < examples ? inputs[example * size + index] : 0;
+      }
+    }
+    const int* indices = args.indices;
+    for (Index block = 0; block < target.blocks; block++) {
+      for (Index pixel = 0; pixel < target.pixels; pixel++, indices += BLOCK) {
+        auto locate_channel = [&](int channel) INLINE_LAMBDA { return transposed + Index(indices[channel]) * BLOCK; };
+        transpose_rows(locate_channel, target.pixel(block, pixel) + first * BLOCK, BLOCK, examples);
       }
     }
   }
@@ -63,9 +58,18 @@ KERNEL(reorder, ReorderArguments) {
       real* blocked = map.row(block, example);
       Index channels = min(BLOCK, args.channels - block * BLOCK);
       Index pixel = 0;
-      // Whole squares go to the map by vectors, and the rest value by value.
-      for (; args.writes_map && channels == BLOCK && pixel + BLOCK <= map.pixels; pixel += BLOCK) {
-        transpose_square(plain + pixel, map.pixels, blocked + pixel * pixel_stride, pixel_stride);
+      // BLOCK pixels at a time go by vectors, and the rest value by value.
+      for (; pixel + BLOCK <= map.pixels; pixel += BLOCK) {
+        static constexpr real zeros[BLOCK] = {};
+        real* rows = blocked + pixel * pixel_stride;
+        if (args.writes_map) {
+          auto locate_channel = [&](int c)
+                                    INLINE_LAMBDA { return c < channels ? plain + c * map.pixels + pixel : zeros; };
+          transpose_rows(locate_channel, rows, pixel_stride, BLOCK);
+        } else {
+          transpose_rows([&](int i) INLINE_LAMBDA { return rows + i * pixel_stride; }, plain + pixel, map.pixels,
+                         channels);
+        }
       }
       for (; pixel < map.pixels; pixel++) {
         if (args.writes_map) {
@@ -78,31 +82,6 @@ KERNEL(reorder, ReorderArguments) {
           }
         }
       }
-    }
-  }
-}
-
-struct CopyChannelsArguments {
-  Map source;
-  Map target;
-  Index source_channel;
-  Index target_channel;
-  Index channels;
-  Index clears_last_block;  // of the target, first, for the zeros past its last channel
-};
-
-// Copies consecutive channels from one map to another with the same rows. A concatenation needs this for the parts
-// that do not fill whole blocks.
-KERNEL(copy_channels, CopyChannelsArguments) {
-  const Index block_size = args.target.rows() * BLOCK;
-  if (args.clears_last_block) {
-    fill_zeros(args.target.row(args.target.blocks - 1, 0), block_size);
-  }
-  for (Index c = 0; c < args.channels; c++) {
-    const real* source = args.source.row((args.source_channel + c) / BLOCK, 0) + (args.source_channel + c) % BLOCK;
-    real* target = args.target.row((args.target_channel + c) / BLOCK, 0) + (args.target_channel + c) % BLOCK;
-    for (Index offset = 0; offset < block_size; offset += BLOCK) {
-      target[offset] = source[offset];
     }
   }
 }
