@@ -3,6 +3,7 @@
 import copy
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ from torch import nn
 import raysim
 from raysim.core.deltas import DeltaSum
 from raysim.training.compiled import library
-from raysim.training.compiled.program import Call, Program, StepState
+from raysim.training.compiled.program import Program
 from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer
+from raysim.training.trainers import low_rank_kernels
 from raysim.training.trainers.low_rank_kernels import DenseKernels
 from tests.support import flat
 from tests.training.compiled.networks import CLASSES, equipped, examples
@@ -63,28 +65,22 @@ def train_in_pytorch(module, preprocessor, request):
 
 
 def record_dense_clients(recording):
-    """Give test_builds.py the calls of some clients, whose scratch memory is no larger than they need and holds NaN."""
+    """Give test_builds.py the calls that train and add some clients, on scratch memory that holds NaN."""
+
+    class RecordedProgram(Program):
+        def run(self, step):
+            recording.add([self], step, {})
+            super().run(step)
+
     for number, case in enumerate(CASES):
-        _, preprocessor, kernels, request = prepared(*case, dtype=torch.float32)
-        lengths, order, _ = request.plan_steps()
-        batch = next(preprocessor.batches(request.data, order, len(order)))
-        *arguments, rows, histories = kernels._make_training(tuple(lengths))[0].calls[0].arguments[:-4]
-        sizes = (len(histories), len(histories), 16 * rows, rows * rows, 2 * CLASSES * max(lengths))
-        histories, *scratch = (torch.full([size], torch.nan) for size in sizes)
-        total = torch.ones(kernels.size)
-        calls = [
-            Call("pack_dense", (*kernels._network, request.base.parameters, kernels._packed)),
-            Call("train_dense", (*arguments, rows, histories, *scratch)),
-            Call("add_dense_delta", (*kernels._network, histories, rows, len(order), total)),
-        ]
-        fields = {"inputs": batch.inputs, "labels": batch.targets}
-        addresses = {name: values.data_ptr() for name, values in fields.items()}
-        step = StepState(**addresses, learning_rate=0.05, prox_mu=number % 2, gradient_weight=3)
-        program = Program(kernels._library, calls)
-        recording.add([program], step, fields)
-        program.run(step)
-        assert total.isfinite().all()
-        recording.expected[recording.pointer(total)] = total.numpy()
+        *_, kernels, request = prepared(*case, mu=number % 2, dtype=torch.float32)
+        kernels._allocate = lambda size: torch.full([size], torch.nan)
+        total = DeltaSum(torch.ones_like(request.base.parameters))
+        with mock.patch.object(low_rank_kernels, "Program", RecordedProgram):
+            for trained in kernels.train([replace(request, steps=1), request]):
+                trained.as_sent()[0].add_to(total, 3)
+            assert total.total().isfinite().all()
+        recording.expected[recording.pointer(total.vector)] = total.vector.numpy()
 
 
 @pytest.mark.parametrize("mu", [0.0, 2.0])
@@ -92,8 +88,9 @@ def record_dense_clients(recording):
 def test_they_equal_a_plain_loop(case, mu):
     module, preprocessor, kernels, request = prepared(*case, mu)
     parameters, loss = train_in_pytorch(module, preprocessor, request)
-    trained = kernels.train(request)
-    kernels.train(replace(request, seed=4, steps=1))  # which uses the first client's memory again
+    other_version = request.base.with_parameters(request.base.parameters / 2)
+    other = replace(request, steps=1, base=other_version, start=other_version, optimizer=LocalOptimizer(0.05))
+    _, trained, _ = kernels.train([other, request, other])
     total = DeltaSum(torch.ones_like(parameters))
     trained.as_sent()[0].add_to(total, 3)
     torch.testing.assert_close(total.total(), 1 + 3 * (flat(module) - parameters), rtol=0, atol=1e-9)
@@ -101,15 +98,26 @@ def test_they_equal_a_plain_loop(case, mu):
     assert trained.loss == pytest.approx(loss, abs=1e-9)
 
 
+def test_a_sum_over_several_chunks_has_each_client_once(monkeypatch):
+    module, preprocessor, kernels, request = prepared(*CASES[0])
+    requests = [replace(request, seed=seed, steps=1 + seed % 3) for seed in range(7)]
+    monkeypatch.setattr(low_rank_kernels, "_CHUNK_BYTES", 16_000)
+    total, expected = DeltaSum(torch.zeros_like(flat(module))), 0
+    for weight, trained in enumerate(kernels.train(requests), 1):
+        trained.as_sent()[0].add_to(total, weight)
+        expected += weight * (flat(module) - train_in_pytorch(module, preprocessor, requests[weight - 1])[0])
+    torch.testing.assert_close(total.total(), expected, rtol=0, atol=1e-9)
+
+
 def test_a_client_that_diverges_shows_it_and_leaves_no_trace_in_the_next():
     *_, kernels, request = prepared(*CASES[2])
-    expected = kernels.train(request).delta
+    expected = next(kernels.train([request])).delta
     spoilt = examples((40,), 50)
     spoilt.views[0].inputs[7] = np.nan
-    diverged = kernels.train(replace(request, data=spoilt))
+    diverged, sound = kernels.train([replace(request, data=spoilt), request])
     assert np.isnan(diverged.loss)
     assert diverged.delta.isnan().any()
-    assert kernels.train(request).delta.equal(expected)
+    assert sound.delta.equal(expected)
 
 
 @pytest.mark.parametrize("label", [-1, CLASSES])
@@ -117,11 +125,11 @@ def test_a_label_that_is_no_class_is_refused(label):
     *_, kernels, request = prepared(*CASES[0])
     request.data.views[0].labels[2] = label
     with pytest.raises(IndexError, match=f"Target {label} "):
-        kernels.train(request)
+        next(kernels.train([request]))
 
 
 def test_a_machine_without_the_kernels_never_takes_the_path(train, monkeypatch):
-    def refuse(real_type):
+    def refuse(*arguments):
         raise library.UnavailableError("there is no C++ compiler")
 
     monkeypatch.setattr(library, "load_kernels", refuse)

@@ -8,6 +8,7 @@ import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -17,7 +18,6 @@ from raysim.core.deltas import Delta, DeltaSum, norm
 from raysim.core.errors import ConfigError
 from raysim.core.weights import Moments
 from raysim.training.compiled import library
-from raysim.training.compiled.network import C_TYPES
 from raysim.training.model_cache import ModelCache
 from raysim.training.model_spec import ModelSpec
 from raysim.training.purity.hooks import is_altered
@@ -26,11 +26,13 @@ from raysim.training.trainers.base import GroupSize, TrainingFacts, Unsupported
 from raysim.training.trainers.dense_networks import is_dense
 from raysim.training.trainers.linear_terms import select_row
 from raysim.training.trainers.low_rank_group import LowRankGroup
-from raysim.training.trainers.low_rank_kernels import MOST_EXAMPLES_SEEN, DenseKernels, suits_kernels
+from raysim.training.trainers.low_rank_kernels import DenseKernels, load_dense_kernels, suits_kernels
 from raysim.training.trainers.suitability import FastTrainer
 
 # The settings of `LocalOptimizer` under which a step is linear in the gradients, as `linear_terms` needs.
 _OPTIMIZER_SETTINGS = frozenset({"lr", "weight_decay", "mu", "anchor", "shift"})
+# A client's correction grows with the square of the examples that it sees in a round.
+_MOST_EXAMPLES_SEEN = 256
 
 
 class LowRankTrainer(FastTrainer):
@@ -39,6 +41,7 @@ class LowRankTrainer(FastTrainer):
     path = "low_rank"
     group_sizes: ClassVar = {"cpu": GroupSize(3072, 128), "cuda": GroupSize(65_536, 1024)}
     steps_together = True
+    mixes_versions = True
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._runner = model_cache.fastest
@@ -67,7 +70,7 @@ class LowRankTrainer(FastTrainer):
                 return Unsupported("would gain nothing where few of a step's clients share a version of the model")
             return None
         try:
-            library.load_kernels(C_TYPES[model.weights.parameters.dtype])
+            load_dense_kernels(model.weights.parameters.dtype)
         except library.UnavailableError as error:
             if cls.is_named(facts):
                 raise ConfigError(f"resources.path: low_rank cannot run on this machine: {error}.") from None
@@ -78,13 +81,15 @@ class LowRankTrainer(FastTrainer):
     def accepts(request: Request) -> bool:
         if not (request.optimizer and request.optimizer.uses_only(_OPTIMIZER_SETTINGS) and request.is_standard):
             return False
-        return request.steps * min(request.batch_size, len(request.data)) <= MOST_EXAMPLES_SEEN
+        return request.steps * min(request.batch_size, len(request.data)) <= _MOST_EXAMPLES_SEEN
 
     def run(self, requests: Sequence[Request]) -> Iterator[Trained]:
         # PyTorch's products use all of `resources.threads`, and the kernels only one.
         if self._suits_kernels and torch.get_num_threads() == 1 and all(map(DenseKernels.accepts, requests)):
-            return map(self._kernels.train, requests)
-        return self._run_in_pytorch(requests)
+            yield from self._kernels.train(requests)
+            return
+        for _, neighbours in groupby(requests, lambda request: id(request.base.parameters)):
+            yield from self._run_in_pytorch(list(neighbours))
 
     @cached_property
     def _kernels(self) -> DenseKernels:

@@ -1,13 +1,15 @@
 """The `low_rank` path's commonest case in C++: a classifier of linear layers and ReLU, on one core of a CPU.
 
-compiled/kernels/low_rank.h has the arithmetic. One call takes all of a client's steps, so clients need not share a
-version of the model to be quick.
+compiled/kernels/low_rank.h has the arithmetic. It takes one client after another, so they need not share a version of
+the model to be quick.
 """
 
-import functools
+import ctypes
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -23,16 +25,16 @@ from raysim.training.compiled import library
 from raysim.training.compiled.graph import pad_to_blocks
 from raysim.training.compiled.network import C_TYPES
 from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
-from raysim.training.delta_views import DeltaViews
 from raysim.training.requests import Request, Trained
 from raysim.training.trainers.dense_networks import list_dense_layers
+from raysim.training.trainers.group_batches import GroupBatches
 
-MOST_EXAMPLES_SEEN = 256
-"""A client's correction grows with the square of the examples that it sees in a request."""
 _OPTIMIZER_SETTINGS = frozenset({"lr", "mu", "anchor"})
 # With a stride of whole blocks of rows, the blocks of a history would compete for the same lines of the cache.
 _SPARE_ROWS = 4
-_CACHED_PROGRAMS = 256
+# The kernels drive Python out of the core's caches, and so train a chunk of clients at once, whose histories stay in
+# the last cache.
+_CHUNK_BYTES = 6 << 20
 
 
 def suits_kernels(module: nn.Module, task: Task) -> bool:
@@ -40,6 +42,11 @@ def suits_kernels(module: nn.Module, task: Task) -> bool:
     kinds = [type(layer) for layer in list_dense_layers(module)]
     has_known_layers = set(kinds) <= {nn.Linear, nn.ReLU} and kinds[0] is kinds[-1] is nn.Linear
     return has_known_layers and type(task) is Classification and not task.label_smoothing
+
+
+def load_dense_kernels(dtype: torch.dtype) -> ctypes.CDLL:
+    """Return these kernels, compiled if need be. Raises `UnavailableError`."""
+    return library.load_kernels(C_TYPES[dtype], "-DONLY_LOW_RANK")
 
 
 class _LayerEntry(NamedTuple):
@@ -55,28 +62,30 @@ class _LayerEntry(NamedTuple):
     bias_offset: int
 
 
+class _Chunk(NamedTuple):
+    """What is left of some clients' training."""
+
+    histories: Tensor
+    rows: int
+    """The room for examples in each history."""
+    examples: np.ndarray
+    """How many each client has seen."""
+    losses: np.ndarray
+
+
 class DenseKernels:
-    """Holds the server's packed weights and one client's histories, and trains a client at a time."""
+    """Holds the server's packed weights, and trains a group's clients a few at a time."""
 
     def __init__(self, module: nn.Module, preprocessor: Preprocessor) -> None:
         self._preprocessor = preprocessor
-        self.dtype = next(module.parameters()).dtype
-        self.size = sum(parameter.numel() for parameter in module.parameters())
-        self._library = library.load_kernels(C_TYPES[self.dtype])
+        self._dtype = next(module.parameters()).dtype
+        self._size = sum(parameter.numel() for parameter in module.parameters())
+        self._library = load_dense_kernels(self._dtype)
         self._layers, packed_size = _lay_out(list_dense_layers(module))
         self._network = (np.array(self._layers, np.int64), len(self._layers))
-        self._packed = allocate_zeros(packed_size, self.dtype)
+        self._packed = allocate_zeros(packed_size, self._dtype)
         self._packed_source: tuple[weakref.ref[Tensor], int] | None = None
-
-        rows = _count_rows(MOST_EXAMPLES_SEEN)
-        classes = pad_to_blocks(self._layers[-1].outputs)
         self._row_size = sum(pad_to_blocks(layer.inputs) + pad_to_blocks(layer.outputs) for layer in self._layers)
-        self._histories = allocate_zeros(rows * self._row_size, self.dtype)
-        self._scratch = [
-            allocate_zeros(rows * width, self.dtype) for width in (self._row_size, classes, rows, 2 * classes)
-        ]
-        self._views = DeltaViews()
-        self._get_training = functools.lru_cache(_CACHED_PROGRAMS)(self._make_training)
 
     @staticmethod
     def accepts(request: Request) -> bool:
@@ -87,92 +96,119 @@ class DenseKernels:
         stays_at_base = request.start.parameters is base and (not optimizer.mu or optimizer.anchor is base)
         return stays_at_base and not request.mask and optimizer.uses_only(_OPTIMIZER_SETTINGS)
 
-    def train(self, request: Request) -> Trained:
-        optimizer = request.optimizer
-        assert optimizer
-        lengths, order, augmentations = request.plan_steps()
-        batch = next(self._preprocessor.batches(request.data, order, len(order), augmentations))
-        inputs = batch.inputs.contiguous()
-        labels = batch.targets.contiguous()
-        self._check_examples(inputs, labels, len(order))
+    def train(self, requests: Sequence[Request]) -> Iterator[Trained]:
+        """Yield the results of requests that have one learning rate."""
+        batches = GroupBatches(requests, self._preprocessor)
+        client_bytes = _count_rows(batches.lengths) * self._row_size * self._dtype.itemsize
+        chunk_count = math.ceil(len(requests) / max(1, _CHUNK_BYTES // client_bytes))
+        bounds = [len(requests) * number // chunk_count for number in range(chunk_count + 1)]
+        for clients in map(slice, bounds, bounds[1:]):
+            chunk = self._train_chunk(requests[clients], batches.lengths[clients], *batches.take(clients))
+            results = zip(requests[clients], chunk.losses.tolist(), strict=True)
+            for position, (request, loss) in enumerate(results):
+                delta = _HistoryDelta(self, chunk, position, request.base.parameters)
+                yield Trained.unread(delta.parameters, request.start, delta, request.steps, loss, Moments())
 
-        self._views.copy_on_write()
-        self._pack(request.base.parameters)
-        program, histories = self._get_training(tuple(lengths))
-        step = StepState(
-            inputs=inputs.data_ptr(), labels=labels.data_ptr(), learning_rate=optimizer.lr, prox_mu=optimizer.mu
-        )
-        program.run(step)
-        delta = self._views.track(_HistoryDelta(self, request.base.parameters, histories, len(order)))
-        return Trained.unread(delta.parameters, request.start, delta, len(lengths), step.loss, Moments())
-
-    def add_delta(self, histories: Tensor, examples: int, total: Tensor, weight: float) -> None:
-        """Add the weighted delta of a client with these histories to a flat vector."""
+    def add_deltas(self, chunk: _Chunk, weights: dict[int, float], total: Tensor) -> None:
+        """Add the weighted deltas of the clients at these positions to a flat vector."""
         self._check_vector(total)
-        call = Call("add_dense_delta", (*self._network, histories, _count_rows(examples), examples, total))
-        Program(self._library, [call]).run(StepState(gradient_weight=weight))
+        terms = (len(weights), np.array(list(weights), np.int64), np.array(list(weights.values()), np.float64))
+        arguments = (*self._network, chunk.histories, chunk.rows, *terms, chunk.examples, total)
+        Program(self._library, [Call("add_dense_deltas", arguments)]).run(StepState())
 
-    def _pack(self, parameters: Tensor) -> None:
-        """Pack the server's parameters, unless the last client had the same."""
-        source = self._packed_source
-        if source and source[0]() is parameters and source[1] == parameters._version:
-            return
-        self._check_vector(parameters)
-        call = Call("pack_dense", (*self._network, parameters.contiguous(), self._packed))
-        Program(self._library, [call]).run(StepState())
-        self._packed_source = (weakref.ref(parameters), parameters._version)
+    def _train_chunk(self, requests: Sequence[Request], lengths: np.ndarray, inputs: Tensor, labels: Tensor) -> _Chunk:
+        """Train these clients in one call of C++. `inputs` and `labels` begin with [client, step, example]."""
+        self._check_examples(inputs, labels, lengths)
+        optimizers = [request.optimizer for request in requests if request.optimizer]
+        mus = np.array([float(optimizer.mu) for optimizer in optimizers])
+        rows = _count_rows(lengths)
+        classes = pad_to_blocks(self._layers[-1].outputs)
+        histories = self._allocate(len(requests) * rows * self._row_size)
+        chunk = _Chunk(histories, rows, lengths.sum(axis=1), np.empty(len(requests)))
+        scratch = [self._allocate(rows * width) for width in (self._row_size, classes, rows, 2 * classes)]
+        arguments = (*labels.shape[1:], inputs.contiguous(), labels.contiguous(), lengths, mus, chunk.losses)
+        arguments += (histories, rows, *scratch)
 
-    def _make_training(self, lengths: tuple[int, ...]) -> tuple[Program, Tensor]:
-        """Return the program for batches of these lengths, and the histories that it fills."""
-        assert min(lengths) > 0 and sum(lengths) <= MOST_EXAMPLES_SEEN
-        rows = _count_rows(sum(lengths))
-        histories = self._histories[: rows * self._row_size]
-        batch_ends = np.cumsum(lengths, dtype=np.int64)
-        arguments = (*self._network, self._packed, batch_ends, len(lengths), rows, histories, *self._scratch)
-        return Program(self._library, [Call("train_dense", arguments)]), histories
-
-    def _check_examples(self, inputs: Tensor, labels: Tensor, count: int) -> None:
-        features = self._layers[0].inputs
-        if inputs.numel() != count * features or inputs.dtype != self.dtype:
-            raise ValueError(
-                f"the model takes {features} {self.dtype} values, and got {inputs.dtype} {inputs.shape[1:]}"
+        calls = []
+        packed_source = self._packed_source
+        self._packed_source = None  # until the calls have run
+        for _, neighbours in groupby(range(len(requests)), lambda position: id(requests[position].base.parameters)):
+            positions = list(neighbours)
+            base = requests[positions[0]].base.parameters
+            if not (packed_source and packed_source[0]() is base and packed_source[1] == base._version):
+                self._check_vector(base)
+                calls.append(Call("pack_dense", (*self._network, base.contiguous(), self._packed)))
+                packed_source = (weakref.ref(base), base._version)
+            calls.append(
+                Call("train_dense", (*self._network, self._packed, positions[0], positions[-1] + 1, *arguments))
             )
-        if labels.shape != (count,) or labels.dtype != torch.int64:
-            raise ValueError(f"each example needs one class, and got {labels.dtype} {labels.shape[1:]}")
-        classes = labels.tolist()
-        for label in (min(classes), max(classes)):
+        Program(self._library, calls).run(StepState(learning_rate=optimizers[0].lr))
+        self._packed_source = packed_source
+        return chunk
+
+    def _allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=self._dtype)
+
+    def _check_examples(self, inputs: Tensor, labels: Tensor, lengths: np.ndarray) -> None:
+        features = self._layers[0].inputs
+        if math.prod(inputs.shape[3:]) != features or inputs.dtype != self._dtype:
+            actual = f"{inputs.dtype} {tuple(inputs.shape[3:])}"
+            raise ValueError(f"the model takes {features} values of {self._dtype}, and got {actual}")
+        if labels.ndim != 3 or labels.dtype != torch.int64:
+            raise ValueError(f"each example needs one class, and got {labels.dtype} {tuple(labels.shape[3:])}")
+        assert inputs.shape[:3] == labels.shape and labels.shape[:2] == lengths.shape
+        for label in map(int, torch.aminmax(labels)):
             if not 0 <= label < self._layers[-1].outputs:
                 raise IndexError(f"Target {label} is out of bounds.")
 
     def _check_vector(self, vector: Tensor) -> None:
-        if vector.shape != (self.size,) or vector.dtype != self.dtype or not vector.is_cpu:
-            raise ValueError(f"the model has {self.size} {self.dtype} values, and got {vector.dtype} {vector.shape}")
+        if vector.shape != (self._size,) or vector.dtype != self._dtype or not vector.is_cpu:
+            raise ValueError(
+                f"the model has {self._size} values of {self._dtype}, and got {vector.dtype} {vector.shape}"
+            )
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class _HistoryDelta(Delta):
     """A client's delta, as the factors that the kernels have left."""
 
     kernels: DenseKernels
+    chunk: _Chunk
+    position: int
     base: Tensor
-    trained: Tensor
-    """The histories, under the name by which `DeltaViews` copies them."""
-    examples: int
 
     def parameters(self) -> Tensor:
         return self.subtract_from(self.base.clone())
 
     def dense(self) -> Tensor:
-        total = DeltaSum(torch.zeros_like(self.base))
-        self.add_to(total, 1)
-        return total.vector
+        vector = torch.zeros_like(self.base)
+        self.kernels.add_deltas(self.chunk, {self.position: 1}, vector)
+        return vector
 
     def add_to(self, total: DeltaSum, weight: float) -> None:
-        self.kernels.add_delta(self.trained, self.examples, total.vector, weight)
+        """Put off the product until the sum comes to another chunk, so that one call adds all of this one."""
+        terms = total.postponed.get(self.kernels)
+        if terms is None or terms.chunk is not self.chunk:
+            total.total()
+            terms = total.postponed[self.kernels] = _ChunkSum(self.kernels, self.chunk, {})
+        terms.weights[self.position] = terms.weights.get(self.position, 0) + weight
 
 
-def _count_rows(examples: int) -> int:
-    return pad_to_blocks(examples) + _SPARE_ROWS
+class _ChunkSum(NamedTuple):
+    """A weighted sum of one chunk's deltas."""
+
+    kernels: DenseKernels
+    chunk: _Chunk
+    weights: dict[int, float]
+    """By the client's position in the chunk."""
+
+    def add_to(self, total: Tensor) -> None:
+        self.kernels.add_deltas(self.chunk, self.weights, total)
+
+
+def _count_rows(lengths: np.ndarray) -> int:
+    """Return the rows of a history that holds the batches of any of these clients."""
+    return pad_to_blocks(int(lengths.sum(axis=1).max())) + _SPARE_ROWS
 
 
 def _lay_out(modules: Sequence[nn.Module]) -> tuple[list[_LayerEntry], int]:

@@ -177,23 +177,39 @@ INLINE void for_each_vector_of_rows(const History& history, RowRange rows, Body 
   }
 }
 
+// The histories of some clients, one client after another. Each has every layer's A and S.
+struct ClientHistories {
+  real* values;
+  Index rows;  // at least any client's examples seen, rounded up to whole blocks
+
+  real* of(const DenseNetwork& network, Index client) const {
+    return values + client * (find_steps(network, network.count - 1, values, rows).end() - values);
+  }
+};
+
 struct TrainDenseArguments {
   DenseNetwork network;
   const real* packed;
-  const Index* batch_ends;  // [step]: the examples seen once that step is over
+  Index first_client;
+  Index last_client;
   Index steps;
-  Index rows;       // at least all the examples seen, rounded up to whole blocks
-  real* histories;  // each layer's A and S
+  Index batch_size;
+  const real* inputs;      // [client][step][example][feature]
+  const Index* labels;     // [client][step][example]
+  const Index* lengths;    // [client][step]: the examples in each batch, or 0 once the client has finished
+  const double* prox_mus;  // [client]
+  double* losses;          // [client]: gets the mean over the examples
+  ClientHistories histories;
   // Scratch:
-  real* transposed;  // as large as `histories`
-  real* logits;      // a history of the network's outputs
-  real* gram;        // rows × rows
-  real* loss_values;  // 2 × rows × classes
+  real* transposed;   // as large as one client's histories
+  real* logits;       // a history of the network's outputs
+  real* gram;         // rows × rows
+  real* loss_values;  // 2 × batch_size × classes
 };
 
 // Writes S of the last layer for one batch, and returns the batch's mean cross-entropy.
-static double take_loss(const TrainDenseArguments& args, const StepState& step, const History& logits, RowRange rows,
-                        const History& steps) {
+static double take_loss(const TrainDenseArguments& args, StepState step, const Index* labels, const History& logits,
+                        RowRange rows, const History& steps) {
   const Index examples = rows.last - rows.first;
   const Index classes = logits.channels;
   real* values = args.loss_values;
@@ -203,27 +219,40 @@ static double take_loss(const TrainDenseArguments& args, const StepState& step, 
       values[example * classes + c] = logits.row(c / BLOCK, rows.first + example)[c % BLOCK];
     }
   }
-  StepState batch = step;
-  batch.labels += rows.first;
-  cross_entropy({values, gradient, examples, classes}, batch);
+  step.labels = labels;
+  cross_entropy({values, gradient, examples, classes}, step);
   for (Index example = 0; example < examples; example++) {
     for (Index c = 0; c < classes; c++) {
       steps.row(c / BLOCK, rows.first + example)[c % BLOCK] = -step.learning_rate * gradient[example * classes + c];
     }
   }
-  return batch.loss;
+  return step.loss;
 }
 
-// Takes all of a client's steps on `step.inputs` and `step.labels`, which hold its batches one after another. It fills
-// the histories, and sets the step's loss to the mean over the examples. The proximal term draws towards the server.
-KERNEL(train_dense, TrainDenseArguments) {
+// Copies a client's batches into the first layer's history, without their padding, and returns the rows that they fill.
+static RowRange read_examples(const TrainDenseArguments& args, Index client, const History& history) {
+  Index row = 0;
+  for (Index batch = client * args.steps; batch < (client + 1) * args.steps; batch++) {
+    for (Index example = 0; example < args.lengths[batch]; example++, row++) {
+      const real* features = args.inputs + (batch * args.batch_size + example) * history.channels;
+      for (Index channel = 0; channel < history.channels; channel += BLOCK) {
+        copy_channels(history.row(channel / BLOCK, row), features + channel, history.channels - channel);
+      }
+    }
+  }
+  return {0, row};
+}
+
+// Takes all of a client's steps, which fills its histories. The proximal term draws towards the server's weights.
+static void train_dense_client(const TrainDenseArguments& args, const StepState& step, Index client) {
   const DenseNetwork& network = args.network;
+  real* histories = args.histories.of(network, client);
   const Index last_layer = network.count - 1;
-  const History logits{args.logits, network.layers[last_layer].outputs, args.rows};
-  auto inputs_of = [&](Index layer) { return find_inputs(network, layer, args.histories, args.rows); };
-  auto steps_of = [&](Index layer) { return find_steps(network, layer, args.histories, args.rows); };
+  const History logits{args.logits, network.layers[last_layer].outputs, args.histories.rows};
+  auto inputs_of = [&](Index layer) { return find_inputs(network, layer, histories, logits.rows); };
+  auto steps_of = [&](Index layer) { return find_steps(network, layer, histories, logits.rows); };
   auto outputs_of = [&](Index layer) { return layer == last_layer ? logits : inputs_of(layer + 1); };
-  auto transpose_of = [&](const History& history) { return args.transposed + (history.values - args.histories); };
+  auto transpose_of = [&](const History& history) { return args.transposed + (history.values - histories); };
   auto apply_server_layer = [&](Index number, RowRange rows) {
     const DenseLayer& layer = network.layers[number];
     const real* bias = layer.has_bias ? args.packed + layer.bias_offset : nullptr;
@@ -231,22 +260,17 @@ KERNEL(train_dense, TrainDenseArguments) {
   };
 
   // The first layer's inputs are known in advance, so all steps share its product with the server's weights.
-  const RowRange all_rows{0, args.batch_ends[args.steps - 1]};
   const History examples = inputs_of(0);
-  fill_zeros(args.histories, steps_of(last_layer).end() - args.histories);
-  for (Index row = 0; row < all_rows.last; row++) {
-    for (Index channel = 0; channel < examples.channels; channel += BLOCK) {
-      copy_channels(examples.row(channel / BLOCK, row), step.inputs + row * examples.channels + channel,
-                    examples.channels - channel);
-    }
-  }
+  fill_zeros(histories, steps_of(last_layer).end() - histories);
+  const RowRange all_rows = read_examples(args, client, examples);
   apply_server_layer(0, all_rows);
   transpose_rows(examples, all_rows, transpose_of(examples));
 
-  const real decay = __builtin_fma(-step.learning_rate, step.prox_mu, 1);
+  const real decay = __builtin_fma(-step.learning_rate, args.prox_mus[client], 1);
   double loss_sum = 0;
-  for (Index batch = 0; batch < args.steps; batch++) {
-    const RowRange rows{batch ? args.batch_ends[batch - 1] : 0, args.batch_ends[batch]};
+  RowRange rows{0, 0};
+  for (Index batch = client * args.steps; rows.last < all_rows.last; batch++) {
+    rows = {rows.last, rows.last + args.lengths[batch]};
     for (Index number = 0; number <= last_layer; number++) {
       const DenseLayer& layer = network.layers[number];
       const History inputs = inputs_of(number);
@@ -255,7 +279,7 @@ KERNEL(train_dense, TrainDenseArguments) {
         apply_server_layer(number, rows);
         transpose_rows(inputs, rows, transpose_of(inputs));
       }
-      if (batch) {  // A bias is a weight on an input that is always 1.
+      if (rows.first) {  // A bias is a weight on an input that is always 1.
         add_correction(inputs, transpose_of(inputs), rows, layer.has_bias, steps_of(number), outputs, args.gram);
       }
       if (layer.has_relu) {
@@ -263,13 +287,14 @@ KERNEL(train_dense, TrainDenseArguments) {
         for_each_vector_of_rows(outputs, rows, [&](Index at) { store(values + at, relu(load(values + at))); });
       }
     }
-    loss_sum += take_loss(args, step, logits, rows, steps_of(last_layer)) * (rows.last - rows.first);
+    const Index* labels = args.labels + batch * args.batch_size;
+    loss_sum += take_loss(args, step, labels, logits, rows, steps_of(last_layer)) * args.lengths[batch];
     for (Index number = last_layer; number > 0; number--) {
       const History steps = steps_of(number);
       const History inputs = inputs_of(number);
       const History target = steps_of(number - 1);
       multiply_by_server(steps, rows, args.packed + network.layers[number].backward_offset, nullptr, target);
-      if (batch) {
+      if (rows.first) {
         add_correction(steps, transpose_of(steps), rows, 0, inputs, target, args.gram);
       }
       if (network.layers[number - 1].has_relu) {
@@ -280,7 +305,7 @@ KERNEL(train_dense, TrainDenseArguments) {
     }
     for (Index number = 0; number <= last_layer; number++) {
       const History steps = steps_of(number);
-      const RowRange changed{step.prox_mu ? 0 : rows.first, rows.last};
+      const RowRange changed{decay == 1 ? rows.first : 0, rows.last};
       for_each_vector_of_rows(steps, {changed.first, rows.first},
                               [&](Index at) { store(steps.values + at, load(steps.values + at) * decay); });
       if (number) {
@@ -288,15 +313,24 @@ KERNEL(train_dense, TrainDenseArguments) {
       }
     }
   }
-  step.loss = loss_sum / all_rows.last;
+  args.losses[client] = loss_sum / all_rows.last;
+}
+
+// Trains the clients from `first_client` up to `last_client`, which all start from the packed weights.
+KERNEL(train_dense, TrainDenseArguments) {
+  for (Index client = args.first_client; client < args.last_client; client++) {
+    train_dense_client(args, step, client);
+  }
 }
 
 struct AddDenseArguments {
   DenseNetwork network;
-  real* histories;
-  Index rows;
-  Index examples;
-  real* total;  // a flat vector
+  ClientHistories histories;
+  Index count;
+  const Index* clients;   // [term]
+  const double* weights;  // [term]
+  const Index* examples;  // [client]
+  real* total;            // a flat vector
 };
 
 // Adds `scale` times some values to a flat vector's.
@@ -310,14 +344,14 @@ INLINE void add_scaled_channels(real* target, const real* source, Index count, r
   if (count < BLOCK) copy_channels(target, rest, count);
 }
 
-// Adds a client's weighted delta, −gradient_weight·SᵀA, to `total`.
-KERNEL(add_dense_delta, AddDenseArguments) {
-  const real scale = -step.gradient_weight;
-  const Segment all_examples{0, 0, args.examples};
+// Adds `scale`·SᵀA of one client to `total`.
+static void add_client_steps(const AddDenseArguments& args, Index client, real scale) {
+  real* histories = args.histories.of(args.network, client);
+  const Segment all_examples{0, 0, args.examples[client]};
   for (Index number = 0; number < args.network.count; number++) {
     const DenseLayer layer = args.network.layers[number];
-    const History inputs = find_inputs(args.network, number, args.histories, args.rows);
-    const History steps = find_steps(args.network, number, args.histories, args.rows);
+    const History inputs = find_inputs(args.network, number, histories, args.histories.rows);
+    const History steps = find_steps(args.network, number, histories, args.histories.rows);
     real* weights = args.total + layer.flat_offset;
     for (Index out = 0; out < layer.outputs; out += BLOCK) {
       const Index outputs = min(BLOCK, layer.outputs - out);
@@ -344,12 +378,19 @@ KERNEL(add_dense_delta, AddDenseArguments) {
       }
       if (!layer.has_bias) continue;
       real sums[BLOCK] = {};
-      for (Index row = 0; row < args.examples; row++) {
+      for (Index row = 0; row < all_examples.depth; row++) {
         UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
           store(sums + lane, load(sums + lane) + load(steps.row(out / BLOCK, row) + lane));
         }
       }
       add_scaled_channels(weights + layer.outputs * layer.inputs + out, sums, outputs, scale);
     }
+  }
+}
+
+// Adds a weighted sum of clients' deltas to `total`. A delta is −SᵀA.
+KERNEL(add_dense_deltas, AddDenseArguments) {
+  for (Index term = 0; term < args.count; term++) {
+    add_client_steps(args, args.clients[term], -args.weights[term]);
   }
 }
