@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -54,10 +53,11 @@ class CallGroup:
         output = GroupOutput(CallResults(self._start_diagnostics(worker, shared)))
         uploads: dict[int, Any] = {}
         with error_context(f"in round {shared.round}, {self}"):
-            for version, places in groupby(range(len(members)), self.versions.__getitem__):
-                chosen = list(places)
-                runner = GroupRunner(worker, shared, shared.versions[version], output, uploads)
-                runner.run_clients([members[place] for place in chosen], [data[place] for place in chosen])
+            runners = {
+                number: GroupRunner(worker, shared, shared.versions[number], output, uploads)
+                for number in set(self.versions)
+            }
+            GroupRunner.run_clients([runners[number] for number in self.versions], members, data)
             for update_sum in output.results.update_sums.values():
                 update_sum.delta.total()  # which adds the deltas that still lie in a trainer's memory
         for name in worker.models[shared.model].cache.list_changed_attributes():

@@ -65,19 +65,20 @@ class GroupRunner:
             or worker.config.client.has_optimizer_class
         )
 
-    def run_clients(self, members: list[GroupMember], data: list[Examples]) -> None:
-        """Run each member on its data. A trainer may pause one client's function to step several together."""
-        run_client = self._train_client if self._call.gather_number is None else self._gather_from_client
-        shared_tensors = [
-            leaf for leaf in tree_leaves((self._weights, self._version.message)) if isinstance(leaf, Tensor)
-        ]
+    @staticmethod
+    def run_clients(runners: list["GroupRunner"], members: list[GroupMember], data: list[Examples]) -> None:
+        """Run each member on its data, by its runner. A trainer may pause one client to step several together."""
+        first = runners[0]
+        shared = [(runner._weights, runner._version.message) for runner in dict.fromkeys(runners)]
+        shared_tensors = [leaf for leaf in tree_leaves(shared) if isinstance(leaf, Tensor)]
         edit_counts = [tensor._version for tensor in shared_tensors]
-        self._worker.seed_globals("globals", self._call.round)
-        programs = (partial(run_client, member, examples) for member, examples in zip(members, data, strict=True))
-        self._model.trainers.run_clients(programs, self._seeds_each_client)
+        first._worker.seed_globals("globals", first._call.round)
+        run_client = GroupRunner._train_client if first._call.gather_number is None else GroupRunner._gather_from_client
+        programs = (partial(run_client, *arguments) for arguments in zip(runners, members, data, strict=True))
+        first._model.trainers.run_clients(programs, first._seeds_each_client)
         if edit_counts != [tensor._version for tensor in shared_tensors]:
             raise ConfigError(
-                f"{self._function_name}, or a stage, changed client.weights or client.message in place. Other clients "
+                f"{first._function_name}, or a stage, changed client.weights or client.message in place. Other clients "
                 "share them."
             )
 

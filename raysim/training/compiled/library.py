@@ -54,10 +54,10 @@ def detect_target() -> str:
 
 
 @functools.cache
-def load_kernels(real_type: str) -> ctypes.CDLL:
+def load_kernels(real_type: str, *flags: str) -> ctypes.CDLL:
     """Return the kernels for `float` or `double`, compiled if need be. Raises `UnavailableError`."""
     try:
-        return _load_copy(_find_or_compile(detect_target(), [f"-DREAL={real_type}"]))
+        return _load_copy(_find_or_compile(detect_target(), [f"-DREAL={real_type}", *flags]))
     except OSError as error:
         raise UnavailableError(f"the kernels cannot be kept in {cache_folder()} and loaded: {error}") from None
 

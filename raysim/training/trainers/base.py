@@ -106,6 +106,8 @@ class Trainer(ABC):
     """The trainers that are offered the requests that this one does not accept, before the plain one is."""
     steps_together: ClassVar[bool] = False
     """Whether it takes the requests of a whole group of clients at once."""
+    mixes_versions: ClassVar[bool] = False
+    """Whether those requests may come from different versions of the server's model."""
     may_draw = True
     """Whether its steps may draw from the global generators, which each client must then have seeded."""
 

@@ -146,4 +146,5 @@ def _list_shared_settings(client: _WaitingClient) -> tuple[object, ...]:
     request = client.request
     trained_names = request.mask.names if request.mask else None
     optimizer_settings = request.optimizer.shared_settings if request.optimizer else None
-    return client.trainer, id(request.base.parameters), request.augment, trained_names, optimizer_settings
+    version = None if client.trainer.mixes_versions else id(request.base.parameters)
+    return client.trainer, version, request.augment, trained_names, optimizer_settings

@@ -2,6 +2,9 @@
 //
 // Start with kernel.h, which says how a kernel is called and how feature maps are laid out.
 // A header with new kernels only has to be included here.
+#include "low_rank.h"
+// The low_rank path has a build of its own, which takes a small share of the time.
+#ifndef ONLY_LOW_RANK
 #include "activations.h"
 #include "arithmetic.h"
 #include "attention.h"
@@ -11,7 +14,6 @@
 #include "elementwise.h"
 #include "embedding.h"
 #include "layer_norm.h"
-#include "low_rank.h"
 #include "moves.h"
 #include "norms.h"
 #include "optimizer.h"
@@ -20,6 +22,7 @@
 #include "reordering.h"
 #include "sparse_backward.h"
 #include "winograd.h"
+#endif
 
 // One call of a program: a kernel, and the struct of its arguments.
 struct Instruction {
