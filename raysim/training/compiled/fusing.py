@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raysim.training.compiled.graph import FeatureMap, Layer, count_readers
+from raysim.training.compiled.layers.activations import Activate
 from raysim.training.compiled.layers.elementwise import Add, Relu
 from raysim.training.compiled.layers.norms import Norm
 from raysim.training.compiled.layers.pooling import Pooling
 
 
 def fuse_layers(layers: Sequence[Layer]) -> tuple[Layer, ...]:
-    """Return layers that compute the same, with ReLUs and residual sums joined to the layers before them."""
+    """Return layers that compute the same, with activations and residual sums joined to the layers before them."""
     readers = count_readers(layers)
     fused: list[Layer] = []
 
@@ -24,6 +25,8 @@ def fuse_layers(layers: Sequence[Layer]) -> tuple[Layer, ...]:
             _append_add(fused, layer, producers)
         elif producers and isinstance(layer, Relu):
             _append_relu(fused, layer, producers[0])
+        elif producers and isinstance(layer, Activate):
+            _append_activation(fused, layer, producers[0])
         elif producers and isinstance(layer, Pooling) and layer.is_maximum:
             _append_max_pooling(fused, layer, producers[0])
         else:
@@ -43,7 +46,7 @@ def _append_add(fused: list[Layer], add: Add, producers: list[Layer]) -> None:
 
 
 def _can_take_residual(layer: Layer, fused: list[Layer]) -> bool:
-    if not isinstance(layer, Norm) or layer.has_relu or len(layer.inputs) > 1:
+    if not isinstance(layer, Norm) or layer.has_relu or layer.activation or len(layer.inputs) > 1:
         return False
     if not layer.is_batch_norm:
         return True
@@ -54,10 +57,18 @@ def _can_take_residual(layer: Layer, fused: list[Layer]) -> bool:
 
 def _append_relu(fused: list[Layer], relu: Relu, producer: Layer) -> None:
     """Append a ReLU, or let the layer before it apply it."""
-    if producer.can_fuse_relu:
+    if producer.can_fuse_relu and not (isinstance(producer, Norm) and producer.activation):
         fused[fused.index(producer)] = replace(producer, output=relu.output, has_relu=True)
     else:
         fused.append(relu)
+
+
+def _append_activation(fused: list[Layer], layer: Activate, producer: Layer) -> None:
+    """Append an activation, or let the norm before it apply it."""
+    if isinstance(producer, Norm) and not (producer.has_relu or producer.activation) and layer.activation.keeps_zero:
+        fused[fused.index(producer)] = replace(producer, output=layer.output, activation=layer.activation)
+    else:
+        fused.append(layer)
 
 
 def _append_max_pooling(fused: list[Layer], pooling: Pooling, producer: Layer) -> None:

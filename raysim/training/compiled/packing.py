@@ -12,7 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raysim.training.compiled.graph import SQUARE, Graph, PackedShape, count_blocks, count_parameter_uses, require
+from raysim.training.compiled.graph import (
+    BLOCK,
+    SQUARE,
+    Graph,
+    PackedShape,
+    count_parameter_uses,
+    pad_to_blocks,
+    require,
+)
 from raysim.training.compiled.program import Call, Program, StepState
 
 
@@ -113,14 +121,14 @@ class Packing:
         """Return the fields of a `PackingEntry` of kernels/packing.h."""
         # The entry holds only the address of this array, so it is kept.
         taps = self._tap_arrays.setdefault(shape.taps, np.array(shape.taps, np.int64))
-        input_blocks = count_blocks(shape.inputs)
+        values_per_tap = BLOCK * (shape.inputs if shape.is_grouped else pad_to_blocks(shape.inputs))
         if shape.is_flattened:
             tap_stride = SQUARE
             input_stride = len(taps) * SQUARE
         else:
-            tap_stride = input_blocks * SQUARE
+            tap_stride = values_per_tap
             input_stride = SQUARE
-        output_stride = len(taps) * input_blocks * SQUARE
+        output_stride = len(taps) * values_per_tap
         return [
             flat_offset,
             packed_slice.start,

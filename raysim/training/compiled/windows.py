@@ -78,6 +78,18 @@ def tabulate_runs(axes: tuple[Axis, ...], taps: tuple[int, ...], of_inputs: bool
     return np.column_stack([first_pixels, run_lengths, partners[first_pixels]]).astype(np.int32, order="C")
 
 
+@functools.cache
+def tabulate_partners(axes: tuple[Axis, ...], taps: tuple[int, ...], of_inputs: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `PartnerTable` of kernels/grouped.h for these taps, over the output's pixels or the input's."""
+    partners = tabulate_windows(axes)[:, taps]
+    if of_inputs:
+        partners = _invert_table(partners, math.prod(axis.length for axis in axes))
+    pixels, met_taps = np.nonzero(partners >= 0)
+    starts = np.searchsorted(pixels, np.arange(len(partners) + 1))
+    pairs = np.column_stack([met_taps, partners[pixels, met_taps]])
+    return starts.astype(np.int32), pairs.astype(np.int32, order="C")
+
+
 def _invert_table(table: np.ndarray, input_pixels: int) -> np.ndarray:
     """Return the table [input pixel, tap] of output pixels, from the table [output pixel, tap] of input pixels."""
     outputs, taps = np.nonzero(table >= 0)

@@ -147,12 +147,6 @@ static NOT_INLINED void multiply_by_slopes(const Activation& activation, const r
   });
 }
 
-// Returns a vector of the channels from `first_channel` on, with zeros in the lanes past the last of `channels`.
-INLINE Vector clear_padding(Vector values, Index first_channel, Index channels) {
-  static constexpr real LANE_NUMBERS[BLOCK] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(LANE_NUMBERS) < real(channels - first_channel) ? values : Vector{};
-}
-
 struct ActivateArguments {
   Map input;
   real* target;  // laid out like `input`: forwards the output, and backwards its gradient

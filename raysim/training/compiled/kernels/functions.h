@@ -19,6 +19,17 @@ INLINE Vector clamp(Vector values, Vector low, Vector high) {
   return high < values ? high : values;
 }
 
+// Returns consecutive numbers, from `first` on.
+INLINE Vector number_lanes(Index first) {
+  static constexpr real NUMBERS[BLOCK] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(NUMBERS) + real(first);
+}
+
+// Returns a vector of the channels from `first_channel` on, with zeros in the lanes past the last of `channels`.
+INLINE Vector clear_padding(Vector values, Index first_channel, Index channels) {
+  return number_lanes(first_channel - channels) < 0 ? values : Vector{};
+}
+
 INLINE Vector absolute(Vector values) {
   return Vector(VectorBits(values) & ~VectorBits(broadcast(-0.0)));
 }

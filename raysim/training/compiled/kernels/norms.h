@@ -1,188 +1,274 @@
-// Batch norm and group norm, with the residual sum and the ReLU that follow them. Layer norm is a single group.
+// Batch norm and group norm, with the residual sum and the activation that follow them.
 //
-// A cell is one channel of one example, and arrays by cell are [block][example][channel in the block]. A set is the
-// cells that share their statistics: a channel in batch norm, and a group of one example in group norm. Vectors sum
-// each cell over the pixels, and the cells of a set are then combined one by one, in float64.
+// A cell is one channel of one example, and the cells of a group share their statistics. Batch norm is the case of
+// one channel in a group, once all the rows of the batch are taken as the pixels of a single example.
+// Arrays by cell are [block][example][channel in the block], with the examples padded to a multiple of BLOCK.
 #pragma once
-#include "kernel.h"
+#include "activations.h"
+
+// The pixels of a cell that are taken at once, while its factors and sums are in registers. With several examples,
+// each is a stream from memory of its own. norms.py mirrors it.
+constexpr Index RUN_PIXELS = 8;
+// With one example, a tile has this many runs. A tile stays in the L1 cache between a norm and its activation.
+constexpr Index RUNS_PER_TILE = 8;
+
+// Some pixels of one vector of cells.
+struct PixelRun {
+  Index cell;
+  Index channel;
+  Index start;  // in the map
+  Index pixels;
+  Index stride;
+
+  // Calls `body(offset in the map)` for each pixel.
+  template <class Body>
+  INLINE void for_each_pixel(Body body) const {
+    Index offset = start;
+    if (pixels == RUN_PIXELS) {
+      UNROLLED for (int i = 0; i < RUN_PIXELS; i++, offset += stride) body(offset);
+    } else {
+      NOT_UNROLLED for (Index i = 0; i < pixels; i++, offset += stride) body(offset);
+    }
+  }
+};
+
+// Consecutive pixels of one block, for all examples.
+struct NormTile {
+  Index block;
+  Index start;  // in the map
+  Index pixels;
+  Index size;
+};
 
 // The arguments that both kernels begin with.
 struct NormArguments {
   Map input;
-  real* output;  // laid out like `input`
   Index channels;
-  Index group_size;  // the channels of a group, or 0 for batch norm
-  Index measures;    // whether the statistics come from this batch, and are not the running ones
-  Index has_relu;
-  const real* weight;  // by channel
+  Index group_size;
+  Index band_blocks;  // the fewest blocks that hold whole groups. They stay in the cache between two passes.
+  Index measures;     // whether the statistics come from this batch, and are not the running ones
+  // It keeps zeros. A ReLU is a hardtanh, and so is no activation at all, which has NaN for its bounds.
+  Activation activation;
+  const real* weight;    // by channel
+  const real* bias;      // by channel
+  const real* residual;  // laid out like `input`; may be null
   // The forward pass writes these two by cell, and the backward pass reads them.
   real* means;
   real* inverse_stds;
+  real* scratch;  // for a tile, and for two matrices of a band's channels × BLOCK
 
-  Index cells_per_block() const { return input.examples * BLOCK; }
+  Index pixel_size() const { return input.examples * BLOCK; }
+  Index cells_per_block() const { return ceil_div(input.examples, BLOCK) * SQUARE; }
+  bool only_clamps() const { return activation.kind == Activation::HARDTANH; }
 
-  Index cell(Index channel, Index example) const {
-    return channel / BLOCK * cells_per_block() + example * BLOCK + channel % BLOCK;
-  }
-
-  // Calls `body(first, last)` with the blocks of each band. A band is the fewest blocks that hold whole groups, and
-  // stays in the cache between two passes.
   template <class Body>
-  INLINE void for_each_band(Body body) const {
-    Index band_blocks = 1;
-    while (group_size && band_blocks * BLOCK % group_size) {
-      band_blocks++;
-    }
-    for (Index first = 0; first < input.blocks; first += band_blocks) {
-      body(first, min(first + band_blocks, input.blocks));
+  INLINE void for_each_tile(Index block, Body body) const {
+    const Index tile_pixels = input.examples == 1 ? RUNS_PER_TILE * RUN_PIXELS : RUN_PIXELS;
+    for (Index pixel = 0; pixel < input.pixels; pixel += tile_pixels) {
+      Index pixels = min(tile_pixels, input.pixels - pixel);
+      body(NormTile{block, block * input.block_stride + pixel * pixel_size(), pixels, pixels * pixel_size()});
     }
   }
 
-  // Calls `body(first channel, number of cells, for_each_cell)` for each set of a band. `for_each_cell(cell_body)` in
-  // turn calls `cell_body(channel, cell)` for each cell of that set.
   template <class Body>
-  INLINE void for_each_set(Index first, Index last, Body body) const {
-    const Index set_channels = group_size ? group_size : 1;
-    const Index set_examples = group_size ? 1 : input.examples;
-    for (Index example = 0; example < input.examples; example += set_examples) {
-      for (Index channel = first * BLOCK; channel < min(last * BLOCK, channels); channel += set_channels) {
-        body(channel, set_channels * set_examples, [&](auto cell_body) INLINE_LAMBDA {
-          if (group_size) {
-            for (Index c = channel; c < channel + set_channels; c++) {
-              cell_body(c, cell(c, example));
-            }
-          } else {
-            for (Index n = 0; n < set_examples; n++) {
-              cell_body(channel, cell(channel, n));
-            }
-          }
-        });
+  INLINE void for_each_run(const NormTile& tile, Body body) const {
+    const Index stride = pixel_size();
+    for (Index pixel = 0; pixel < tile.pixels; pixel += RUN_PIXELS) {
+      for (Index offset = 0; offset < stride; offset += LANES) {
+        body(PixelRun{tile.block * cells_per_block() + offset, tile.block * BLOCK + (offset & (BLOCK - 1)),
+                      tile.start + pixel * stride + offset, min(RUN_PIXELS, tile.pixels - pixel), stride});
       }
     }
   }
 
-  // Calls `body(offset in the map, first cell, first channel)` for each vector of a band.
+  // Calls `body(cell, channel)` for each vector of cells of the blocks from `first` up to `last`.
   template <class Body>
-  INLINE void for_each_vector(Index first, Index last, Body body) const {
-    const Index cells = cells_per_block();
-    const Index pixels = input.pixels;
-    const Index stride = input.block_stride;
+  INLINE void for_each_cell(Index first, Index last, Body body) const {
     for (Index block = first; block < last; block++) {
-      for (Index pixel_start = block * stride; pixel_start < block * stride + pixels * cells; pixel_start += cells) {
-        for (Index row_start = 0; row_start < cells; row_start += BLOCK) {
-          UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
-            body(pixel_start + row_start + lane, block * cells + row_start + lane, block * BLOCK + lane);
-          }
-        }
+      for (Index offset = 0; offset < pixel_size(); offset += LANES) {
+        body(block * cells_per_block() + offset, block * BLOCK + (offset & (BLOCK - 1)));
       }
     }
   }
 
-  // Returns (input - mean) / std for one vector.
-  INLINE Vector standardize(Index offset, Index first_cell) const {
-    return (load(input.values + offset) - load(means + first_cell)) * load(inverse_stds + first_cell);
+  // Sets a block's part of an array by cell to zero. Only groups of several channels read its padding.
+  INLINE void clear_cells(real* cells, Index block) const {
+    fill_zeros(cells + block * cells_per_block(), group_size > 1 ? cells_per_block() : pixel_size());
   }
 
-  // Sets a band's part of an array by cell to zero.
-  INLINE void clear_cells(real* cells, Index first, Index last) const {
-    fill_zeros(cells + first * cells_per_block(), (last - first) * cells_per_block());
+  // Returns the function that gives the activation's input at an offset of the run.
+  INLINE auto prepare_affine(const PixelRun& run) const {
+    const Vector mean = load(means + run.cell);
+    const Vector scale = load(inverse_stds + run.cell) * load(weight + run.channel);
+    const Vector shift = load(bias + run.channel);
+    return [=, values = input.values, residual = residual](Index offset) INLINE_LAMBDA {
+      Vector value = multiply_add(load(values + offset) - mean, scale, shift);
+      return residual ? value + load(residual + offset) : value;
+    };
   }
 };
 
+// Writes the activation's input for a tile to `target`, or its output if it only clamps.
+static NOT_INLINED void normalize_tile(const NormArguments& shared, const NormTile tile, real* target) {
+  const NormArguments args = shared;  // a copy, which the compiler knows that no store changes
+  const Vector low = broadcast(args.only_clamps() ? args.activation.first : __builtin_nan(""));
+  const Vector high = broadcast(args.only_clamps() ? args.activation.second : __builtin_nan(""));
+  args.for_each_run(tile, [&](const PixelRun& run) INLINE_LAMBDA {
+    auto affine = args.prepare_affine(run);
+    run.for_each_pixel([&](Index offset) INLINE_LAMBDA {
+      store(target + (offset - tile.start), clamp(affine(offset), low, high));
+    });
+  });
+}
+
+// Replaces each cell of a band, in two arrays, by the average over its group. With `adds_spread`, the second average
+// gains the variance of the first array's values, so that cells' means and variances become their group's.
+//
+// The cells are transposed for this, so that vectors run along examples and a group may have any size.
+static void average_groups(const NormArguments& args, Index first, Index last, real* firsts, real* seconds,
+                           bool adds_spread) {
+  const Index group_values = args.group_size * BLOCK;
+  const Index band_values = (min(last * BLOCK, args.channels) - first * BLOCK) * BLOCK;
+  const real count = args.group_size;
+  real* first_rows = args.scratch;
+  real* second_rows = args.scratch + (last - first) * SQUARE;
+  for (Index start = 0; start < args.cells_per_block(); start += SQUARE) {
+    for (Index block = first; block < last; block++) {
+      const Index cell = block * args.cells_per_block() + start;
+      transpose_square(firsts + cell, BLOCK, first_rows + (block - first) * SQUARE, BLOCK);
+      transpose_square(seconds + cell, BLOCK, second_rows + (block - first) * SQUARE, BLOCK);
+    }
+    for (Index group = 0; group < band_values; group += group_values) {
+      for (Index lane = group; lane < group + BLOCK; lane += LANES) {
+        Vector first_sum = {};
+        Vector second_sum = {};
+        for (Index offset = lane; offset < lane + group_values; offset += BLOCK) {
+          first_sum += load(first_rows + offset);
+          second_sum += load(second_rows + offset);
+        }
+        const Vector first_average = first_sum / count;
+        for (Index offset = lane; adds_spread && offset < lane + group_values; offset += BLOCK) {
+          Vector deviation = load(first_rows + offset) - first_average;
+          second_sum = multiply_add(deviation, deviation, second_sum);
+        }
+        const Vector second_average = second_sum / count;
+        for (Index offset = lane; offset < lane + group_values; offset += BLOCK) {
+          store(first_rows + offset, first_average);
+          store(second_rows + offset, second_average);
+        }
+      }
+    }
+    for (Index block = first; block < last; block++) {
+      const Index cell = block * args.cells_per_block() + start;
+      transpose_square(first_rows + (block - first) * SQUARE, BLOCK, firsts + cell, BLOCK);
+      transpose_square(second_rows + (block - first) * SQUARE, BLOCK, seconds + cell, BLOCK);
+    }
+  }
+}
+
+// Leaves the mean of each cell of a block in `means`, and its variance in `inverse_stds`. One pass is enough, since
+// the values are summed relative to the mean of the cell's first run.
+static NOT_INLINED void measure_cells(const NormArguments& shared, Index block) {
+  const NormArguments args = shared;
+  const real* values = args.input.values;
+  real* sums = args.means;
+  real* squares = args.inverse_stds;
+  real* shifts = args.scratch;
+  const Index first_cell = block * args.cells_per_block();
+  args.clear_cells(sums, block);
+  args.clear_cells(squares, block);
+  const NormTile first_runs{block, block * args.input.block_stride, min(RUN_PIXELS, args.input.pixels)};
+  args.for_each_run(first_runs, [&](const PixelRun& run) INLINE_LAMBDA {
+    Vector sum = {};
+    run.for_each_pixel([&](Index offset) INLINE_LAMBDA { sum += load(values + offset); });
+    store(shifts + (run.cell - first_cell), sum * (1 / real(first_runs.pixels)));
+  });
+  args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
+    args.for_each_run(tile, [&](const PixelRun& run) INLINE_LAMBDA {
+      const Vector shift = load(shifts + (run.cell - first_cell));
+      Vector sum = {};
+      Vector square = {};
+      run.for_each_pixel([&](Index offset) INLINE_LAMBDA {
+        Vector shifted = load(values + offset) - shift;
+        sum += shifted;
+        square = multiply_add(shifted, shifted, square);
+      });
+      store(sums + run.cell, load(sums + run.cell) + sum);
+      store(squares + run.cell, load(squares + run.cell) + square);
+    });
+  });
+  const real reciprocal = 1 / real(args.input.pixels);
+  args.for_each_cell(block, block + 1, [&](Index cell, Index) INLINE_LAMBDA {
+    Vector shifted_mean = load(sums + cell) * reciprocal;
+    // Rounding may take the variance below zero.
+    store(squares + cell, relu(load(squares + cell) * reciprocal - shifted_mean * shifted_mean));
+    store(sums + cell, load(shifts + (cell - first_cell)) + shifted_mean);
+  });
+}
+
 struct NormalizeArguments : NormArguments {
-  const real* bias;      // by channel
-  const real* residual;  // laid out like `input`; may be null
-  // For batch norm, where its running mean and variance begin among the step's statistics.
+  real* output;  // laid out like `input`
+  // Where the running mean and variance begin among the step's statistics, or -1 if there are none.
   Index running_mean;
   Index running_variance;
   double epsilon;
   double momentum;
 };
 
-// Leaves the mean of each cell of a block in `means`, and its sum of squared deviations in `inverse_stds`. One pass
-// is enough, since the values are summed relative to the cell's first pixel.
-static void measure_cells(const NormArguments args, Index block) {
-  const Index cells = args.cells_per_block();
-  const real* first_pixel = args.input.pixel(block, 0);
-  real* sums = args.means + block * cells;
-  real* squares = args.inverse_stds + block * cells;
-  fill_zeros(sums, cells);
-  fill_zeros(squares, cells);
-  for (const real* pixel = first_pixel + cells; pixel < first_pixel + args.input.pixels * cells; pixel += cells) {
-    for (Index cell = 0; cell < cells; cell += LANES) {
-      Vector shifted = load(pixel + cell) - load(first_pixel + cell);
-      store(sums + cell, load(sums + cell) + shifted);
-      store(squares + cell, multiply_add(shifted, shifted, load(squares + cell)));
+// Moves a batch norm's running statistics towards those of one block, or puts them in the place of those.
+static void exchange_running_statistics(const NormalizeArguments& args, real* statistics, Index block) {
+  real* __restrict running_means = statistics + args.running_mean + block * BLOCK;
+  real* __restrict running_variances = statistics + args.running_variance + block * BLOCK;
+  real* __restrict means = args.means + block * args.cells_per_block();
+  real* __restrict variances = args.inverse_stds + block * args.cells_per_block();
+  const Index channels = min(BLOCK, args.channels - block * BLOCK);
+  if (!args.measures) {
+    for (Index lane = 0; lane < BLOCK; lane++) {
+      means[lane] = lane < channels ? running_means[lane] : 0;
+      variances[lane] = lane < channels ? running_variances[lane] : 0;
     }
+    return;
   }
-  for (Index cell = 0; cell < cells; cell += LANES) {
-    Vector sum = load(sums + cell);
-    Vector shifted_mean = sum / real(args.input.pixels);
-    store(squares + cell, relu(load(squares + cell) - sum * shifted_mean));  // rounding may take it below zero
-    store(sums + cell, load(first_pixel + cell) + shifted_mean);
+  const real momentum = args.momentum;
+  const real correction = real(args.input.pixels) / (args.input.pixels - 1);
+  for (Index lane = 0; lane < channels; lane++) {
+    running_means[lane] += momentum * (means[lane] - running_means[lane]);
+    running_variances[lane] += momentum * (variances[lane] * correction - running_variances[lane]);
   }
 }
 
-// Writes relu((input - mean) / std · weight + bias + residual) to `output`, for maps of one shape. A batch norm that
-// measures also moves its running statistics.
+// Writes activation((input - mean) / std · weight + bias + residual) to `output`, for maps of one shape.
 KERNEL(normalize, NormalizeArguments) {
-  args.for_each_band([args, &step](Index first, Index last) {
-    if (args.measures) {
-      for (Index block = first; block < last; block++) {
-        measure_cells(args, block);
-      }
-    } else {
-      args.clear_cells(args.means, first, last);
-      args.clear_cells(args.inverse_stds, first, last);
+  for (Index first = 0; first < args.input.blocks; first += args.band_blocks) {
+    const Index last = min(first + args.band_blocks, args.input.blocks);
+    for (Index block = first; args.measures && block < last; block++) {
+      measure_cells(args, block);
     }
-
-    // Give each cell the statistics of its set.
-    args.for_each_set(first, last, [&](Index channel, Index cells, auto for_each_cell) INLINE_LAMBDA {
-      double mean = 0;
-      double variance = 0;
-      double count = double(cells) * args.input.pixels;
-      if (args.measures) {
-        for_each_cell([&](Index, Index cell) INLINE_LAMBDA { mean += args.means[cell]; });
-        mean /= cells;
-        for_each_cell([&](Index, Index cell) INLINE_LAMBDA {
-          variance +=
-              args.inverse_stds[cell] + args.input.pixels * (args.means[cell] - mean) * (args.means[cell] - mean);
-        });
-        variance /= count;
-      }
-      if (!args.group_size) {
-        real& running_mean = step.statistics[args.running_mean + channel];
-        real& running_variance = step.statistics[args.running_variance + channel];
-        if (args.measures) {
-          running_mean += args.momentum * (mean - running_mean);
-          running_variance += args.momentum * (variance * count / (count - 1) - running_variance);
-        } else {
-          mean = running_mean;
-          variance = running_variance;
+    if (args.group_size > 1) {
+      average_groups(args, first, last, args.means, args.inverse_stds, true);
+    }
+    if (args.running_mean >= 0) {
+      exchange_running_statistics(args, step.statistics, first);
+    }
+    args.for_each_cell(first, last, [&](Index cell, Index channel) INLINE_LAMBDA {
+      Vector inverse_std = 1 / square_root(load(args.inverse_stds + cell) + real(args.epsilon));
+      store(args.inverse_stds + cell, clear_padding(inverse_std, channel, args.channels));
+    });
+    for (Index block = first; block < last; block++) {
+      args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
+        real* output = args.output + tile.start;
+        normalize_tile(args, tile, output);
+        if (!args.only_clamps()) {
+          activate_values(args.activation, output, output, tile.size);
         }
-      }
-      real inverse_std = 1 / __builtin_sqrt(variance + args.epsilon);
-      for_each_cell([&](Index, Index cell) INLINE_LAMBDA {
-        args.means[cell] = mean;
-        args.inverse_stds[cell] = inverse_std;
       });
-    });
-
-    Vector floor = broadcast(args.has_relu ? 0 : -__builtin_inf());
-    args.for_each_vector(first, last, [&](Index offset, Index cell, Index channel) INLINE_LAMBDA {
-      Vector standardized = args.standardize(offset, cell);
-      Vector value = multiply_add(standardized, load(args.weight + channel), load(args.bias + channel));
-      if (args.residual) {
-        value += load(args.residual + offset);
-      }
-      store(args.output + offset, value < floor ? floor : value);
-    });
-  });
+    }
+  }
 }
 
 struct NormalizeBackwardArguments : NormArguments {
-  real* output_gradient;  // taken back through the ReLU in place, which makes it the residual's gradient too
-  real* input_gradient;   // null where nothing before this layer trains
+  real* output_gradient;  // taken back through the activation in place, which makes it the residual's gradient too
+  real* input_gradient;   // may be `output_gradient`; null where nothing before this layer trains
   Index accumulates;      // whether `input_gradient` holds another layer's share already
   // These two are by channel, and null where the parameter does not train.
   real* weight_gradient;
@@ -192,58 +278,95 @@ struct NormalizeBackwardArguments : NormArguments {
   real* products;
 };
 
-// Takes `output_gradient` back through a norm, to the gradients of its input, weight and bias. The gradients of the
-// output and the input are laid out like `input`.
-KERNEL(normalize_backward, NormalizeBackwardArguments) {
-  args.for_each_band([args, gradient_weight = step.gradient_weight](Index first, Index last) {
-    args.clear_cells(args.sums, first, last);
-    args.clear_cells(args.products, first, last);
-    args.for_each_vector(first, last, [&](Index offset, Index cell, Index) INLINE_LAMBDA {
-      Vector gradient = load(args.output_gradient + offset);
-      if (args.has_relu) {
-        gradient = relu_gradient(load(args.output + offset), gradient);
-        store(args.output_gradient + offset, gradient);
-      }
-      store(args.sums + cell, load(args.sums + cell) + gradient);
-      store(args.products + cell, multiply_add(gradient, args.standardize(offset, cell), load(args.products + cell)));
-    });
-
-    auto add_over_examples = [&](const real* cells, real* target) {
-      for (Index channel = first * BLOCK; target && channel < last * BLOCK; channel += LANES) {
-        Vector total = {};
-        for (Index example = 0; example < args.input.examples; example++) {
-          total += load(cells + args.cell(channel, example));
+// Takes a block of `output_gradient` back through the activation, whose input it computes again, and sums it by cell.
+static NOT_INLINED void sum_gradient(const NormalizeBackwardArguments& shared, Index block) {
+  const NormalizeBackwardArguments args = shared;
+  const Vector low = broadcast(args.activation.first);
+  const Vector high = broadcast(args.activation.second);
+  const bool clamps = args.only_clamps() && !__builtin_isnan(args.activation.first);
+  args.clear_cells(args.sums, block);
+  args.clear_cells(args.products, block);
+  args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
+    if (!args.only_clamps()) {
+      normalize_tile(shared, tile, args.scratch);
+      multiply_by_slopes(shared.activation, args.scratch, args.output_gradient + tile.start, tile.size);
+    }
+    args.for_each_run(tile, [&](const PixelRun& run) INLINE_LAMBDA {
+      auto affine = args.prepare_affine(run);
+      const Vector mean = load(args.means + run.cell);
+      Vector sum = {};
+      Vector product = {};
+      run.for_each_pixel([&](Index offset) INLINE_LAMBDA {
+        Vector gradient = load(args.output_gradient + offset);
+        Vector centred = load(args.input.values + offset) - mean;
+        if (clamps) {
+          Vector value = affine(offset);
+          gradient = value <= low ? Vector{} : gradient;
+          gradient = value >= high ? Vector{} : gradient;
+          store(args.output_gradient + offset, gradient);
         }
-        store(target + channel, multiply_add(broadcast(gradient_weight), total, load(target + channel)));
-      }
-    };
-    add_over_examples(args.sums, args.bias_gradient);
-    add_over_examples(args.products, args.weight_gradient);
-    if (!args.input_gradient) return;
-
-    // Give each cell the two terms that reach the input through its set's mean and variance.
-    args.for_each_set(first, last, [&](Index, Index cells, auto for_each_cell) INLINE_LAMBDA {
-      double sum = 0;
-      double product = 0;
-      double factor = -1 / (double(cells) * args.input.pixels);
-      if (args.measures) {
-        for_each_cell([&](Index channel, Index cell) INLINE_LAMBDA {
-          sum += double(args.weight[channel]) * args.sums[cell];
-          product += double(args.weight[channel]) * args.products[cell];
-        });
-      }
-      for_each_cell([&](Index, Index cell) INLINE_LAMBDA {
-        args.sums[cell] = sum * factor;
-        args.products[cell] = product * factor;
+        sum += gradient;
+        product = multiply_add(gradient, centred, product);
       });
+      store(args.sums + run.cell, load(args.sums + run.cell) + sum);
+      store(args.products + run.cell,
+            multiply_add(product, load(args.inverse_stds + run.cell), load(args.products + run.cell)));
     });
+  });
+}
 
-    args.for_each_vector(first, last, [&](Index offset, Index cell, Index channel) INLINE_LAMBDA {
-      Vector centred =
-          multiply_add(load(args.output_gradient + offset), load(args.weight + channel), load(args.sums + cell));
-      Vector gradient = multiply_add(args.standardize(offset, cell), load(args.products + cell), centred) *
-                        load(args.inverse_stds + cell);
+// Adds `scale` times the sum over the examples of a block's cells to an array by channel, unless that is null.
+static void add_over_examples(const NormArguments& args, Index block, const real* cells, real scale, real* target) {
+  for (int lane = 0; target && lane < BLOCK; lane += LANES) {
+    Vector total = {};
+    for (Index offset = lane; offset < args.pixel_size(); offset += BLOCK) {
+      total += load(cells + block * args.cells_per_block() + offset);
+    }
+    real* address = target + block * BLOCK + lane;
+    store(address, multiply_add(broadcast(scale), total, load(address)));
+  }
+}
+
+// Writes a block of `input_gradient`. `sums` and `products` hold what reaches each cell through its mean and variance.
+static NOT_INLINED void write_input_gradient(const NormalizeBackwardArguments& shared, Index block) {
+  const NormalizeBackwardArguments args = shared;
+  const NormTile whole{block, block * args.input.block_stride, args.input.pixels};
+  args.for_each_run(whole, [&](const PixelRun& run) INLINE_LAMBDA {
+    const Vector mean = load(args.means + run.cell);
+    const Vector inverse_std = load(args.inverse_stds + run.cell);
+    const Vector scale = inverse_std * load(args.weight + run.channel);
+    const Vector through_mean = inverse_std * load(args.sums + run.cell);
+    const Vector through_variance = inverse_std * load(args.products + run.cell) * inverse_std;
+    run.for_each_pixel([&](Index offset) INLINE_LAMBDA {
+      Vector gradient = multiply_add(load(args.input.values + offset) - mean, through_variance, through_mean);
+      gradient = multiply_add(load(args.output_gradient + offset), scale, gradient);
       store(args.input_gradient + offset, args.accumulates ? gradient + load(args.input_gradient + offset) : gradient);
     });
   });
+}
+
+// Takes `output_gradient` back through a norm, to the gradients of its input, weight and bias. The gradients of the
+// output and the input are laid out like `input`.
+KERNEL(normalize_backward, NormalizeBackwardArguments) {
+  const real factor = -1 / real(args.input.pixels);
+  for (Index first = 0; first < args.input.blocks; first += args.band_blocks) {
+    const Index last = min(first + args.band_blocks, args.input.blocks);
+    for (Index block = first; block < last; block++) {
+      sum_gradient(args, block);
+      add_over_examples(args, block, args.sums, step.gradient_weight, args.bias_gradient);
+      add_over_examples(args, block, args.products, step.gradient_weight, args.weight_gradient);
+    }
+    if (!args.input_gradient) continue;
+    args.for_each_cell(first, last, [&](Index cell, Index channel) INLINE_LAMBDA {
+      const Vector scale = load(args.weight + channel) * factor;
+      store(args.sums + cell, args.measures ? load(args.sums + cell) * scale : Vector{});
+      store(args.products + cell, args.measures ? load(args.products + cell) * scale : Vector{});
+    });
+    if (args.group_size > 1) {
+      average_groups(args, first, last, args.sums, args.products, false);
+    }
+    for (Index block = first; block < last; block++) {
+      write_input_gradient(args, block);
+    }
+  }
 }

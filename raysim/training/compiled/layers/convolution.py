@@ -14,6 +14,7 @@ from raysim.training.compiled.layers.convolution_algorithms import (
     DirectAlgorithm,
     choose_algorithm,
 )
+from raysim.training.compiled.layers.grouped import DepthwiseConvolution, GroupedConvolution
 from raysim.training.compiled.lowering import (
     GraphBuilder,
     TracedParameter,
@@ -82,23 +83,25 @@ def lower_convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> TracedTensor:
-    require(groups == 1, "has a grouped convolution")
-    output_channels, input_channels, *kernel_sizes = weight.shape
+    output_channels, group_inputs, *kernel_sizes = weight.shape
+    input_channels = groups * group_inputs
     axis_count = len(kernel_sizes)
     has_right_shape = input.shape[0] == input_channels and len(input.shape) == axis_count + 1
-    require(has_right_shape, f"gives {weight.name} the wrong shape")
+    require(has_right_shape and output_channels % groups == 0, f"gives {weight.name} the wrong shape")
     settings = (repeat_for_axes(setting, axis_count) for setting in (stride, padding, dilation))
     axes = tuple(_make_axis(*values) for values in zip(input.shape[1:], kernel_sizes, *settings, strict=True))
     shape = (output_channels, *(axis.output_length for axis in axes))
     require(min(shape) > 0 and find_live_taps(axes), f"leaves {weight.name} no pixel")
+    names = {"weight": weight.name, "bias": _check_bias(bias, output_channels)}
+    if groups > 1:
+        layer_class = DepthwiseConvolution if input_channels == output_channels == groups else GroupedConvolution
+        return builder.add_layer(layer_class, [builder.read_map(input)], shape, axes=axes, groups=groups, **names)
     if input.is_model_input and 2 * input_channels <= BLOCK:
         # A block would be mostly padding. So the input is gathered as its im2col matrix, for a 1×1 convolution.
         patches = _index_patches(input.indices.reshape(input_channels, -1), axes)
         input = input.view(patches[None])
         axes = (Axis(length=patches.shape[1], kernel_size=1),)
-    source = builder.read_map(input)
-    bias_name = _check_bias(bias, output_channels)
-    return builder.add_layer(Convolution, [source], shape, weight=weight.name, bias=bias_name, axes=axes)
+    return builder.add_layer(Convolution, [builder.read_map(input)], shape, axes=axes, **names)
 
 
 def _make_axis(length: int, kernel_size: int, stride: int, padding: int | str, dilation: int) -> Axis:

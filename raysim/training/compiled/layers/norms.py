@@ -1,20 +1,30 @@
-"""Batch norm and group norm."""
+"""Batch norm, group norm and instance norm."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from raysim.models.freezing import FROZEN_MARK
-from raysim.training.compiled.graph import BLOCK, FeatureMap, Layer, pad_to_blocks, require
-from raysim.training.compiled.lowering import GraphBuilder, TracedTensor, lowers_module
-from raysim.training.compiled.memory import MapView, allocate_scratch
+from raysim.training.compiled.graph import BLOCK, SQUARE, FeatureMap, Layer, pad_to_blocks, require
+from raysim.training.compiled.layers.activations import Activation, Kind
+from raysim.training.compiled.lowering import GraphBuilder, lowers, lowers_module
+from raysim.training.compiled.memory import MapView, Pointer, allocate_scratch
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
+from raysim.training.compiled.tensors import TracedParameter, TracedTensor
+
+# The kernels take these as hardtanhs, in which NaN is no bound.
+_RELU = Activation(Kind.HARDTANH, 0.0, math.nan)
+_IDENTITY = Activation(Kind.HARDTANH, math.nan, math.nan)
+# These mirror `RUN_PIXELS` and `RUNS_PER_TILE` in kernels/norms.h.
+_RUN_PIXELS = 8
+_RUNS_PER_TILE = 8
 
 
 @dataclass(frozen=True)
 class Norm(Layer):
-    """Normalizes its first input. A second input is a residual, which is added before the ReLU."""
+    """Normalizes its first input. A second input is a residual, which is added before its ReLU or other activation."""
 
     weight: str | None
     bias: str | None
@@ -25,6 +35,7 @@ class Norm(Layer):
     """The name of a batch norm in the model, which begins the names of its buffers."""
     momentum: float | None = None
     """None unless it is a batch norm that may move its running statistics."""
+    activation: Activation | None = None
 
     can_fuse_relu = True
 
@@ -46,11 +57,46 @@ class Norm(Layer):
         return replace(self, momentum=None)
 
 
-@lowers_module(nn.GroupNorm)
-def lower_group_norm(builder: GraphBuilder, module: nn.GroupNorm, name: str, input: TracedTensor) -> TracedTensor:
+@lowers("group_norm")
+def lower_group_norm(
+    builder: GraphBuilder,
+    input: TracedTensor,
+    num_groups: int,
+    weight: TracedParameter | None = None,
+    bias: TracedParameter | None = None,
+    eps: float = 1e-5,
+) -> TracedTensor:
     source = builder.read_map(input)
-    require(module.num_channels == source.channels, f"gives {name} the wrong shape")
-    return _add_norm(builder, module, source, input.shape, group_size=source.channels // module.num_groups)
+    require(source.channels % num_groups == 0, "gives a group norm the wrong shape")
+    return builder.add_layer(
+        Norm,
+        [source],
+        input.shape,
+        weight=_check_affine_parameter(weight, source),
+        bias=_check_affine_parameter(bias, source),
+        epsilon=eps,
+        group_size=source.channels // num_groups,
+    )
+
+
+def _check_affine_parameter(parameter: TracedParameter | None, source: FeatureMap) -> str | None:
+    """Return the name of a norm's weight or bias, if there is one."""
+    if parameter is None:
+        return None
+    require(isinstance(parameter, TracedParameter), "computes the weight or bias of a norm")
+    require(parameter.shape == (source.channels,), f"gives {parameter.name} the wrong shape")
+    return parameter.name
+
+
+@lowers_module(nn.InstanceNorm1d, nn.InstanceNorm2d)
+def lower_instance_norm(
+    builder: GraphBuilder, module: nn.InstanceNorm1d | nn.InstanceNorm2d, name: str, input: TracedTensor
+) -> TracedTensor:
+    source = builder.read_map(input)
+    rank = 2 if isinstance(module, nn.InstanceNorm1d) else 3
+    require(len(input.shape) == rank and module.num_features == source.channels, f"gives {name} the wrong shape")
+    require(not module.track_running_stats, "has an instance norm with running statistics")
+    return _add_norm(builder, module, source, input.shape, group_size=1)
 
 
 @lowers_module(nn.BatchNorm1d, nn.BatchNorm2d)
@@ -66,6 +112,12 @@ def lower_batch_norm(
     return _add_norm(builder, module, source, input.shape, module_name=name, momentum=momentum)
 
 
+@lowers_module("timm.layers.norm_act.BatchNormAct2d")
+def lower_batch_norm_with_activation(builder: GraphBuilder, module: Any, name: str, input: TracedTensor) -> Any:
+    normalized = lower_batch_norm(builder, module, name, input)
+    return builder.trace_call(module.act, builder.trace_call(module.drop, normalized))
+
+
 def _add_norm(
     builder: GraphBuilder, module: nn.Module, source: FeatureMap, shape: tuple[int, ...], **settings: Any
 ) -> TracedTensor:
@@ -77,7 +129,6 @@ def _add_norm(
 @emit_layer.register
 def emit_norm(layer: Norm, builder: PassBuilder) -> EmitBackward:
     source = builder.get_view(layer.inputs[0])
-    output = builder.get_view(layer.output).values
     has_residual = len(layer.inputs) > 1
     # As in `guard_batch_norm`, one value has no variance.
     moves_statistics = (
@@ -85,45 +136,64 @@ def emit_norm(layer: Norm, builder: PassBuilder) -> EmitBackward:
     )
     if moves_statistics:
         builder.measuring_norms.append(layer.module_name)
+    statistic_offsets = [-1, -1]
     if layer.is_batch_norm:
         statistic_offsets = [builder.vectors.statistic_offsets[name] for name in layer.statistic_names]
-    else:
-        statistic_offsets = [0, 0]
+        source = source._replace(pixels=source.rows, examples=1)
 
-    cells = source.blocks * source.examples * BLOCK  # one for each channel of each example
+    group_size = layer.group_size or 1
+    band_blocks = min(math.lcm(group_size, BLOCK) // BLOCK, source.blocks)
+    cells = source.blocks * pad_to_blocks(source.examples) * BLOCK
+    tile_size = _RUN_PIXELS * max(_RUNS_PER_TILE, source.examples) * BLOCK
+    scratch_size = max(tile_size, 2 * band_blocks * SQUARE)
+    shared_arguments = (
+        source,
+        layer.output.channels,
+        group_size,
+        band_blocks,
+        moves_statistics or not layer.is_batch_norm,
+        *(layer.activation or (_RELU if layer.has_relu else _IDENTITY)),
+        _get_affine_vector(builder, layer, layer.weight, default=1),
+        _get_affine_vector(builder, layer, layer.bias, default=0),
+    )
+    residual = builder.get_view(layer.inputs[1]).values if has_residual else None
     means = allocate_scratch(cells)
     inverse_stds = allocate_scratch(cells)
-    measures = moves_statistics or not layer.is_batch_norm
-    weight = _get_affine_vector(builder, layer, layer.weight, default=1)
-    shared_arguments = (layer.output.channels, layer.group_size, measures, layer.has_relu, weight, means, inverse_stds)
     builder.call(
         "normalize",
-        source,
-        output,
         *shared_arguments,
-        _get_affine_vector(builder, layer, layer.bias, default=0),
-        builder.get_view(layer.inputs[1]).values if has_residual else None,
+        residual,
+        means,
+        inverse_stds,
+        allocate_scratch(scratch_size),
+        builder.get_view(layer.output).values,
         *statistic_offsets,
         float(layer.epsilon),
         float(layer.momentum or 0),
     )
 
     def emit_backward(gradient: MapView) -> None:
-        input_gradient, accumulates = builder.claim_optional_gradient(layer.inputs[0])
-        sums = allocate_scratch(cells)
-        products = allocate_scratch(cells)
+        input_gradient: Pointer | None
+        if not has_residual and builder.readers[layer.inputs[0]] == 1 and builder.needs_gradient(layer.inputs[0]):
+            builder.add_gradient(layer.inputs[0], gradient)
+            input_gradient = gradient.values
+            accumulates = False
+        else:
+            input_gradient, accumulates = builder.claim_optional_gradient(layer.inputs[0])
         builder.call(
             "normalize_backward",
-            source,
-            output if layer.has_relu else None,  # otherwise its memory is free by now
             *shared_arguments,
+            residual if layer.has_relu or layer.activation else None,  # otherwise its memory may be free by now
+            means,
+            inverse_stds,
+            allocate_scratch(scratch_size),
             gradient.values,
             input_gradient,
             accumulates,
             builder.get_parameter_gradient(layer.weight),
             builder.get_parameter_gradient(layer.bias),
-            sums,
-            products,
+            allocate_scratch(cells),
+            allocate_scratch(cells),
         )
         if has_residual:
             builder.add_gradient(layer.inputs[1], gradient)
