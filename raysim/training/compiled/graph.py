@@ -66,6 +66,8 @@ class PackedShape(NamedTuple):
     """The positions that are packed here."""
     is_flattened: bool = False
     """Whether the taps are the pixels of a map that a linear layer reads. They then lie inside each block of inputs."""
+    is_grouped: bool = False
+    """Whether the inputs are those of one group of a convolution. They are then not padded to whole blocks."""
 
     @property
     def flat_size(self) -> int:
@@ -77,7 +79,8 @@ class PackedShape(NamedTuple):
         """The number of packed values, with the zeros that fill the last blocks."""
         if not self.taps:
             return pad_to_blocks(self.outputs)
-        return pad_to_blocks(self.outputs) * pad_to_blocks(self.inputs) * len(self.taps)
+        inputs = self.inputs if self.is_grouped else pad_to_blocks(self.inputs)
+        return pad_to_blocks(self.outputs) * inputs * len(self.taps)
 
 
 @dataclass(frozen=True)

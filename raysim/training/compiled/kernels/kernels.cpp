@@ -13,6 +13,7 @@
 #include "dropout.h"
 #include "elementwise.h"
 #include "embedding.h"
+#include "grouped.h"
 #include "layer_norm.h"
 #include "moves.h"
 #include "norms.h"
