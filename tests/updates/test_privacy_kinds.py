@@ -1,5 +1,6 @@
 """Adaptive clipping, the tree, DP-SGD and secure aggregation."""
 
+import dataclasses
 import math
 import warnings
 
@@ -73,7 +74,7 @@ def test_colluders_see_only_what_honest_clients_have_added_noise_to(train, tmp_p
     assert not aggregates(train(config, {"adversary": {"kind": "ipm", "scale": 1, "share": 0.5}})).any()
 
 
-@pytest.mark.parametrize("path", ["plain", "compiled"])
+@pytest.mark.parametrize("path", ["plain", "compiled", "vmap"])
 def test_dp_sgd_without_noise_takes_opacuss_steps(train, tmp_path, path):
     with _accountant():
         from opacus import GradSampleModule
@@ -100,6 +101,32 @@ def test_dp_sgd_without_noise_takes_opacuss_steps(train, tmp_path, path):
         optimizer.step()
     assert run.settings["resources"]["path"] == path
     torch.testing.assert_close(flat(run.model()), flat(model), rtol=0, atol=1e-5)
+
+
+def test_dp_sgd_takes_vmap_for_a_model_that_only_it_can_batch(train, tmp_path):
+    class Waves(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs).cumsum(dim=1).sinc()
+
+    config, _ = vector_clients(tmp_path / "data")
+    config |= {"model": lambda input_shape, num_classes: Waves(4, 3).double(), "rounds": 1, "client.batch_size": 4}
+    config |= {"privacy": {"unit": "example", "noise_multiplier": 0.5, "clip": 0.1, "seed": 3}}
+    fast, plain = train(config), train(config, {"resources.path": "plain"})
+    assert fast.settings["resources"]["path"] == "vmap"
+    torch.testing.assert_close(flat(fast.model()), flat(plain.model()), rtol=0, atol=1e-9)
+
+
+def test_a_stage_of_the_users_can_clip_each_example_as_dp_sgd_does(train, tmp_path):
+    class Clipping(raysim.Stage):
+        def on_request(self, request, at):
+            return dataclasses.replace(request, gradient_source=raysim.ClippedGradients(0.1, 0.5))
+
+    config, _ = vector_clients(tmp_path / "data")
+    config |= {"model": "linear", "rounds": 1, "client.batch_size": 4, "server.weighting": "uniform"}
+    own = train(config, {"stages": [{"kind": Clipping}]})
+    built_in = train(config, {"privacy": {"unit": "example", "noise_multiplier": 0.5, "clip": 0.1, "seed": 0}})
+    assert own.settings["resources"]["path"] == "compiled"
+    torch.testing.assert_close(flat(own.model()), flat(built_in.model()), rtol=0, atol=0)
 
 
 def test_dp_sgd_samples_each_example_by_chance_and_adds_noise_even_to_an_empty_batch(train, tmp_path):

@@ -1,16 +1,10 @@
-"""DP-SGD inside each client (Abadi et al. 2016), for batch size B and nᵢ examples.
-
-each example joins a step with the chance q = min(1, B/nᵢ);   g = (Σ clip(g_example, C) + N(0, σ²C²))/(q·nᵢ)
-"""
+"""DP-SGD inside each client: which requests take its steps, and the ε that those spend."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from raysim.config.effects import Effect
@@ -18,14 +12,11 @@ from raysim.config.protection_schema import PrivacyConfig
 from raysim.config.stage_list import Position
 from raysim.core.errors import ConfigError
 from raysim.data.clients.blocks import Examples
-from raysim.training.augmentation import draw_augmentations
-from raysim.training.batches import Preprocessor
-from raysim.training.directions import GradientOracle, GradResult
+from raysim.training.clipping import ClippedGradients, sampling_rate
 from raysim.training.requests import Request
 from raysim.training.workload import Workload, batch_size, find_most_epochs
 from raysim.updates.stages.accounting import REFUSED_BY_ANY_PRIVACY, Releases, epsilon_of, fit_noise, rounded_up
 from raysim.updates.stages.base import ONE_MODEL, RunFacts, RunForecast, Stage
-from raysim.updates.stages.mechanism import GaussianMechanism
 from raysim.updates.update import Context, Update
 
 _OUTSIDE_THE_STEPS = ", outside the steps that are clipped and counted."
@@ -57,11 +48,6 @@ _REFUSED = REFUSED_BY_ANY_PRIVACY | {
 
 StoredSteps = int | list[tuple[float, int]]
 """A client's steps so far: a count for each sampling rate. A bare count is of steps at its usual rate."""
-
-
-def sampling_rate(batch: int, examples: int) -> float:
-    """Return the chance that an example joins a step."""
-    return min(1.0, batch / examples)
 
 
 @dataclass
@@ -132,7 +118,10 @@ class ExamplePrivacy(Stage):
             self._compatibility.check("the method", [Effect.OWN_GRADIENTS])
         if at.note:  # the dry run has no ledger
             at.note.steps[sampling_rate(request.batch_size, len(request.data))] += request.steps
-        return replace(request, gradient_source=self._noisy_gradients)
+        privacy = self.settings
+        # The dry run comes before the noise is fitted to a target ε. A missing value must never pass for no noise.
+        multiplier = math.inf if privacy.noise_multiplier is None else privacy.noise_multiplier
+        return replace(request, gradient_source=ClippedGradients(float(privacy.clip), multiplier, self._secret))
 
     def on_client(self, update: Update, stored: StoredSteps, at: Context) -> tuple[Update, StoredSteps]:
         at.note.add_stored(stored)
@@ -165,33 +154,6 @@ class ExamplePrivacy(Stage):
         batch = batch_size(client, size)
         steps = client.steps or find_most_epochs(self._workload) * math.ceil(size / batch)
         return Counter({sampling_rate(batch, size): steps})
-
-    def _noisy_gradients(
-        self, request: Request, parameters: Tensor, oracle: GradientOracle, preprocessor: Preprocessor
-    ) -> Iterator[GradResult]:
-        """Take the gradients one example at a time, so that no model can mix them."""
-        count = len(request.data)
-        chance = sampling_rate(request.batch_size, count)
-        rng = self._secret.generator(request.seed, "poisson")
-        mechanism = GaussianMechanism.of(self.settings)
-        noise_generator = self._secret.noise_generator(parameters.device, request.seed, "noise")
-
-        def gradients(step: int, start: Tensor, losses: list[Tensor]) -> Iterator[Tensor]:
-            rows = np.flatnonzero(rng.random(count) < chance)
-            moves = draw_augmentations(request.data, len(rows), rng, request.augment)
-            for row, batch in zip(rows.tolist(), preprocessor.batches(request.data, rows, 1, moves), strict=True):
-                slope = oracle.compute_gradient(
-                    start, request.alter(batch) if request.alter else batch, step * count + row
-                )
-                oracle.load_buffers(request.start)  # or they would carry an example to the next
-                losses.append(slope.loss)
-                yield slope.gradient
-
-        for step in range(request.steps):
-            losses: list[Tensor] = []
-            total = mechanism.noisy_sum(gradients(step, parameters.clone(), losses), parameters, noise_generator)
-            loss = torch.stack(losses).mean() if losses else parameters.new_zeros(())
-            yield GradResult(total.div_(chance * count), loss, len(losses), set())
 
 
 def _charged_steps(requests: list[Request]) -> Counter[float]:

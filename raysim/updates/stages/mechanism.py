@@ -15,11 +15,7 @@ from torch import Tensor
 from raysim.config.protection_schema import PrivacyConfig
 from raysim.core.deltas import Delta, norm
 from raysim.core.secrecy import NoiseGenerator, standard_normal
-
-# Rounding a scaled float32 vector can lengthen it by a few parts in 10⁸.
-_MARGIN = 1 - 1e-6
-# Below this, float32 no longer holds a factor to that precision.
-_SMALLEST_FACTOR = 1e-37
+from raysim.training.clipping import find_clip_factor
 
 
 @dataclass(frozen=True)
@@ -34,11 +30,7 @@ class GaussianMechanism:
 
     def clip_factor(self, delta: Tensor | Delta) -> float:
         """Return what brings `delta` within the clipping norm. With 0 it must be left out, since 0·NaN is NaN."""
-        length = delta.norm() if isinstance(delta, Delta) else norm(delta)
-        if length <= self.clip:
-            return 1.0
-        factor = self.clip / length * _MARGIN
-        return factor if factor > _SMALLEST_FACTOR else 0.0
+        return find_clip_factor(delta.norm() if isinstance(delta, Delta) else norm(delta), self.clip)
 
     def clipped(self, vector: Tensor) -> Tensor:
         factor = self.clip_factor(vector)
