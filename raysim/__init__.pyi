@@ -67,6 +67,7 @@ from .tasks.survival import Survival as Survival
 from .tasks.token_classification import TokenClassification as TokenClassification
 from .training.batches import Batch as Batch
 from .training.client import Client as Client
+from .training.clipping import ClippedGradients as ClippedGradients
 from .training.directions import LocalStep as LocalStep
 from .training.flat_model import weights_of as weights_of
 from .training.requests import Request as Request

@@ -22,8 +22,8 @@ class DropoutMasks:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._generator = torch.Generator(device)
-        self._seeds: Sequence[int] = [0]
-        self._step = 0
+        self._seeds: Sequence[tuple[int, int]] = [(0, 0)]
+        """A client's seed and its step, for each row under `vmap`."""
         self.is_replaying = False
         """Whether a compiled network's earlier calls are being repeated, which may happen in a backward pass."""
         self._calls: Counter[int] = Counter()
@@ -35,8 +35,12 @@ class DropoutMasks:
 
     def begin_step(self, seeds: Sequence[int], step: int) -> None:
         """Say whose step comes next. There is one seed or, under `vmap`, one for each client."""
-        self._seeds = seeds
-        self._step = step
+        self._seeds = [(seed, step) for seed in seeds]
+        self._calls.clear()
+
+    def begin_examples(self, seed: int, steps: Sequence[int]) -> None:
+        """Say that `vmap` takes one client's examples next, and that each gets the masks of a step of its own."""
+        self._seeds = [(seed, step) for step in steps]
         self._calls.clear()
 
     @contextmanager
@@ -74,11 +78,12 @@ class DropoutMasks:
         masks = draws[key].ge(layer.p).to(values.dtype).mul_(scale)
         return values * masks[client[None]][0]  # Under `vmap`, older PyTorch cannot index by a scalar.
 
-    def _draw_uniform(self, seed: int, key: MaskKey, shape: torch.Size) -> Tensor:
+    def _draw_uniform(self, seed: tuple[int, int], key: MaskKey, shape: torch.Size) -> Tensor:
         return torch.rand(shape, generator=self._seed_generator(seed, key), device=self._generator.device)
 
-    def _seed_generator(self, seed: int, key: MaskKey) -> torch.Generator:
-        return self._generator.manual_seed(derive_seed(seed, "dropout", self._step, *key))
+    def _seed_generator(self, seed: tuple[int, int], key: MaskKey) -> torch.Generator:
+        client_seed, step = seed
+        return self._generator.manual_seed(derive_seed(client_seed, "dropout", step, *key))
 
 
 def may_be_recomputed() -> bool:

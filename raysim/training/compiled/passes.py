@@ -190,8 +190,11 @@ class PassBuilder:
             for source, first_channel in layer.embedded_inputs:
                 self._views.setdefault(source, self.get_view(layer.output).narrow(first_channel, source.channels))
 
+    def _emit_layer(self, layer: Layer) -> EmitBackward | None:
+        return emit_layer(layer, self)
+
     def _emit_forward(self) -> dict[FeatureMap, EmitBackward | None]:
-        backward_emitters = {layer.output: emit_layer(layer, self) for layer in self.graph.layers}
+        backward_emitters = {layer.output: self._emit_layer(layer) for layer in self.graph.layers}
         output = self.graph.output
         self.call("reorder", self.get_view(output), self.outputs, output.channels, False)
         if features := self.mode.features:

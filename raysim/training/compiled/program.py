@@ -72,12 +72,14 @@ class Program:
     def __init__(self, library: ctypes.CDLL, calls: Sequence[Call], arena: Tensor | None = None) -> None:
         self.calls = calls
         self._arena = arena
-        self._structs = [self._encode_call(library, call) for call in calls]
-        instructions = []  # as `Instruction` in kernels/kernels.cpp
-        for call, struct in zip(calls, self._structs, strict=True):
+        structs = {}
+        instructions = {}  # as `Instruction` in kernels/kernels.cpp
+        for key, call in {id(call): call for call in calls}.items():  # A loop lists the same calls many times.
+            structs[key] = self._encode_call(library, call)
             kernel = ctypes.cast(getattr(library, call.kernel), ctypes.c_void_p)
-            instructions.append([kernel.value, struct.ctypes.data])
-        self._instructions = np.array(instructions, np.uint64)
+            instructions[key] = (kernel.value, structs[key].ctypes.data)
+        self._structs = [structs[id(call)] for call in calls]
+        self._instructions = np.array([instructions[id(call)] for call in calls], np.uint64)
         self._run = library.run
         self._run_arguments = (ctypes.c_void_p(self._instructions.ctypes.data), ctypes.c_int64(len(calls)))
 

@@ -20,6 +20,7 @@ from raysim.training.model_spec import ModelSpec
 from raysim.training.requests import Request, Trained
 from raysim.training.steps import LocalOptimizer, follow_gradients
 from raysim.training.trainers.base import GroupSize, Prepared, TrainingFacts, Unsupported
+from raysim.training.trainers.compiled_clipping import ClippedSteps
 from raysim.training.trainers.compiled_losses import ModuleLossOracle, ModuleLossTraining
 from raysim.training.trainers.compiled_optimizer import OPTIMIZER_SETTINGS, PackedTraining
 from raysim.training.trainers.compiled_steps import CompiledOracle, CompiledSteps
@@ -50,6 +51,7 @@ class CompiledTrainer(FastTrainer):
         self._network = model_cache.network
         self._preprocessor = model_cache.preprocessor
         self._steps = CompiledSteps(self._network, model_cache.task, self._preprocessor)
+        self._clipped_steps = ClippedSteps(self._steps, model_cache.task, self._preprocessor)
         self.may_draw = not self._steps.has_compiled_loss or self._network.graph.draws_globally
 
     @classmethod
@@ -124,7 +126,7 @@ class CompiledTrainer(FastTrainer):
 
     @staticmethod
     def accepts(request: Request) -> bool:
-        if request.gradient_source and request.mask:
+        if request.gradient_source and request.mask and not ClippedSteps.suits(request):
             return False
         if request.moments and request.moments.skipped:
             return False
@@ -138,6 +140,10 @@ class CompiledTrainer(FastTrainer):
     def _run(self, request: Request) -> Trained:
         if request.has_module_loss:
             return self._run_with_module_loss(request)
+        if self._clipped_steps.accepts(request):
+            return self._clipped_steps.run(request)
+        if request.gradient_source and request.mask:  # The oracle takes no mask.
+            return train_module(self._model_cache.plain, request)
         if request.gradient_source:
             return self._run_with_oracle(request)
         training = PackedTraining(self._network, request)

@@ -30,7 +30,8 @@ OPTIMIZER_SETTINGS = frozenset(
 class PackedTraining:
     """Loads a request into a network, keeps count of its steps, and makes its result."""
 
-    def __init__(self, network: CompiledNetwork, request: Request) -> None:
+    def __init__(self, network: CompiledNetwork, request: Request, steps_move_idle: bool = False) -> None:
+        """With `steps_move_idle`, the caller's own steps move the idle weights too, as noise does."""
         self.network = network
         self.request = request
         self.trained_names = request.mask.names if request.mask else network.all_names
@@ -43,8 +44,8 @@ class PackedTraining:
         self.counter_gains = np.zeros(request.start.counters.shape, np.int64)
         """What the steps have added to the model's counters, such as BatchNorm's `num_batches_tracked`."""
 
-        self._moves_idle = _moves_idle_weights(request)
-        self._size = network.packing.trained_size if self._moves_idle else network.packing.live_size
+        self._moves_idle = _moves_idle_weights(request) and not steps_move_idle
+        self._size = network.packing.trained_size if self._moves_idle or steps_move_idle else network.packing.live_size
         start = request.start
         self.step = network.load(start, self._size, keep_copy=start.parameters is request.base.parameters)
         self._anchor: Tensor | None = None

@@ -8,11 +8,12 @@ from raysim.training.trainers.kernels import KernelsTrainer
 from raysim.training.trainers.low_rank import LowRankTrainer
 from raysim.training.trainers.plain import PlainTrainer
 from raysim.training.trainers.stacked import StackedTrainer
+from raysim.training.trainers.vmapped import VmapTrainer
 
 # What `resources.path: auto` tries on each type of device, fastest first.
 PREFERRED: dict[str, tuple[type[Trainer], ...]] = {
-    "cpu": (LowRankTrainer, CompiledTrainer, KernelsTrainer),
-    "cuda": (LowRankTrainer, StackedTrainer),
+    "cpu": (LowRankTrainer, CompiledTrainer, VmapTrainer, KernelsTrainer),
+    "cuda": (VmapTrainer, LowRankTrainer, StackedTrainer),
 }
 # The fast trainer that most networks get on each type of device. A user whose model does not get it is told why.
 USUAL: dict[str, type[Trainer]] = {"cpu": CompiledTrainer, "cuda": StackedTrainer}

@@ -22,6 +22,7 @@ from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.program import Call, Program, StepState
 from tests.training.compiled.families import build_network, list_networks
 from tests.training.compiled.networks import CLASSES, equipped, examples
+from tests.training.compiled.recording_clipping import record_a_clipped_sum
 from tests.training.test_low_rank_kernels import record_dense_clients
 
 KERNELS = re.findall(r"^KERNEL\((\w+),", "".join(path.read_text() for path in library.SOURCES.iterdir()), re.M)
@@ -123,6 +124,8 @@ def recorded():
         module, shape = build_network(family, seed, torch.float32)
         if not equipped(lambda module=module: module, shape)[0].graph.draws_globally:
             record_a_step(recording, lambda module=module: module, shape, [1, 2, 5, 13, 27][seed % 5], seed % 3 > 0)
+            if seed % 4 == 1:
+                record_a_clipped_sum(recording, module, shape, 2 + seed % 3)
     record_a_step(recording, lambda: small.small_cnn((3, 20, 20), CLASSES), (3, 20, 20), 32, True)
     record_dense_clients(recording)
     assert {KERNELS[call[0]] for call in recording.calls} == set(KERNELS)

@@ -13,6 +13,8 @@
 #include "dropout.h"
 #include "elementwise.h"
 #include "embedding.h"
+#include "example_gradients.h"
+#include "gaussian_noise.h"
 #include "grouped.h"
 #include "layer_norm.h"
 #include "moves.h"
@@ -22,6 +24,7 @@
 #include "pooling.h"
 #include "reordering.h"
 #include "sparse_backward.h"
+#include "torch_noise.h"
 #include "winograd.h"
 #endif
 
