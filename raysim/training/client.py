@@ -286,7 +286,7 @@ class Client:
         It follows `client.loss`, `class_weights`, `label_smoothing`, `mixup` and `cutmix`.
         """
         if self._trains_on_public or not self._changes_loss:
-            return self._model_cache.task.mean_loss(outputs, batch.targets)
+            return self._model_cache.compute_mean_loss(outputs, batch.targets)
         self._has_used_mean_loss = True
         return self._objective.of_outputs(outputs, batch)
 

@@ -27,6 +27,11 @@ class GradResult(NamedTuple):
 class GradientOracle(Protocol):
     """A model in training, as a trainer offers it to code that makes its own gradients."""
 
+    may_draw: bool
+    """Whether a gradient may draw from the global generators."""
+    works_in_place: bool
+    """Whether it or its trainer writes to the memory of the parameters, and to that of a step's direction."""
+
     def compute_gradient(self, parameters: Tensor, batch: Batch, number: int) -> GradResult:
         """Return the gradient of the batch's loss at these parameters. The batch's `number` seeds the dropout masks."""
         ...
@@ -44,7 +49,12 @@ class LocalStep:
     """What `Client.train(direction=)` is called with, once for each step."""
 
     def __init__(
-        self, parameters: Tensor, lr: float, oracle: GradientOracle, batches: Iterator[tuple[int, Batch]]
+        self,
+        parameters: Tensor,
+        lr: float,
+        oracle: GradientOracle,
+        batches: Iterator[tuple[int, Batch]],
+        has_buffers: bool,
     ) -> None:
         self.parameters = parameters
         """The parameters at which the step starts."""
@@ -54,6 +64,7 @@ class LocalStep:
         """The examples of all the gradients that the step has taken so far."""
         self._oracle = oracle
         self._batches = batches
+        self._has_buffers = has_buffers
         self._first_result: GradResult | None = None
         self.next_batch()
 
@@ -62,17 +73,21 @@ class LocalStep:
         self._batch_number, self.batch = next(self._batches)
         self._rewind_generators: Callable[[], None] | None = None
 
-    @torch.enable_grad()
     def gradient(self, at: Tensor | Weights | None = None) -> Tensor:
         """Return the gradient of the batch's loss, `at` other parameters or at the step's own.
 
         A batch keeps its dropout masks. Only the step's first call updates the model's running statistics, and gives
         its recorded loss. A later call that is given `Weights` updates theirs, in place.
         """
+        if not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.gradient(at)
         oracle = self._oracle
         if self._first_result is None:
             self._first_result = self._differentiate(at)
             return self._first_result.gradient
+        if not self._has_buffers:
+            return self._differentiate(at).gradient
         model_buffers = Weights(self.parameters, *oracle.read_buffers())
         result = self._differentiate(at)
         if isinstance(at, Weights):
@@ -83,18 +98,27 @@ class LocalStep:
         return result.gradient
 
     def _differentiate(self, point: Tensor | Weights | None) -> GradResult:
-        if isinstance(point, Weights):
+        if isinstance(point, Weights) and self._has_buffers:
             self._oracle.load_buffers(point)
+        if isinstance(point, Weights):
             parameters = point.parameters
         else:
             parameters = self.parameters if point is None else point
-        if self._rewind_generators:
-            self._rewind_generators()
-        else:
-            self._rewind_generators = save_generator_states(self.parameters.device)
-        result = self._oracle.compute_gradient(parameters, self.batch, self._batch_number)
         self.examples_seen += len(self.batch)
+        restore_generators = self._repeat_draws() if self._oracle.may_draw else None
+        result = self._oracle.compute_gradient(parameters, self.batch, self._batch_number)
+        if restore_generators:
+            restore_generators()
         return result
+
+    def _repeat_draws(self) -> Callable[[], None] | None:
+        """Put the generators where they were before the batch's first gradient, and return how to undo that."""
+        present = save_generator_states(self.parameters.device)
+        if self._rewind_generators is None:
+            self._rewind_generators = present
+            return None
+        self._rewind_generators()
+        return present
 
 
 Direction = Callable[[LocalStep], Tensor]
@@ -105,18 +129,25 @@ def evaluate_direction(
 ) -> Iterator[GradResult]:
     """Yield each step's direction, with the loss of its first gradient. In between, the caller moves `parameters`."""
     numbered_batches = enumerate(batches)
+    has_buffers = any(vector.numel() for vector in oracle.read_buffers())
     for lr in lrs:
-        start = parameters.clone()
-        step = LocalStep(start, lr, oracle, numbered_batches)
+        start = parameters.clone() if oracle.works_in_place else parameters.detach()
+        step = LocalStep(start, lr, oracle, numbered_batches, has_buffers)
         vector = direction(step)
         if not (isinstance(vector, Tensor) and vector.shape == start.shape and step._first_result):
             raise ValueError(f"direction must call step.gradient, and return a vector of {len(start)} values")
-        parameters.copy_(start)  # The oracle may have used that memory.
-        yield step._first_result._replace(gradient=vector.detach().clone())
+        vector = vector.detach()
+        if oracle.works_in_place:
+            parameters.copy_(start)
+            vector = vector.clone()
+        yield step._first_result._replace(gradient=vector)
 
 
 class ModuleOracle:
     """A `GradientOracle` on a worker's module, by autograd. `defer` is as in `WorkerModel.gradients`."""
+
+    may_draw = True
+    works_in_place = True
 
     def __init__(self, model: WorkerModel, loss: Callable[..., Tensor], seed: int, defer: bool) -> None:
         self._model = model

@@ -196,12 +196,20 @@ def follow_batch_gradients(
 def follow_gradients(
     parameters: Tensor, step_gradients: Iterable[GradResult], optimizer: LocalOptimizer, moments: Moments | None = None
 ) -> StepsResult:
-    """Take one step in place for each gradient, where the loss reaches all the parameters and none is frozen."""
+    """Take one step for each gradient, where the loss reaches all the parameters and none is frozen.
+
+    Each step gives `parameters` new memory, and writes neither to the old one nor to the gradient.
+    """
     history = _LossHistory()
     moments = (moments or Moments()).copy()
+    is_bare_sgd = optimizer.is_bare_sgd
     for step, result in enumerate(step_gradients):
         history.add(result.loss, result.weight)
-        direction = compute_direction(result.gradient, parameters, optimizer)
+        if is_bare_sgd:
+            parameters.data = parameters.add(result.gradient.to(parameters), alpha=-optimizer.get_step_lr(step))
+            continue
+        parameters.data = parameters.clone()
+        direction = compute_direction(result.gradient.clone(), parameters, optimizer)
         moments = apply_step(parameters, direction, optimizer.at_step(step), moments)
     return history.summarise(moments)
 

@@ -30,14 +30,17 @@ class FedNTD(raysim.Algorithm):
             return raysim.ClientUpdate(client.train())
         teacher = client.module(client.weights)
 
+        def list_not_true(batch: raysim.Batch) -> Tensor:
+            return _list_other_classes(batch.targets, self.setup.data.num_classes)
+
+        @torch.no_grad()
+        def teach(batch: raysim.Batch) -> Tensor:
+            return raysim.logits_of(batch.through(teacher)).gather(1, list_not_true(batch))
+
         def loss(outputs: Any, batch: raysim.Batch) -> Tensor:
-            with torch.no_grad():
-                teacher_outputs = batch.through(teacher)
-            not_true = _list_other_classes(batch.targets, self.setup.data.num_classes)
-            logits = raysim.logits_of(outputs).gather(1, not_true)
-            teacher_logits = raysim.logits_of(teacher_outputs).gather(1, not_true)
-            term: Tensor = self.settings.beta * raysim.distillation(logits, teacher_logits, self.settings.temperature)
-            return client.mean_loss(outputs, batch) + term
+            logits = raysim.logits_of(outputs).gather(1, batch.per_example(list_not_true))
+            term = raysim.distillation(logits, batch.per_example(teach), self.settings.temperature)
+            return client.mean_loss(outputs, batch).add(term, alpha=self.settings.beta)
 
         return raysim.ClientUpdate(client.train(output_loss=loss))
 
@@ -45,4 +48,4 @@ class FedNTD(raysim.Algorithm):
 def _list_other_classes(targets: Tensor, classes: int) -> Tensor:
     """Return a row for each target, with all the classes but that one."""
     columns = torch.arange(classes - 1, device=targets.device)
-    return torch.where(columns < targets[:, None], columns, columns + 1)
+    return columns + (columns >= targets[:, None])

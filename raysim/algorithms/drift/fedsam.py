@@ -24,5 +24,6 @@ class FedSAM(raysim.Algorithm):
 
     def _compute_uphill_gradient(self, step: raysim.LocalStep) -> Tensor:
         gradient = step.gradient()
-        norm = gradient.norm()
-        return step.gradient(step.parameters + self.settings.rho * gradient / norm.where(norm > 0, 1))
+        norm = gradient.dot(gradient).sqrt()
+        factor = (self.settings.rho / norm).nan_to_num(posinf=0)
+        return step.gradient(step.parameters.addcmul(gradient, factor))

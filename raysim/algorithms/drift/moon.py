@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import raysim
 
+_LEAST_LENGTH = 1e-8
 State = tuple[raysim.Weights, bool]
 """The client's last model, and whether it has trained."""
 
@@ -41,15 +42,31 @@ class MOON(raysim.Algorithm):
         server_model = client.module(client.weights)
         last_model = client.module(last_weights)
 
+        @torch.no_grad()
+        def compute_push(batch: raysim.Batch) -> Tensor:
+            """Return the vector whose product with h/‖h‖ is b − a."""
+            difference = _compute_unit_features(last_model, batch) - _compute_unit_features(server_model, batch)
+            return difference / self.settings.temperature
+
         def loss(module: nn.Module, batch: raysim.Batch) -> Tensor:
-            with torch.no_grad():
-                _, server_features = raysim.features(server_model, batch.copied_inputs())
-                _, last_features = raysim.features(last_model, batch.copied_inputs())
+            push = batch.per_example(compute_push)
             outputs, features = raysim.features(module, batch.inputs)
-            a = functional.cosine_similarity(features.flatten(1), server_features.flatten(1))
-            b = functional.cosine_similarity(features.flatten(1), last_features.flatten(1))
-            term: Tensor = self.settings.mu * functional.softplus((b - a) / self.settings.temperature).mean()
-            return client.mean_loss(outputs, batch) + term
+            features = features.flatten(1)
+            gaps = (features * push).sum(dim=1) / _measure_lengths(features)
+            total = functional.softplus(gaps).sum()
+            return client.mean_loss(outputs, batch).add(total, alpha=self.settings.mu / len(batch))
 
         trained = client.train(loss=loss)
         return raysim.ClientUpdate(trained, (trained.weights, True))
+
+
+def _compute_unit_features(module: nn.Module, batch: raysim.Batch) -> Tensor:
+    """Return a row of features for each example, scaled to a length of 1."""
+    _, features = raysim.features(module, batch.copied_inputs())
+    features = features.flatten(1)
+    return features / _measure_lengths(features)[:, None]
+
+
+def _measure_lengths(rows: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return lengths.clamp(min=_LEAST_LENGTH)

@@ -7,10 +7,12 @@ A class with no prototype adds nothing to the loss. Of the classes that it holds
 nearest prototype.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 import raysim
 
@@ -73,19 +75,30 @@ class FedProto(raysim.Algorithm):
         return NearestPrototype(client.module(weights), prototypes, self.setup.data.num_classes)
 
     def train_client(self, client: raysim.Client, weights: raysim.Weights) -> raysim.ClientUpdate:
-        def loss(module: nn.Module, batch: raysim.Batch) -> Tensor:
-            outputs, features = raysim.features(module, batch.inputs)
-            # An example whose class has no prototype is its own target.
-            examples = zip(batch.targets.tolist(), features.flatten(1).detach(), strict=True)
-            targets = torch.stack([client.message.get(label, feature) for label, feature in examples])
-            term: Tensor = self.settings.weight * (features.flatten(1) - targets).square().mean()
-            return client.mean_loss(outputs, batch) + term
-
-        trained = client.train(weights, loss=loss if client.message and self.settings.weight else None)
+        has_term = client.message and self.settings.weight
+        trained = client.train(weights, loss=self._make_loss(client) if has_term else None)
         counts = client.class_counts
         totals = _sum_features_by_class(client, trained.weights, len(counts))
         size = int(counts.count_nonzero()) * (totals[0].nbytes + COUNT_BYTES)
         return raysim.ClientUpdate(trained, trained.weights, sums={"totals": totals, "counts": counts}, bytes_up=size)
+
+    def _make_loss(self, client: raysim.Client) -> Callable[[nn.Module, raysim.Batch], Tensor]:
+        prototypes: Prototypes = client.message
+        classes = range(self.setup.data.num_classes)
+        blank = torch.zeros_like(next(iter(prototypes.values())))
+        table = torch.stack([prototypes.get(label, blank) for label in classes])
+        has_prototype = torch.tensor([[label in prototypes] for label in classes], device=table.device)
+
+        def loss(module: nn.Module, batch: raysim.Batch) -> Tensor:
+            outputs, features = raysim.features(module, batch.inputs)
+            features = features.flatten(1).to(table)
+            targets = table.index_select(0, batch.targets)
+            if len(prototypes) < len(classes):  # An example whose class has no prototype is its own target.
+                targets = targets.where(has_prototype[batch.targets], features.detach())
+            distance = functional.mse_loss(features, targets)
+            return client.mean_loss(outputs, batch).add(distance, alpha=self.settings.weight)
+
+        return loss
 
     def update_server(self, round: raysim.Round, prototypes: Prototypes) -> raysim.ServerUpdate:
         counts = round.sums["counts"].tolist()

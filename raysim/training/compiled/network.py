@@ -26,7 +26,9 @@ C_TYPES = {torch.float32: "float", torch.float64: "double"}
 """The C type for each dtype that the kernels can be compiled for."""
 _CACHED_PLANS = 256
 # Evaluation takes so many examples at once that its largest map stays in the cache. Results do not depend on that.
-_EVALUATION_VALUES = 1 << 20
+# The more weights each pass reads, the more examples should share it.
+_LEAST_EVALUATION_VALUES = 1 << 17
+_MOST_EVALUATION_VALUES = 1 << 20
 _MIN_EVALUATION_EXAMPLES = 12
 
 
@@ -167,7 +169,8 @@ class CompiledNetwork:
         self._scratch_vectors: dict[str, Tensor] = {}
         self._packed_copy: _PackedCopy | None = None
         largest_map = max(layer.output.blocks * layer.output.pixels for layer in graph.layers) * BLOCK
-        self._evaluation_examples = max(_MIN_EVALUATION_EXAMPLES, _EVALUATION_VALUES // largest_map)
+        evaluation_values = min(max(self.packing.live_size, _LEAST_EVALUATION_VALUES), _MOST_EVALUATION_VALUES)
+        self._evaluation_examples = max(_MIN_EVALUATION_EXAMPLES, evaluation_values // largest_map)
 
     def reserve_arena(self, size: int, number: int = 0) -> Tensor:
         """Return an arena with at least so many values. Growing one drops the plans, which may use the old one."""

@@ -45,12 +45,19 @@ class Operation:
             return [None] * count
         if tape.realize is None:
             raise RuntimeError("a loss used the model's outputs of an earlier step. Detach those that you keep")
-        if tape.is_recording and self.replay is None:
+        if tape.is_recording and not self.call.is_replayed:
             self.gradient = gradient
             return [None] * count
         tape.realize()
-        assert self.replay
-        return self.replay.differentiate([gradient])
+        return self.get_replay().differentiate([gradient])
+
+    def get_replay(self) -> Replay:
+        """Return the operation's replay, once the real module has been made."""
+        if self.replay is None:
+            raise RuntimeError(
+                "the inputs or the features were modified by an inplace operation after the model's call"
+            )
+        return self.replay
 
 
 class _CompiledOperation(torch.autograd.Function):
@@ -63,6 +70,10 @@ class _CompiledOperation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.operation.differentiate(gradients[0], len(ctx.needs_input_grad) - 1)
+
+
+# `Function.apply` only adds what `torch.func` needs, and no call under that gets here.
+_apply_operation = super(torch.autograd.Function, _CompiledOperation).apply
 
 
 class TrainedParameters:
@@ -79,12 +90,14 @@ class TrainedParameters:
 class ModuleCall:
     """All that it takes to repeat a call on the real module."""
 
-    def __init__(self, tape: Tape, parameters: TrainedParameters, inputs: Tensor) -> None:
+    def __init__(self, tape: Tape, parameters: TrainedParameters, inputs: Tensor, copies_inputs: bool = True) -> None:
+        """Without `copies_inputs`, a replay has no gradient if the caller has changed them, as is usual in PyTorch."""
         self.tape = tape
-        self.inputs = inputs.clone(memory_format=torch.contiguous_format)
-        """A copy, since the caller may go on to change its own."""
+        self.inputs = inputs.clone(memory_format=torch.contiguous_format) if copies_inputs else inputs.contiguous()
+        self._inputs_version = self.inputs._version
         self._parameters = parameters
         self._features_version = 0
+        self.is_replayed = False
         # Autograd's graph owns the operations. With strong references, only the garbage collector could free them.
         self._body: weakref.ref[Operation] | None = None
         self._last: weakref.ref[Operation] | None = None
@@ -95,20 +108,21 @@ class ModuleCall:
         if features is None:
             whole = Operation(self)
             self._last = weakref.ref(whole)
-            return _CompiledOperation.apply((whole, outputs), *parameters.by_name.values()), None, [whole]
+            return _apply_operation((whole, outputs), *parameters.by_name.values()), None, [whole]
         body = Operation(self)
-        features = _CompiledOperation.apply((body, features), *parameters.of_body.values())
+        features = _apply_operation((body, features), *parameters.of_body.values())
         head = Operation(self, features)
         self._body = weakref.ref(body)
         self._last = weakref.ref(head)
         self._features_version = features._version
-        return _CompiledOperation.apply((head, outputs), features, *parameters.of_head.values()), features, [head, body]
+        return _apply_operation((head, outputs), features, *parameters.of_head.values()), features, [head, body]
 
     def replay(self, module: nn.Module) -> None:
         """Repeat the call on the real module, and give each operation that is still in use its graph."""
         body = self._body() if self._body else None
         last = self._last() if self._last else None
-        if not (body or last):
+        self.is_replayed = True
+        if not (body or last) or self.inputs._version != self._inputs_version:
             with torch.no_grad():
                 module(self.inputs)
             return
@@ -129,7 +143,5 @@ class ModuleCall:
             outputs = torch.func.functional_call(module, leaves, (self.inputs,))
         if last and last.features is None:
             last.replay = Replay([outputs], list(leaves.values()), list(parameters.by_name.values()))
-        elif last and last.features is not None:
-            if last.features._version != self._features_version:
-                raise RuntimeError("the head's input was modified by an inplace operation, and its gradient needs it")
+        elif last and last.features is not None and last.features._version == self._features_version:
             last.replay = Replay([outputs], head_leaves, [last.features, *parameters.of_head.values()])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raysim.core.weights import Weights
+from raysim.training.backward import run_backward
 from raysim.training.batches import Batch
 from raysim.training.compiled.network import CompiledNetwork, ExecutionPlan
 from raysim.training.compiled.passes import Mode
@@ -62,6 +63,11 @@ class Student(Backend):
         self._shared_state = profile.shared_state.take_snapshot()
         by_name = dict(zip(profile.parameter_shapes, model.parameters, strict=True))
         self._parameters = TrainedParameters(by_name, profile.head)
+        # Autograd makes a parameter's node anew for each graph, unless another graph keeps it.
+        self._parameter_views = [parameter.view_as(parameter) for parameter in model.parameters]
+        # Where all weights train, PyTorch too needs the inputs unchanged. Statistics need them without a gradient.
+        trains_all = trained_names.issuperset(network.packing.slices)
+        self._copies_inputs = not trains_all or bool(network.statistics.numel())
         self.read_weights: Callable[[], Weights] | None = None
         """Returns the weights for the real module. In a step, the student puts back the statistics of its start."""
 
@@ -99,9 +105,9 @@ class Student(Backend):
             if features is not None and (features._backward_hooks or features.retains_grad):
                 self.realize()
         self._tape.is_recording = True
-        value.backward()
+        run_backward(value)
         self._tape.is_recording = False
-        return value.detach()
+        return value
 
     def find_unreached(self) -> frozenset[str]:
         """Return the names of the parameters that train, but that the step's loss does not depend on."""
@@ -137,10 +143,12 @@ class Student(Backend):
         inputs = []
         gradients = []
         for operation in (operation for _, operations in self._calls for operation in operations):
-            assert operation.replay
+            if operation.gradient is None:
+                continue
+            replay = operation.get_replay()
             with torch.no_grad():
-                input_gradients = operation.replay.differentiate([operation.gradient])
-            for tensor, gradient in zip(operation.replay.inputs, input_gradients, strict=True):
+                input_gradients = replay.differentiate([operation.gradient])
+            for tensor, gradient in zip(replay.inputs, input_gradients, strict=True):
                 if gradient is not None:
                     inputs.append(tensor)
                     gradients.append(gradient)
@@ -156,7 +164,8 @@ class Student(Backend):
         if not (self._tape and self._can_run(inputs)) or (with_features and not head):
             return None
         position = len(self._calls)
-        call = _TrainingCall(self._tape, self._parameters, inputs)
+        copies_inputs = self._copies_inputs or inputs.is_inference() or not inputs.is_floating_point()
+        call = _TrainingCall(self._tape, self._parameters, inputs, copies_inputs)
         is_plain_sgd = self._is_plain_sgd and not position
         mode = Mode(inputs.shape[0], self._trained_names, is_plain_sgd, head.source if head else None)
         plan = call.plan = self._network.plan(mode, position)

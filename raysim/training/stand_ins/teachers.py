@@ -1,6 +1,7 @@
 """The backends of `Client.module`: a model in eval mode, on a compiled network of its own."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ _MOST_IDLE_NETWORKS = 4
 class _LoadedNetwork:
     """A copy of some weights in a network, which goes back to the idle ones when nobody needs it any more."""
 
-    def __init__(self, network: CompiledNetwork, weights: Weights, idle_networks: list[CompiledNetwork]) -> None:
+    def __init__(self, network: CompiledNetwork, weights: Weights, idle_networks: deque[CompiledNetwork]) -> None:
         self.network = network
         self._idle_networks = idle_networks
         self.step = network.load(weights, network.packing.trained_size)
@@ -34,8 +35,7 @@ class _LoadedNetwork:
         return Weights(parameters, network.statistics, self._counters)
 
     def __del__(self) -> None:
-        if len(self._idle_networks) < _MOST_IDLE_NETWORKS:
-            self._idle_networks.append(self.network)
+        self._idle_networks.append(self.network)
 
 
 class Teachers:
@@ -44,7 +44,7 @@ class Teachers:
     def __init__(self, profile: ModuleProfile, build_network: Callable[[], CompiledNetwork]) -> None:
         self._profile = profile
         self._build_network = build_network
-        self._idle_networks: list[CompiledNetwork] = []
+        self._idle_networks: deque[CompiledNetwork] = deque(maxlen=_MOST_IDLE_NETWORKS)
         self._shared: _LoadedNetwork | None = None
         self._shared_source: Callable[[], Weights | None] = lambda: None
 
@@ -91,7 +91,9 @@ class _Teacher(Backend):
         assert self._loaded
         network = self._loaded.network
         head = self._profile.head if with_features else None
-        if not (network.takes(inputs) and len(inputs) <= self._profile.largest_batch) or (with_features and not head):
+        if not (network.takes(inputs) and inputs.shape[0] <= self._profile.largest_batch) or (
+            with_features and not head
+        ):
             return None
         has_gradients = torch.is_grad_enabled()
         if (has_gradients and inputs.requires_grad) or has_unusual_modes() or self._shared_state.has_changed():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from raysim.core.weights import Moments, Weights
 from raysim.training.batches import Batch
+from raysim.training.chunks import split_chunk
 from raysim.training.directions import GradResult, ModuleOracle
 from raysim.training.model_cache import ModelCache
 from raysim.training.requests import Request, Trained
@@ -69,7 +70,8 @@ class ModuleLossTraining:
         student = self._student
         assert request.loss
         is_bare_sgd = bool(request.optimizer and request.optimizer.is_bare_sgd)
-        batches = request.batches(self._model_cache.preprocessor)
+        chunks = request.iterate_chunks(self._model_cache.preprocessor)
+        batches = chain.from_iterable(split_chunk(chunk, request.batch_size) for chunk in chunks)
         for batch in batches:
             examples = len(batch)
             training.begin_step(examples)
@@ -125,7 +127,7 @@ class ModuleLossTraining:
         loss_of_stand_in = _bind(request.loss, self._stand_in)
         later_batches = map(count_examples, later_batches)
         gradients = chain(
-            [BatchGradients(model.collect_gradients(), loss, batch.weight)],
+            [BatchGradients(model.collect_gradients(), loss.detach(), batch.weight)],
             differentiate_batches(model, later_batches, loss_of_stand_in, request.seed, steps_taken + 1),
         )
         gradient = None
@@ -173,14 +175,14 @@ class ModuleLossOracle(ModuleOracle):
                 student.finish_by_autograd()
                 gradients = model.collect_gradients()
                 unreached = model.find_unreached(gradients)
-                return GradResult(model.flatten(gradients).clone(), loss, batch.weight, unreached)
+                return GradResult(model.flatten(gradients).clone(), loss.detach(), batch.weight, unreached)
             student.run_backward_passes()
             if weights.statistics.numel():
                 gains = sum(torch.from_numpy(plan.counter_increments) for plan in student.list_plans())
                 self.load_buffers(Weights(parameters, network.statistics, weights.counters + gains))
             unreached_names = student.find_unreached()
             unreached = {position for position, slot in enumerate(model.slots) if slot.name in unreached_names}
-            return GradResult(network.take_gradient(), loss, batch.weight, unreached)
+            return GradResult(network.take_gradient(), loss.detach(), batch.weight, unreached)
         finally:
             student.end_step()
             student.read_weights = model.read

@@ -7,7 +7,10 @@ from torch import Tensor
 from raysim.core.weights import Weights
 from raysim.tasks.base import Task
 from raysim.tasks.supervised import Classification
+from raysim.training.backward import run_backward
 from raysim.training.batches import Batch, Preprocessor
+from raysim.training.chunks import split_chunk
+from raysim.training.compiled.cross_entropy import are_class_labels
 from raysim.training.compiled.network import CompiledNetwork, ExecutionPlan
 from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.program import StepState
@@ -42,6 +45,7 @@ class CompiledSteps:
             labels = chunk.targets
             chunk_size = len(chunk)
             takes_loss = self.can_take_loss(request, chunk)
+            batches = split_chunk(chunk, batch_size)
             for first in range(0, chunk_size, batch_size):
                 rows = min(batch_size, chunk_size - first)
                 plan = network.plan(Mode(rows, training.trained_names, is_bare_sgd))
@@ -52,7 +56,7 @@ class CompiledSteps:
                     step.labels = labels.data_ptr() + first * labels.itemsize
                     plan.whole.run(step)
                 else:
-                    self._differentiate_in_pytorch(plan, step, request, chunk.rows(first, first + rows))
+                    self._differentiate_in_pytorch(plan, step, request, next(batches))
                 if optimizer:
                     plan.update.run(step)
                 training.end_step(rows, step.loss)
@@ -76,11 +80,7 @@ class CompiledSteps:
         """Return whether the kernels can take this loss. If not, PyTorch does, or says what is wrong with a label."""
         if request.loss is not None or not self.has_compiled_loss:
             return False
-        labels = batch.targets
-        if not (labels.dtype == torch.int64 and labels.shape == (len(batch),) and labels.is_contiguous()):
-            return False
-        classes = labels.tolist()
-        return bool(min(classes) >= 0 and max(classes) < self.network.graph.output_shape[0])
+        return are_class_labels(batch.targets, len(batch), self.network.graph.output_shape[0])
 
     def _differentiate_in_pytorch(self, plan: ExecutionPlan, step: StepState, request: Request, batch: Batch) -> None:
         """Run the forward and backward passes in the kernels, and the loss between them in PyTorch."""
@@ -91,13 +91,16 @@ class CompiledSteps:
             loss = request.loss.of_outputs(outputs, batch)
         else:
             loss = self._task.mean_loss(outputs, batch.targets)
-        plan.output_gradient.copy_(torch.autograd.grad(loss, raw_outputs)[0])
+        run_backward(loss)
+        plan.output_gradient.copy_(0 if raw_outputs.grad is None else raw_outputs.grad)
         step.loss = loss.item()
         plan.backward.run(step)
 
 
 class CompiledOracle:
-    """A `GradientOracle` for one request, on a compiled network."""
+    """A `GradientOracle` for one request, on a compiled network, for `follow_gradients`."""
+
+    works_in_place = False
 
     def __init__(self, steps: CompiledSteps, request: Request) -> None:
         self._steps = steps
@@ -105,13 +108,16 @@ class CompiledOracle:
         self._request = request
         self._step = self._network.load(request.start, self._network.packing.live_size)
         self._counters = request.start.counters
+        self._weights = self._network.vectors.weights[: self._network.packing.live_size]
+        self.may_draw = self._network.graph.draws_globally or request.loss is not None or not steps.has_compiled_loss
 
     def compute_gradient(self, parameters: Tensor, batch: Batch, number: int) -> GradResult:
         network = self._network
-        network.packing.pack(parameters, network.vectors.weights[: network.packing.live_size])
+        network.packing.pack(parameters, self._weights)
         counter_gains = self._steps.differentiate(self._request, self._step, batch, number)
-        self._counters = self._counters + torch.from_numpy(counter_gains)
-        loss = torch.tensor(self._step.loss, dtype=torch.float64)
+        if counter_gains.size:
+            self._counters = self._counters + torch.from_numpy(counter_gains)
+        loss = torch.scalar_tensor(self._step.loss, dtype=torch.float64)
         return GradResult(network.take_gradient(), loss, len(batch), set())
 
     def read_buffers(self) -> list[Tensor]:

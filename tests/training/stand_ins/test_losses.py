@@ -401,3 +401,16 @@ def test_a_model_that_changes_its_inputs_does_so_for_a_loss_too():
     model_cache, weights = equipped(Overwriting, SHAPE)
     request = make_request("sgd", model_cache, weights)
     compare_paths(model_cache, request, lambda number: lambda module, batch: fit(module, batch) * batch.inputs.std())
+
+
+def test_inputs_that_changed_since_the_call_are_refused_as_by_pytorch():
+    model_cache, weights = equipped(Skipping, SHAPE)
+
+    def loss(module, batch):
+        value = fit(module, batch)
+        batch.inputs.mul_(2)
+        return value + module.head.bias.sum()
+
+    for trainer in (PlainTrainer, CompiledTrainer):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            next(trainer(model_cache).run([replace(make_request("sgd", model_cache, weights), loss=loss)]))
