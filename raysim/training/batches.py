@@ -1,7 +1,7 @@
 """Minibatches on the device: shuffled, augmented and normalised."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -62,6 +62,13 @@ class Batch:
     def through(self, module: nn.Module) -> Any:
         """Return a module's outputs for a copy of the inputs, be they one or several."""
         return call_module(module, self.copied_inputs())
+
+    def per_example(self, function: Callable[["Batch"], Tensor]) -> Tensor:
+        """Return `function(self)`, which has a row for each example that depends on nothing but that example.
+
+        A trainer may call the function once for the examples of several steps, which is faster for a teacher.
+        """
+        return function(self)
 
     def rows(self, start: int, stop: int) -> "Batch":
         """Return the examples from `start` to `stop` as a batch that shares this one's memory."""

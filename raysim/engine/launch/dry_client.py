@@ -42,6 +42,8 @@ class _CountingOracle:
 
     weights: Weights
     gradients: int = 0
+    may_draw = False
+    works_in_place = False
 
     def compute_gradient(self, parameters: Tensor, batch: Batch, number: int) -> GradResult:
         self.gradients += 1

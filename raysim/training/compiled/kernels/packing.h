@@ -60,6 +60,12 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
   for (; column < BLOCK * entry.all_taps; column += BLOCK) {
     real square[SQUARE];
     real addend[SQUARE];
+    // The hardware foresees neither so many rows at once, nor the jumps between the next block's squares.
+    const real* next_square = packed + entry.input_stride + column / BLOCK * entry.tap_stride;
+    UNROLLED for (int row = 0; row < BLOCK; row++) {
+      __builtin_prefetch(flat + row * flat_stride + column + 8 * BLOCK, 0, 2);
+      __builtin_prefetch(next_square + row * BLOCK, 0, 2);
+    }
     if (transfer == Transfer::pack) {
       transpose_square(flat + column, flat_stride, square, BLOCK);
     }
