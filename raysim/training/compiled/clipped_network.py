@@ -11,6 +11,7 @@ from raysim.training.compiled import gram_norms  # noqa: F401  (It registers its
 from raysim.training.compiled.example_passes import ExamplePassBuilder, SingleExampleBuilder
 from raysim.training.compiled.memory import Buffer, Pointer, place_buffers
 from raysim.training.compiled.network import CompiledNetwork, tabulate_ranges
+from raysim.training.compiled.noise import NoiseVector
 from raysim.training.compiled.program import Call, Program, allocate_zeros
 
 # A larger batch goes through in pieces. That bounds the number of plans too, as a Poisson batch may have any size.
@@ -29,7 +30,9 @@ class ClippingPlan:
         measuring_calls = [*passes.forward_calls, Call("example_cross_entropy", loss_arguments), *passes.backward_calls]
         persistent = [passes.outputs.buffer, *(mask.values.buffer for mask in passes.torch_masks)]
         timeline = _list_buffers_by_call([*measuring_calls, *passes.summing_calls])
-        self.arena = network.reserve_arena(place_buffers(timeline, persistent))
+        size = place_buffers(timeline, persistent)
+        # Growing the arena drops all plans, so it grows with room for larger batches. What is not used takes no memory.
+        self.arena = network.reserve_arena(size if size <= len(network.reserve_arena(0)) else 2 * size)
 
         self.whole = Program(network.library, measuring_calls, self.arena)
         """Runs both passes, with the cross-entropy between them, and adds to `squared_norms`."""
@@ -68,6 +71,9 @@ class ClippedNetwork:
         self._network = network
         self.total = allocate_zeros(packing.trained_size, network.dtype)
         """The step's gradient in the kernels' order. It has the idle taps too, since noise moves those."""
+        self.noise = NoiseVector(network.library, packing.flat_size, network.dtype)
+        self.load_noise = packing.plan_pack(self.noise.values, self.total)
+        """Sets `total` to the noise that was drawn last."""
         vectors = replace(network.vectors, gradient=allocate_zeros(packing.live_size, network.dtype))
         self._single = SingleExampleBuilder(network.graph, vectors, trained_names)
         kept_values = ExamplePassBuilder(self._single, self.total, examples=2).kept_values

@@ -1,7 +1,6 @@
 """Steps along `ClippedGradients` on the `compiled` path. A batch's examples go through the kernels together."""
 
 import math
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from raysim.training.batches import Batch, Preprocessor
 from raysim.training.clipping import ClippedGradients, PreparedPiece, count_expected_examples, find_clip_factor
 from raysim.training.compiled.clipped_network import ClippedNetwork, ClippingPlan
 from raysim.training.compiled.graph import UnsupportedError
-from raysim.training.compiled.noise import NoiseVector
 from raysim.training.compiled.program import StepState
 from raysim.training.requests import Request, Trained
 from raysim.training.steps import OutputLoss
@@ -33,6 +31,10 @@ class ClippedSteps:
         self._preprocessor = preprocessor
         self._clipped_networks: dict[frozenset[str], ClippedNetwork | None] = {}
         """By the names that train. None where the examples cannot go through together."""
+        self._inputs = torch.empty(0)
+        """Those of the present chunk of examples, as the kernels read them."""
+        self._takes_loss = False
+        """Whether the kernels can take that chunk's loss."""
 
     @staticmethod
     def suits(request: Request) -> bool:
@@ -59,12 +61,13 @@ class ClippedSteps:
         source = request.gradient_source
         assert clipped and isinstance(source, ClippedGradients)
         weight = 1 / count_expected_examples(request)
-        self._noise.take_over(source.make_noise_generator(request, CPU), source.noise_std * weight)
+        clipped.noise.take_over(source.make_noise_generator(request, CPU), source.noise_std * weight)
         # A loss that draws from the global generator, as the masks do, must have its turn after each example's.
         takes_turns = self._network.graph.draws_globally and not self._has_known_loss(request)
         most_examples = 1 if takes_turns else clipped.most_examples
         for pieces in source.prepare_steps(request, self._preprocessor, most_examples):
-            self._network.packing.pack(self._noise.draw(step), clipped.total)
+            clipped.noise.draw(step)
+            clipped.load_noise.run(step)
             loss_sum = 0.0
             examples = 0
             for piece in pieces:
@@ -81,10 +84,6 @@ class ClippedSteps:
             training.end_step(examples, loss_sum / max(1, examples))
         return training.finish()
 
-    @cached_property
-    def _noise(self) -> NoiseVector:
-        return NoiseVector(self._network.library, self._network.packing.flat_size, self._network.dtype)
-
     def _has_known_loss(self, request: Request) -> bool:
         """Return whether the loss is known to be a mean of the examples' own, and to draw nothing."""
         return request.loss is None and is_built_in_task(self._task)
@@ -92,11 +91,13 @@ class ClippedSteps:
     def _measure_examples(self, plan: ClippingPlan, step: StepState, request: Request, piece: PreparedPiece) -> float:
         """Run both passes, which leave the examples' squared norms in the plan, and return the sum of their losses."""
         chunk = piece.chunk
-        inputs = self._network.check_inputs(chunk.inputs)
-        step.inputs = inputs.data_ptr() + piece.first * self._network.example_bytes
+        if not piece.first:  # A new chunk begins.
+            self._inputs = self._network.check_inputs(chunk.inputs)
+            self._takes_loss = self._steps.can_take_loss(request, chunk)
+        step.inputs = self._inputs.data_ptr() + piece.first * self._network.example_bytes
         _seeds = _draw_dropout_masks(plan, step, request.seed, piece.numbers)
         plan.squared_norms.fill(0)
-        if self._steps.can_take_loss(request, chunk):
+        if self._takes_loss:
             step.labels = chunk.targets.data_ptr() + piece.first * chunk.targets.itemsize
             plan.whole.run(step)
             return float(step.loss)

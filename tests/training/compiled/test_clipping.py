@@ -143,16 +143,45 @@ def test_an_example_that_is_not_finite_counts_as_zero_and_leaves_the_others_alon
     torch.testing.assert_close(found, sum_clipped(others, 0.5) / 5, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("kind", FAST_TRAINERS)
-@pytest.mark.parametrize("scale", [1e3, 1e25])
-def test_in_float32_a_huge_example_moves_the_sum_by_the_clipping_norm(no_loop, kind, scale):
-    """The squares of the larger one are beyond float32."""
-    model_cache, weights = equipped(lambda: small.mlp((12,), CLASSES), (12,))
-    data = examples((12,), 1)
+def length_of_the_sum(trainer, request):
+    """The momentum holds the step's gradient, without the rounding of the weights."""
+    trained = next(trainer.run([replace(request, optimizer=LocalOptimizer(0.0, momentum=0.5))]))
+    return trained.moments.first.double().norm().item()
+
+
+@pytest.mark.parametrize("kind", [PlainTrainer, *FAST_TRAINERS])
+@pytest.mark.parametrize(("scale", "clip"), [(1e3, 1), (1e25, 1), (1e-25, 1e-28)])
+def test_in_float32_an_example_is_clipped_even_if_its_squares_overflow_or_vanish(no_loop, kind, scale, clip):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3, bias=False), nn.Flatten(), nn.Linear(288, CLASSES, bias=False)]
+    module, data = nn.Sequential(*layers), examples(SHAPE, 1)
+    model_cache, weights = equipped(lambda: module, SHAPE)
     data.views[0].inputs[:] *= scale
-    model = model_cache.build()
-    data.views[0].labels[:] = model(torch.from_numpy(data.views[0].inputs)).argmin()
-    assert 0.9999 < delta_of(kind(model_cache), one_step(weights, data, 1.0)).double().norm() <= 1
+    data.views[0].labels[:] = module(torch.from_numpy(data.views[0].inputs)).argmin()
+    assert 0.9999 * clip < length_of_the_sum(kind(model_cache), one_step(weights, data, clip)) <= clip
+
+
+@pytest.mark.parametrize("size", [1, 1e2, 1e4, 1e6, 1e8, 1e33])
+@pytest.mark.parametrize("case", ["pixels cancel", "pixels never meet"])
+def test_in_float32_rounding_never_takes_an_example_beyond_the_clipping_norm(no_loop, case, size):
+    """The gradient is of the same length for any size, but the terms of which Winograd's algorithm makes it are not."""
+    torch.manual_seed(0)
+    shape = (80, 6, 6)
+    model_cache, weights = equipped(lambda: nn.Sequential(nn.Conv2d(80, 80, 3), nn.Flatten()), shape)
+    data, direction = examples(shape, 1), torch.randn(80, 4, 4)
+    if case == "pixels cancel":
+        data.views[0].inputs[:] += size
+        direction[:, 2:] = -direction[:, :2]
+    else:
+        data.views[0].inputs[:, :, 1, 1] *= size
+        direction[:, :2, :2] = 0
+    loss = OutputLoss(lambda outputs, _: (outputs * direction.flatten()).sum())
+    trainer = CompiledTrainer(model_cache)
+    length = length_of_the_sum(trainer, one_step(weights, data, 1, loss=loss))
+    assert (0.999 if size == 1 else 0) <= length <= 1
+    (clipped,) = trainer._clipped_steps._clipped_networks.values()
+    kernels = {call.kernel for call in clipped.get_plan(1).add_up.calls}
+    assert kernels >= {"scale_examples", "convolve_winograd_tiles_backward"}
 
 
 @pytest.mark.parametrize("kind", FAST_TRAINERS)

@@ -146,37 +146,49 @@ static double multiply_pixels(const Map& map, Index example, Index first, Index 
   return product.finish();
 }
 
+// Returns what a squared norm from Gram matrices must gain, so that it also bounds the gradient that the backward kernel
+// adds later. Large terms may cancel in the norm and yet leave their rounding errors there, and Winograd's transforms
+// multiply even pixels that never meet. The arguments bound the squared norms of all patches and of all gradients.
+INLINE double bound_rounding(double patches, double gradients, bool has_several_pixels) {
+  constexpr double ROUNDING = sizeof(real) == 4 ? 0x1p-20 : 0x1p-49;  // 16 roundings
+  // Beyond this, a transform could overflow, or a scaled gradient could lose its digits.
+  constexpr double LARGEST = sizeof(real) == 4 ? 1e60 : 1e300;
+  if (patches > LARGEST || gradients > LARGEST) return __builtin_inf();
+  return has_several_pixels ? ROUNDING * patches * gradients : 0;
+}
+
 // Adds to each example's squared norm that of its gradient of a convolution's weight and bias, without making those
-// (Goodfellow 2015, Li et al. 2022). For the patches xₚ and the output's gradients gₚ it is Σₚ Σᵩ (xₚ·xᵩ + 1)(gₚ·gᵩ).
+// (Goodfellow 2015). For the patches x and the output's gradients g, it is Σᵢ Σⱼ (xᵢ·xⱼ + 1)(gᵢ·gⱼ) over the pixels.
 KERNEL(add_gram_norms, GramNormsArguments) {
-  constexpr double ROUNDING = sizeof(real) == 4 ? 0x1p-24 : 0x1p-53;
   const Index inputs = args.input.pixels;
   const Index outputs = args.output_gradient.pixels;
   for (Index example = 0; example < args.input.examples; example++) {
-    for (Index p = 0; p < inputs; p++) {
-      for (Index q = 0; q <= p; q++) {
-        args.input_gram[p * inputs + q] = multiply_pixels(args.input, example, p, q);
-        args.input_gram[q * inputs + p] = args.input_gram[p * inputs + q];
+    double patches = args.has_bias * outputs;
+    for (Index i = 0; i < inputs; i++) {
+      for (Index j = 0; j <= i; j++) {
+        args.input_gram[i * inputs + j] = multiply_pixels(args.input, example, i, j);
+        args.input_gram[j * inputs + i] = args.input_gram[i * inputs + j];
       }
+      patches += args.taps * args.input_gram[i * inputs + i];
     }
-    double diagonal = 0;
-    double below_diagonal = 0;
-    for (Index p = 0; p < outputs; p++) {
-      for (Index q = 0; q <= p; q++) {
+    double gradients = 0;
+    double squared_norm = 0;
+    for (Index i = 0; i < outputs; i++) {
+      for (Index j = 0; j <= i; j++) {
         double patch_product = args.has_bias;
         for (Index tap = 0; tap < args.taps; tap++) {
-          const Index first = args.windows[p * args.taps + tap];
-          const Index second = args.windows[q * args.taps + tap];
+          const Index first = args.windows[i * args.taps + tap];
+          const Index second = args.windows[j * args.taps + tap];
           if (first >= 0 && second >= 0) {
             patch_product += args.input_gram[first * inputs + second];
           }
         }
-        (p == q ? diagonal : below_diagonal) += patch_product * multiply_pixels(args.output_gradient, example, p, q);
+        const double gradient_product = multiply_pixels(args.output_gradient, example, i, j);
+        squared_norm += (i == j ? 1 : 2) * patch_product * gradient_product;
+        gradients += i == j ? gradient_product : 0;
       }
     }
-    // Large terms of the pixels may cancel here, and yet leave their rounding errors in the gradient that is added.
-    const double rounding_bound = ROUNDING * (outputs - 1) * diagonal;
-    args.squared_norms[example] += diagonal + 2 * below_diagonal + rounding_bound;
+    args.squared_norms[example] += squared_norm + bound_rounding(patches, gradients, inputs * outputs > 1);
   }
 }
 
