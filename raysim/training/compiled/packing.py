@@ -84,6 +84,13 @@ class Packing:
         self._transfer_trained(flat, packed, _Transfer.PACK)
         return packed
 
+    def plan_pack(self, flat: Tensor, packed: Tensor) -> Program:
+        """Return a program that does what `pack` does, with the idle taps, for two vectors that are used many times."""
+        assert flat.shape == (self.flat_size,) and len(packed) >= self.trained_size
+        assert flat.dtype == packed.dtype == self._dtype
+        call = Call("repack", (self._entries, len(self._entries), flat, packed, _Transfer.PACK))
+        return Program(self._library, [call])
+
     def unpack(self, packed: Tensor, flat: Tensor, adding: bool = False) -> Tensor:
         """Copy the packed parameters into `flat`, or add them to it, and return it."""
         self._transfer_trained(flat, packed, _Transfer.UNPACK_ADDING if adding else _Transfer.UNPACK)
