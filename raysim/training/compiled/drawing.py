@@ -18,14 +18,14 @@ from raysim.training.compiled.graph import Graph, Layer, UnsupportedError, count
 from raysim.training.compiled.layers.arithmetic import Affine
 from raysim.training.compiled.layers.dropout import Dropout, add_dropout
 from raysim.training.compiled.lowering import GraphBuilder, lowers
-from raysim.training.compiled.masks import BernoulliDraw, UniformDraw
+from raysim.training.compiled.masks import BernoulliDraw, SeededDraw, UniformDraw
 from raysim.training.compiled.tensors import Shape, TracedTensor
 
 DRAWS = "draws random numbers other than the masks of dropout or stochastic depth"
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _RESHAPES = ("view", "reshape", "unsqueeze", "getitem")
 _CONVERSIONS = ("to", "type", "type_as", "float", "double", "detach")
-_SCALINGS = {"mul": torch.mul, "div": torch.div, "truediv": torch.div}
+_SCALINGS: dict[str, Callable[..., Tensor]] = {"mul": torch.mul, "div": torch.div, "truediv": torch.div}
 
 
 class DrawWatch(TorchFunctionMode):
@@ -159,8 +159,9 @@ def fold_rescalings(layers: Sequence[Layer]) -> tuple[Layer, ...]:
         if not (isinstance(dropout, Dropout) and isinstance(scaling, Affine) and first in folded):
             continue
         mask = dropout.mask
-        is_unscaled = isinstance(mask.draw, BernoulliDraw | UniformDraw) and mask.scale == 1
-        if is_unscaled and not scaling.shift and math.isclose(scaling.scale * mask.draw.survival_rate, 1, rel_tol=1e-6):
+        if isinstance(mask.draw, SeededDraw) or mask.scale != 1 or scaling.shift:
+            continue
+        if math.isclose(scaling.scale * mask.draw.survival_rate, 1, rel_tol=1e-6):
             joined = replace(
                 dropout, inputs=first.inputs, output=second.output, mask=replace(mask, scale=scaling.scale)
             )

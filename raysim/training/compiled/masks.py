@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysim.training.compiled.bernoulli import fill_bernoulli
 from raysim.training.compiled.graph import BLOCK, FeatureMap, count_blocks, pad_to_blocks
+from raysim.training.compiled.library import load_kernels
 from raysim.training.compiled.memory import Pointer, allocate_scratch
+from raysim.training.compiled.network import C_TYPES
 from raysim.training.compiled.passes import PassBuilder, TorchMask
 from raysim.training.compiled.tensors import Shape, TracedTensor
 
@@ -32,7 +35,7 @@ class BernoulliDraw(NamedTuple):
     survival_rate: float
 
     def fill(self, flags: Tensor, model_dtype: torch.dtype) -> None:
-        flags.bernoulli_(self.survival_rate)
+        fill_bernoulli(load_kernels(C_TYPES[model_dtype]), flags, self.survival_rate)
 
 
 class UniformDraw(NamedTuple):

@@ -22,6 +22,11 @@ class MersenneTwister {
  public:
   typedef unsigned Words __attribute__((vector_size(VECTOR_BYTES)));
   static constexpr int WORDS = VECTOR_BYTES / sizeof(unsigned);
+  static constexpr int SIZE = 624;
+
+  alignas(VECTOR_BYTES) unsigned state[2 * SIZE];  // Each new word is stored twice, so that no read wraps around.
+
+  MersenneTwister() {}
 
   explicit MersenneTwister(unsigned seed) {
     for (int i = 0; i < SIZE; i++) {
@@ -38,14 +43,24 @@ class MersenneTwister {
     __builtin_memcpy(state + position, &words, sizeof words);
     __builtin_memcpy(state + position + SIZE, &words, sizeof words);
     position = position + WORDS < SIZE ? position + WORDS : 0;
+    return temper(words);
+  }
+
+  // Returns the outputs for words of the state.
+  static INLINE Words temper(Words words) {
     words ^= words >> 11;
     words ^= (words << 7) & TEMPERING_B;
     words ^= (words << 15) & TEMPERING_C;
     return words ^ (words >> 18);
   }
 
+  INLINE Words read(Index first) const {
+    Words words;
+    __builtin_memcpy(&words, state + first, sizeof words);
+    return words;
+  }
+
  private:
-  static constexpr int SIZE = 624;
   static constexpr int LAG = 397;
   static constexpr unsigned UPPER_MASK = 0x80000000;
   static constexpr unsigned TWIST_MATRIX = 0x9908b0df;
@@ -53,14 +68,7 @@ class MersenneTwister {
   static constexpr unsigned TEMPERING_B = 0x9d2c5680;
   static constexpr unsigned TEMPERING_C = 0xefc60000;
 
-  alignas(VECTOR_BYTES) unsigned state[2 * SIZE];  // Each new word is stored twice, so that no read wraps around.
   Index position = 0;
-
-  INLINE Words read(Index first) const {
-    Words words;
-    __builtin_memcpy(&words, state + first, sizeof words);
-    return words;
-  }
 };
 
 struct DrawMaskArguments {
@@ -81,6 +89,59 @@ KERNEL(draw_mask, DrawMaskArguments) {
   for (Flag *mask = args.mask + args.start, *end = mask + args.size; mask < end; mask += sizeof(Flags)) {
     const Flags flags = __builtin_convertvector(Integers(generator.draw() & (RANGE - 1)) >= threshold, Flags);
     __builtin_memcpy(mask, &flags, sizeof flags);
+  }
+}
+
+// The beginning of what `torch.get_rng_state` returns. bernoulli.py checks that it is so.
+struct TorchGenerator {
+  Index seed;
+  int left;  // one more than the words that are still to be used
+  int is_seeded;
+  Index next;
+  Index words[MersenneTwister::SIZE];
+};
+
+// Does what `bernoulli_` does on PyTorch's generator. Each flag takes 53 bits of two outputs.
+EXPORTED void draw_bernoulli(TorchGenerator& torch, Flag* __restrict flags, Index count, double rate) {
+  constexpr int SIZE = MersenneTwister::SIZE;
+  constexpr unsigned HIGH_MASK = (1 << 21) - 1;
+  const Index threshold = __builtin_ceil(rate * 0x1p53);
+  const unsigned high_threshold = threshold >> 32;
+  const unsigned low_threshold = threshold;
+  MersenneTwister generator;
+  for (int i = 0; i < SIZE; i++) {
+    generator.state[i] = torch.words[i];
+  }
+  // The outputs of the present state, after the last one of the state before, with which a pair may begin.
+  unsigned outputs[1 + SIZE];
+  auto fill_outputs = [&](auto make) INLINE_LAMBDA {
+    for (int i = 0; i < SIZE; i += MersenneTwister::WORDS) {
+      const MersenneTwister::Words words = make(i);
+      __builtin_memcpy(outputs + 1 + i, &words, sizeof words);
+    }
+  };
+  fill_outputs([&](int i) INLINE_LAMBDA { return generator.temper(generator.read(i)); });
+  Index used = SIZE + 1 - torch.left;
+  if (used < 0 || used > SIZE) return;
+  while (true) {
+    const Index pairs = min(count, (SIZE - used) / 2);
+    const unsigned* pair = outputs + 1 + used;
+    for (Index i = 0; i < pairs; i++) {
+      const unsigned high = pair[2 * i] & HIGH_MASK;
+      flags[i] = high < high_threshold + (pair[2 * i + 1] < low_threshold);
+    }
+    used += 2 * pairs;
+    flags += pairs;
+    count -= pairs;
+    if (!count) break;
+    outputs[0] = outputs[SIZE];
+    fill_outputs([&](int) INLINE_LAMBDA { return generator.draw(); });
+    used -= SIZE;
+  }
+  torch.next = used;
+  torch.left = SIZE + 1 - used;
+  for (int i = 0; i < SIZE; i++) {
+    torch.words[i] = generator.state[i];
   }
 }
 

@@ -20,6 +20,9 @@ struct LayerNormArguments {
     return block * input.block_stride + row * BLOCK + lane;
   }
 
+  // Fetches the value that lies ROWS_AT_ONCE rows on. There are too many streams for the processor to follow.
+  static INLINE void prefetch_later(const real* address) { __builtin_prefetch(address + ROWS_AT_ONCE * BLOCK); }
+
   INLINE Vector load_weight(Index channel) const { return weight ? load(weight + channel) : broadcast(1); }
 
   // Returns (input - mean) / std for one vector.
@@ -101,11 +104,14 @@ KERNEL(normalize_rows_backward, NormalizeRowsBackwardArguments) {
       Vector product = {};
       for (Index row = first; row < last; row++) {
         const Index offset = norm.locate(channel / BLOCK, row, channel % BLOCK);
+        norm.prefetch_later(norm.input.values + offset);
+        norm.prefetch_later(norm.output_gradient + offset);
         const Vector gradient = load(norm.output_gradient + offset);
         const Vector standardized = norm.standardize(offset, row);
         sum += gradient;
         product = multiply_add(gradient, standardized, product);
         if (!norm.input_gradient) continue;
+        norm.prefetch_later(norm.input_gradient + offset);
         Vector result = multiply_add(gradient, weight, broadcast(mean_terms[row - first]));
         result = multiply_add(standardized, broadcast(variance_terms[row - first]), result) * norm.inverse_stds[row];
         result = keep_first(result, norm.channels - channel);

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -15,9 +14,9 @@ from raysim.training.compiled.layers.dropout import add_dropout, describe_torch_
 from raysim.training.compiled.layers.linear import lower_linear
 from raysim.training.compiled.layers.products import lower_matmul
 from raysim.training.compiled.layers.softmax import lower_softmax
-from raysim.training.compiled.lowering import GraphBuilder, lowers, lowers_module
+from raysim.training.compiled.lowering import GraphBuilder, lowers_module
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.tensors import Constant, TracedTensor, align_batches
+from raysim.training.compiled.tensors import TracedTensor, align_batches
 
 
 @lowers_module(nn.MultiheadAttention)
@@ -97,7 +96,7 @@ def _merge_masks(
         terms.append(indexing.lower_getitem(builder, padding, (slice(None), None, None)))
     terms = [_convert_to_bias(builder, term) for term in terms]
     if len(terms) > 1:
-        return arithmetic.lower_add(builder, *terms)
+        return arithmetic.lower_add(builder, terms[0], terms[1])
     return next(iter(terms), None)
 
 
@@ -106,6 +105,32 @@ def _convert_to_bias(builder: GraphBuilder, mask: TracedTensor) -> TracedTensor:
     if mask.dtype != torch.bool:
         return mask
     return arithmetic.lower_masked_fill(builder, replace(mask.clone(), dtype=builder.dtype), mask, -math.inf)
+
+
+@lowers_module(nn.TransformerEncoderLayer)
+def lower_encoder_layer(
+    builder: GraphBuilder,
+    module: nn.TransformerEncoderLayer,
+    name: str,
+    src: TracedTensor,
+    src_mask: TracedTensor | None = None,
+    src_key_padding_mask: TracedTensor | None = None,
+    is_causal: bool = False,
+) -> TracedTensor:
+    def run_layer(x: Any, **masks: Any) -> Any:
+        def attend(x: Any) -> Any:
+            return module.dropout1(module.self_attn(x, x, x, need_weights=False, is_causal=is_causal, **masks)[0])
+
+        def feed_forward(x: Any) -> Any:
+            return module.dropout2(module.linear2(module.dropout(module.activation(module.linear1(x)))))
+
+        if module.norm_first:
+            x = x + attend(module.norm1(x))
+            return x + feed_forward(module.norm2(x))
+        x = module.norm1(x + attend(x))
+        return module.norm2(x + feed_forward(x))
+
+    return builder.trace_call(run_layer, src, attn_mask=src_mask, key_padding_mask=src_key_padding_mask)
 
 
 @lowers_module(nn.TransformerEncoder)
@@ -179,15 +204,3 @@ def emit_clear_padding(layer: ClearPadding, builder: PassBuilder) -> EmitBackwar
     else:
         builder.alias(layer.output, source)
     return lambda gradient: builder.add_gradient(tokens, gradient)
-
-
-# PyTorch's transformer layers call these two to turn a mask of truth values into one of numbers.
-@lowers("is_floating_point")
-def lower_is_floating_point(builder: GraphBuilder, input: TracedTensor) -> bool:
-    return input.dtype.is_floating_point
-
-
-@lowers("zeros_like")
-def lower_zeros_like(builder: GraphBuilder, input: TracedTensor, dtype: torch.dtype | None = None) -> TracedTensor:
-    indices = np.zeros(input.sizes, np.int32)
-    return TracedTensor(Constant(np.zeros(1)), indices, dtype or input.dtype, input.batch_dim, input.batch_step)

@@ -234,7 +234,11 @@ def random_network(seed, dtype=torch.float64):
         layers = [middle]
     if seed % 4 == 1:
         layers.append(nn.Softmax(rng.choice([1, 2])))
-    network = nn.Sequential(*layers, nn.Linear(width, 3), nn.Flatten(), nn.Linear(3 * length, CLASSES))
+    tokens = length
+    if seed % 2 == 0 and length > 3:  # Most of the last block is then not needed.
+        layers.append(Function(lambda x, _: x[:, 1:3] * x[:, :1]))
+        tokens = 2
+    network = nn.Sequential(*layers, nn.Linear(width, 3), nn.Flatten(), nn.Linear(3 * tokens, CLASSES))
     for parameter in network.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     for parameter in list(network.parameters())[:-1]:
