@@ -15,6 +15,7 @@ from raysim.training.compiled.fusing import fuse_layers
 from raysim.training.compiled.graph import FeatureMap, Graph, Layer, UnsupportedError, count_parameter_uses, require
 from raysim.training.compiled.lowering import GraphBuilder
 from raysim.training.compiled.proxies import Tracer
+from raysim.training.compiled.pruning import prune_pixels
 from raysim.training.compiled.tensors import ModelInput, TracedTensor
 from raysim.training.flat_model import FlatModel
 from raysim.training.layers import set_mode
@@ -63,8 +64,8 @@ def trace_graph(
         "has other layers in evaluation than in training",
     )
     _require_parameters_used(training)
-    layers = follow_memory_orders(training, module)
-    return replace(training, layers=fuse_layers(fuse_attention(layers)))
+    layers = fuse_attention(follow_memory_orders(training, module))
+    return replace(training, layers=fuse_layers(prune_pixels(layers)))
 
 
 def _trace_once(builder: GraphBuilder, input_shape: tuple[int, ...], takes_ids: bool, slots: tuple[Slot, ...]) -> Graph:
