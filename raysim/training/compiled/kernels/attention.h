@@ -1,7 +1,8 @@
 // Attention: dropout(softmax(scale · queries · keysᵀ + bias)) · values, for each head of each example.
 //
 // The scores are kept transposed, as [key][query]. So lanes are queries, and the softmax sums over rows. Only one panel
-// of queries has scores at a time, and the backward pass computes them again, so memory is linear in the lengths.
+// of queries has scores at a time. For long sequences the backward pass computes them again, so that memory is linear
+// in the lengths.
 #pragma once
 #include "dropout.h"
 #include "heads.h"
@@ -25,6 +26,7 @@ struct AttentionArguments {
   Index may_be_empty;  // whether a query that sees no key gets weights of zero, and not NaN
   const Flag* mask;    // of the dropout, arranged like `bias`; may be null
   double kept_scale;
+  real* saved;  // the weights of all panels, from the forward pass for the backward one; may be null
   real* scratch;
 };
 
@@ -54,19 +56,33 @@ struct Panel {
 
   Matrix select(const Matrix& by_query) const { return by_query.slice_rows(first_query, queries); }
 
-  // Returns the product of each row of `by_key` with each of the panel's rows of `by_query`.
-  Matrix multiply_pairs(const Matrix& by_key, const Matrix& by_query) {
-    const Matrix products = take_matrix(scratch, keys, queries);
-    multiply_matrices(by_key.slice_rows(0, keys), make_transpose(select(by_query), scratch), products, false);
-    return products;
+  Matrix take_room() { return take_matrix(scratch, keys, queries); }
+
+  // Returns the place of the weights.
+  Matrix find_weights() {
+    if (!args.saved) return take_room();
+    const Index heads_before = head.number * args.queries.map.examples + head.example;
+    const Index blocks_before = heads_before * ceil_div(head.queries.rows, BLOCK) + first_query / BLOCK;
+    const Index block_size = head.keys.rows * BLOCK;
+    return {args.saved + blocks_before * block_size, keys, queries, block_size};
   }
 
-  // Calls `body(offset, query)` for each vector of a matrix's first row.
+  // Writes the product of each row of `by_key` with each of the panel's rows of `by_query`.
+  void multiply_pairs(const Matrix& by_key, const Matrix& by_query, const Matrix& products) const {
+    real* room = scratch;
+    multiply_matrices(by_key.slice_rows(0, keys), make_transpose(select(by_query), room), products, false);
+  }
+
+  // Calls `body(query)` with the first query of each vector of a row.
   template <class Body>
-  INLINE void for_each_column(const Matrix& matrix, Body body) const {
-    for (Index query = 0; query < matrix.blocks() * BLOCK; query += LANES) {
-      body(query / BLOCK * matrix.block_stride + query % BLOCK, first_query + query);
+  INLINE void for_each_column(Body body) const {
+    for (Index query = first_query; query < first_query + ceil_div(queries, BLOCK) * BLOCK; query += LANES) {
+      body(query);
     }
+  }
+
+  INLINE real* find_column(const Matrix& matrix, Index query) const {
+    return matrix.row((query - first_query) / BLOCK, 0) + query % BLOCK;
   }
 
   // Replaces each vector of a column by `change(it, the address of its counterpart in `others`)`, if there are any.
@@ -85,12 +101,12 @@ struct Panel {
     column.for_each([&](Index offset) INLINE_LAMBDA { store(vectors + offset, load(vectors + offset) * scale); });
   }
 
-  // Returns the weights, before any dropout.
-  NOT_INLINED Matrix compute_weights() {
-    const Matrix weights = multiply_pairs(head.keys, head.queries);
+  // Writes the weights, before any dropout.
+  NOT_INLINED void compute_weights(Matrix weights) const {
+    multiply_pairs(head.keys, head.queries, weights);
     const Vector hidden_score = broadcast(args.hidden_score);
-    for_each_column(weights, [&](Index offset, Index query) INLINE_LAMBDA {
-      real* scores = weights.values + offset;
+    for_each_column([&](Index query) INLINE_LAMBDA {
+      real* scores = find_column(weights, query);
       if (head.scales_early()) {
         apply_scale(scores);
       }
@@ -104,14 +120,13 @@ struct Panel {
       const real scale = head.scales_early() ? 1 : args.scale;
       take_softmax(column, scores, scores, scale, head.queries.rows - query, args.may_be_empty);
     });
-    return weights;
   }
 
   // Turns the gradient of the weights into that of the products of queries and keys, and adds to that of the bias.
   NOT_INLINED void differentiate_weights(Matrix weights, Matrix gradient, const Heads& bias_gradient) const {
-    for_each_column(gradient, [&](Index offset, Index query) INLINE_LAMBDA {
-      real* vectors = gradient.values + offset;
-      differentiate_softmax(column, weights.values + offset, vectors, head.scales_early() ? 1 : args.scale);
+    for_each_column([&](Index query) INLINE_LAMBDA {
+      real* vectors = find_column(gradient, query);
+      differentiate_softmax(column, find_column(weights, query), vectors, head.scales_early() ? 1 : args.scale);
       combine(vectors, args.hidden, query,
               [](Vector value, real* is_hidden) { return load(is_hidden) != 0 ? Vector{} : value; });
       combine(vectors, bias_gradient, query, [lanes = head.queries.rows - query](Vector value, real* target) {
@@ -124,19 +139,22 @@ struct Panel {
     });
   }
 
-  // Applies the dropout, if there is one.
-  NOT_INLINED void drop(const Matrix matrix) const {
-    if (!args.mask) return;
+  // Returns `source` after the dropout. If there is one, the result is written to `target`.
+  NOT_INLINED Matrix drop(Matrix source, Matrix target) const {
+    if (!args.mask) return source;
     const Index key_stride = args.queries.map.examples * BLOCK;
     const real scale = args.kept_scale;
-    for_each_column(matrix, [&](Index offset, Index query) INLINE_LAMBDA {
+    for_each_column([&](Index query) INLINE_LAMBDA {
       const Index first_pixel = (query / BLOCK * args.heads + head.number) * head.keys.rows;
       const Flag* mask = args.mask + first_pixel * key_stride + head.example * BLOCK + query % BLOCK;
-      for (Index key = 0; key < keys; key++) {
-        real* address = matrix.values + offset + key * BLOCK;
-        store(address, apply_flags(load(address), mask + key * key_stride, scale));
-      }
+      const real* values = find_column(source, query);
+      real* kept = find_column(target, query);
+      column.for_each([&](Index offset) INLINE_LAMBDA {
+        store(kept + offset, apply_flags(load(values + offset), mask, scale));
+        mask += key_stride;
+      });
     });
+    return target;
   }
 };
 
@@ -152,9 +170,9 @@ KERNEL(attend, AttendArguments) {
       const Matrix output = args.output.take_room(head.scratch);
       for (Index first = 0; first < head.queries.rows; first += PANEL_QUERIES) {
         Panel panel{head, first};
-        const Matrix weights = panel.compute_weights();
-        panel.drop(weights);
-        multiply_transposed(weights, head.values, panel.select(output));
+        const Matrix weights = panel.find_weights();
+        panel.compute_weights(weights);
+        multiply_transposed(panel.drop(weights, panel.take_room()), head.values, panel.select(output));
       }
       args.output.write(number, example, output);
     }
@@ -185,12 +203,14 @@ KERNEL(attend_backward, AttendBackwardArguments) {
       }
       for (Index first = 0; first < head.queries.rows; first += PANEL_QUERIES) {
         Panel panel{head, first};
-        const Matrix weights = panel.compute_weights();
-        const Matrix gradient = panel.multiply_pairs(head.values, output_gradient);
-        panel.drop(gradient);
-        panel.differentiate_weights(weights, gradient, args.bias_gradient);
-        panel.drop(weights);
-        multiply_matrices(weights, panel.select(output_gradient), value_gradient, first > 0);
+        const Matrix weights = panel.find_weights();
+        const Matrix gradient = panel.take_room();
+        if (!args.saved) {
+          panel.compute_weights(weights);
+        }
+        multiply_matrices(panel.drop(weights, gradient), panel.select(output_gradient), value_gradient, first > 0);
+        panel.multiply_pairs(head.values, output_gradient, gradient);
+        panel.differentiate_weights(weights, panel.drop(gradient, gradient), args.bias_gradient);
         multiply_matrices(gradient, panel.select(head.queries), key_gradient, first > 0);
         multiply_transposed(gradient, head.keys, panel.select(query_gradient));
       }

@@ -6,15 +6,23 @@
 #include "kernel.h"
 
 using Flag = signed char;
-// The flags of one vector, and those of one block.
-typedef Flag VectorFlags __attribute__((vector_size(LANES)));
 typedef Flag BlockFlags __attribute__((vector_size(BLOCK)));
 
 // Returns scale·values where the flags are set. A dropped value is multiplied by zero, so that a NaN gets through.
 INLINE Vector apply_flags(Vector values, const Flag* mask, real scale) {
-  VectorFlags flags;
-  __builtin_memcpy(&flags, mask, sizeof flags);
-  return values * (__builtin_convertvector(flags, decltype(values < values)) != 0 ? broadcast(scale) : Vector{});
+  decltype(values < values) wide;
+#if VECTOR_BYTES <= NATIVE_BYTES && defined(__FMA__)  // GCC would widen them one by one.
+  if constexpr (sizeof(real) == 4) {
+    __asm__("vpmovsxbd %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const Flag(*)[LANES]>(mask)));
+  } else {
+    __asm__("vpmovsxbq %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const Flag(*)[LANES]>(mask)));
+  }
+#else
+  for (int i = 0; i < LANES; i++) {
+    wide[i] = mask[i];
+  }
+#endif
+  return values * (wide != 0 ? broadcast(scale) : Vector{});
 }
 
 // MT19937 (Matsumoto and Nishimura 1998), which is PyTorch's generator on the CPU, a vector of words at a time.

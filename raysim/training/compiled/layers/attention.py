@@ -1,4 +1,4 @@
-"""Scaled dot-product attention as one layer, whose scores never leave the cache."""
+"""Scaled dot-product attention as one layer, which takes each head from its queries to its output in the cache."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from raysim.training.compiled.graph import BLOCK, FeatureMap, Layer, require
+from raysim.training.compiled.graph import BLOCK, FeatureMap, Layer, pad_to_blocks, require
 from raysim.training.compiled.heads import NO_HEADS, Heads, count_matrix_values
 from raysim.training.compiled.layers.arithmetic import lower_not
 from raysim.training.compiled.layers.dropout import describe_torch_dropout
@@ -20,6 +20,8 @@ from raysim.training.compiled.tensors import TracedTensor, align_batches
 
 # Mirrors `PANEL_QUERIES` in kernels/attention.h.
 _PANEL_QUERIES = 2 * BLOCK
+# With more keys than this, the backward pass computes the weights again, since they would take too much memory.
+_MOST_KEYS_SAVED = 128
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,9 @@ def emit_attention(layer: Attention, builder: PassBuilder) -> EmitBackward:
         shared_arguments += (emit_mask(builder, layer.dropout), layer.dropout.scale)
     else:
         shared_arguments += (None, 1.0)
+    saves_weights = builder.needs_gradient(layer.output) and keys.rows <= _MOST_KEYS_SAVED
+    saved_size = builder.mode.examples * heads * pad_to_blocks(queries.rows) * keys.rows
+    shared_arguments.append(allocate_scratch(saved_size) if saves_weights else None)
 
     # The backward pass has twice the inputs and the panels that the forward pass has.
     widest = max(keys.columns, values.columns)

@@ -226,6 +226,8 @@ def random_network(seed, dtype=torch.float64):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     (heads, head_width), length = rng.choice(HEADS), rng.choice(LENGTHS)
+    if seed in (1, 9):  # so long that the weights are not saved
+        heads, head_width, length = 2, 8, 130
     width, (kind, style) = heads * head_width, MIDDLES[seed % len(MIDDLES)]
     middle = Spelled(style, heads, width, length, rng) if kind is Spelled else kind(heads, width, length, rng, style)
     noise = Function(NOISES[seed // 3 % len(NOISES)]) if seed % 3 == 0 else nn.Dropout(rng.choice([0, 0.2]))
