@@ -72,6 +72,8 @@ class GraphBuilder:
         self.dtype = get_input_dtype(model)
         self.layers: list[Layer] = []
         """The layers so far. A feature map's `number` is the position of its layer here."""
+        self.squeezes_batch = False
+        """Whether the model would drop the batch's dimension if it had one example. The graph keeps it."""
         self._parameter_names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._module_calls = Counter[nn.Module]()
         self._gathered: dict[tuple[Content, Shape, bytes], FeatureMap] = {}

@@ -3,6 +3,7 @@
 import importlib
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,9 @@ for _module in pkgutil.iter_modules(layers.__path__):
     importlib.import_module(f"{layers.__name__}.{_module.name}")
 
 _LIBRARIES = (torch, nn.functional, torch._C._nn, torch.special, operator)
+_TRANSFORMS = "torchvision.transforms.functional"
+# PyTorch also takes NumPy's names for these arguments.
+_ARGUMENT_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _BYPASSES_NAME = "computes with a parameter or a buffer that it does not take by its name"
 
 
@@ -34,7 +38,13 @@ class Tracer(fx.Tracer):
     """Lowers the operations of one call of a model."""
 
     def __init__(self, builder: GraphBuilder, slots: Sequence[Slot]) -> None:
-        super().__init__(autowrap_modules=())  # type: ignore[arg-type]
+        # torchvision's transforms would take a proxy for a PIL image, so those with a lowering are replaced.
+        transforms = sys.modules.get(_TRANSFORMS)
+        replaced = [
+            getattr(transforms, name) for name in dir(transforms) if f"{_TRANSFORMS}.{name}" in FUNCTION_LOWERINGS
+        ]
+        super().__init__(autowrap_modules=(), autowrap_functions=tuple(replaced))  # type: ignore[arg-type]
+        self._autowrap_search = [transforms] if transforms else []
         self.builder = builder
         builder.trace_call = self._trace_call
         self.placeholders = fx.Graph()
@@ -109,7 +119,7 @@ class Tracer(fx.Tracer):
         require(torch.is_grad_enabled(), "has a part without gradients, or with gradients of its own")
         require(not torch.is_autocast_enabled("cpu"), "uses autocast")
         arguments, keywords = fx.node.map_aggregate((args, kwargs), self._unwrap)
-        return arguments, dict(keywords)
+        return arguments, {_ARGUMENT_NAMES.get(name, name): value for name, value in keywords.items()}
 
     def _unwrap(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
@@ -226,6 +236,12 @@ class _Proxy(fx.Proxy):
     def new_zeros(self, *arguments: Any, **options: Any) -> Tensor:
         return torch.empty(0, dtype=self.dtype).new_zeros(*arguments, **options)
 
+    def new_full(self, *arguments: Any, **options: Any) -> Tensor:
+        return torch.empty(0, dtype=self.dtype).new_full(*arguments, **options)
+
+    def new_tensor(self, *arguments: Any, **options: Any) -> Tensor:
+        return torch.empty(0, dtype=self.dtype).new_tensor(*arguments, **options)
+
     def new_ones(self, *arguments: Any, **options: Any) -> Tensor:
         return torch.empty(0, dtype=self.dtype).new_ones(*arguments, **options)
 
@@ -265,6 +281,8 @@ def _get_operation_name(target: Any) -> str:
     if isinstance(target, str):
         return target
     name: str = target.__name__
+    if target.__module__ == _TRANSFORMS:
+        return f"{_TRANSFORMS}.{name}"
     is_standard = any(getattr(library, name, None) is target for library in _LIBRARIES)
     require(is_standard or str(target.__module__).startswith("torchvision.ops."), f"calls {name}")
     return name

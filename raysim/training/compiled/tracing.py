@@ -1,5 +1,6 @@
 """From a module to its graph. No arithmetic is done, so a trace takes milliseconds."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +26,8 @@ from raysim.training.purity.batch_sizes import DEPENDS_ON_SIZE
 _BATCH_SIZES = (211, 199)
 # In a batch of one, the batch's dimension could not be told from others.
 _SMALLEST_BATCH = 2
+# The relative difference that float32 may leave between an example's outputs in two batches.
+_ROUNDING = 1e-4
 
 
 def trace_graph(
@@ -46,7 +49,11 @@ def trace_graph(
 
     def trace(batch_size: int, is_training: bool) -> Graph:
         set_mode(module, is_training)
-        return _trace_once(GraphBuilder(module, batch_size), input_shape, takes_ids, slots)
+        builder = GraphBuilder(module, batch_size)
+        graph = _trace_once(builder, input_shape, takes_ids, slots)
+        if builder.squeezes_batch:
+            _require_harmless_squeeze(module, input_shape, torch.int64 if takes_ids else builder.dtype)
+        return graph
 
     seed_globals(0, CPU)
     training = trace(batch_size, is_training=True)
@@ -100,6 +107,25 @@ def _keep_needed_layers(layers: Sequence[Layer], output: FeatureMap) -> tuple[La
         else:
             require(not (layer.draws_globally or layer.statistic_names), "computes something that it does not return")
     return tuple(layer for layer in layers if layer.output in needed)
+
+
+@torch.no_grad()
+def _require_harmless_squeeze(module: nn.Module, input_shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """Refuse a model that gives one example other outputs alone than in a pair, having lost the batch's dimension.
+
+    Most such models give the same values, or else fail, as they would on the plain path.
+    """
+    module = copy.deepcopy(module)
+    set_mode(module, False)
+    generator = torch.Generator().manual_seed(0)
+    pair = (2 * torch.rand(2, *input_shape, generator=generator)).to(dtype)
+    try:
+        expected = module(pair.clone())[0].flatten()
+        alone = module(pair[:1]).flatten()
+    except Exception:  # from anywhere in the user's code
+        return
+    is_same = alone.shape == expected.shape and (alone - expected).norm() <= _ROUNDING * expected.norm()
+    require(is_same, "calls squeeze in a way that changes the outputs for a batch of one")
 
 
 def _convert_to_evaluation(graph: Graph) -> Graph:

@@ -14,7 +14,11 @@ from raysim.engine.server import dispatch
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import UnsupportedError
 from raysim.training.compiled.tracing import trace_graph
+from raysim.training.requests import Request
+from raysim.training.trainers.compiled import CompiledTrainer
+from raysim.training.trainers.plain import PlainTrainer
 from tests.support import ROOT, outcome
+from tests.training.compiled.networks import CLASSES, equipped, examples
 from tests.training.equal_runs import ALL_TERMS, UNEQUAL, assert_equal_runs
 
 SMALL = UNEQUAL | {"model": "tiny_cnn"}
@@ -97,7 +101,7 @@ def without_gradients(model, x):
         (lambda _, x: x.flip(0), "across examples"),
         (lambda _, x: x[:32], "size of the batch|across examples"),
         (lambda _, x: x[:, None] + x, "across examples"),
-        (lambda _, x: x[:, None].squeeze(), "a batch of one"),
+        (lambda _, x: x.view(-1, 5, 10).squeeze().flip(1).view(-1, 50), "a batch of one"),
         (lambda _, x: (x[:, :9].mul_(2), x)[1], "in place, and then uses a view"),
         (lambda _, x: (x.view(-1, 5, 10), x.relu_())[0].flatten(1), "in place, and then uses a view"),
         (lambda _, x: torch.zeros(len(x), 50).add_(x), "into a parameter, a buffer or a constant"),
@@ -133,13 +137,13 @@ class AsksItsType(Usual):
 
 
 def with_a_rare_layer(input_shape, num_classes):
-    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.Sequential(nn.Unfold(1), nn.Flatten()), nn.Linear(144, 10))
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.Sequential(nn.Flatten(), nn.Softshrink()), nn.Linear(144, 10))
 
 
 def test_a_default_run_says_in_one_line_why_a_users_model_lacks_it_and_nothing_if_it_is_on_its_best_path(train):
     run = train(UNEQUAL, {"rounds": 0, "model": with_a_rare_layer})
     assert run.record["notices"] == [
-        "The compiled path is not for this model: it calls unfold, in 1.0 (Unfold). So the path is kernels."
+        "The compiled path is not for this model: it calls softshrink, in 1.1 (Softshrink). So the path is kernels."
     ]
     for model in (Usual, "mlp"):
         assert train(UNEQUAL, {"rounds": 0, "model": model}).notices == []
@@ -224,3 +228,12 @@ def test_a_damaged_library_is_built_again_and_leaves_a_loaded_one_whole(cold, mo
         assert first.answer() == 42
         library.load_kernels.cache_clear()
         assert library.load_kernels("float").answer() == 42
+
+
+def test_the_kernels_for_float_and_for_double_share_nothing_in_one_process():
+    for dtype in (torch.float32, torch.float64):
+        module = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid(), nn.LayerNorm(3), nn.Linear(3, CLASSES)).to(dtype)
+        model_cache, weights = equipped(lambda module=module: module, (4,))
+        request = Request(examples((4,), 3), 0, 1, 3, False, weights, weights, None)
+        found, expected = (next(kind(model_cache).run([request])).delta for kind in (CompiledTrainer, PlainTrainer))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)

@@ -98,6 +98,11 @@ def lower_mul(builder: GraphBuilder, input: Any, other: Any) -> TracedTensor:
     return replace(_add_combination(builder, Product, *_put_larger_first(builder, first, second)), dtype=dtype)
 
 
+@lowers("addcmul")
+def lower_addcmul(builder: GraphBuilder, input: Any, tensor1: Any, tensor2: Any, value: float = 1) -> TracedTensor:
+    return lower_add(builder, input, lower_mul(builder, tensor1, tensor2), alpha=value)
+
+
 @lowers("truediv", "div", "divide", "true_divide")
 def lower_div(builder: GraphBuilder, input: Any, other: Any, rounding_mode: str | None = None) -> TracedTensor:
     require(rounding_mode is None, "rounds a quotient")

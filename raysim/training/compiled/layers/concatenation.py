@@ -46,12 +46,10 @@ class Concatenation(Layer):
 
 
 @lowers("cat", "concat", "concatenate")
-def lower_cat(
-    builder: GraphBuilder, tensors: Sequence[TracedTensor], dim: int = 0, axis: int | None = None
-) -> TracedTensor:
+def lower_cat(builder: GraphBuilder, tensors: Sequence[TracedTensor], dim: int = 0) -> TracedTensor:
     require(len({(tensor.rank, tensor.dtype) for tensor in tensors}) == 1, "joins tensors of different types")
     parts = align_batches(tensors, builder.batch_size)
-    dim = parts[0].resolve_dim(dim if axis is None else axis)
+    dim = parts[0].resolve_dim(dim)
     other_sizes = {part.sizes[:dim] + part.sizes[dim + 1 :] for part in parts}
     require(len(other_sizes) == 1, "joins tensors of different shapes")
     sizes = list(parts[0].sizes)

@@ -9,8 +9,9 @@ import torch
 from raysim.training.compiled.graph import UnsupportedError, require
 from raysim.training.compiled.layers.arithmetic import lower_masked_fill
 from raysim.training.compiled.layers.reshaping import lower_unsqueeze, unpack_integers
-from raysim.training.compiled.lowering import GraphBuilder, lowers
+from raysim.training.compiled.lowering import GraphBuilder, lowers, repeat_for_axes
 from raysim.training.compiled.tensors import MIXES_EXAMPLES, ZERO, Constant, TracedTensor
+from raysim.training.compiled.windows import Axis, tabulate_windows
 
 # For each of PyTorch's modes of padding, NumPy's.
 _PADDING_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -87,6 +88,37 @@ def lower_chunk(builder: GraphBuilder, input: TracedTensor, chunks: int, dim: in
 @lowers("unbind")
 def lower_unbind(builder: GraphBuilder, input: TracedTensor, dim: int = 0) -> tuple[TracedTensor, ...]:
     return tuple(lower_select(builder, input, dim, index) for index in range(input.sizes[dim]))
+
+
+@lowers("unfold")
+def lower_unfold(builder: GraphBuilder, input: TracedTensor, *arguments: Any, **options: Any) -> TracedTensor:
+    # The tensor's method takes three arguments. `functional.unfold` passes on its last three by name.
+    if "dilation" in options:
+        return _unfold_patches(input, *arguments, **options)
+    return _unfold_windows(input, *arguments, **options)
+
+
+def _unfold_windows(input: TracedTensor, dimension: int, size: int, step: int) -> TracedTensor:
+    dim = input.resolve_dim(dimension)
+    windows = np.lib.stride_tricks.sliding_window_view(input.indices, size, dim)
+    return input.view(windows[(slice(None),) * dim + (slice(None, None, step),)])
+
+
+def _unfold_patches(input: TracedTensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> TracedTensor:
+    channels, *lengths = input.shape
+    settings = (repeat_for_axes(setting, 2) for setting in (kernel_size, stride, padding, padding, dilation))
+    pixels = tabulate_windows(tuple(Axis(*values) for values in zip(lengths, *settings, strict=True))).T
+    patches = np.where(pixels < 0, ZERO, input.indices.reshape(channels, -1)[:, pixels])
+    return input.view(patches.reshape(1, -1, pixels.shape[1])).clone()
+
+
+@lowers("torchvision.transforms.functional.center_crop")
+def lower_center_crop(builder: GraphBuilder, img: TracedTensor, output_size: Any) -> TracedTensor:
+    output = img
+    for dim, size in zip((-2, -1), repeat_for_axes(output_size, 2), strict=True):
+        require(size <= img.sizes[dim], "crops to a larger size")
+        output = lower_narrow(builder, output, dim, round((img.sizes[dim] - size) / 2), size)
+    return output
 
 
 @lowers("roll")

@@ -17,6 +17,9 @@ from raysim.training.compiled.moves import emit_gather, emit_scatter, tabulate_m
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
 from raysim.training.compiled.tensors import TracedTensor, find_channel_dims
 
+# As in PyTorch, a norm or a deviation of zero passes no gradient on, where that of a root would be infinite.
+_SMALLEST_ROOT = math.sqrt(torch.finfo(torch.float32).tiny)
+
 
 @dataclass(frozen=True)
 class Sum(Layer):
@@ -59,9 +62,7 @@ def lower_var(
 
 @lowers("std")
 def lower_std(builder: GraphBuilder, input: TracedTensor, *arguments: Any, **options: Any) -> TracedTensor:
-    variance = lower_var(builder, input, *arguments, **options)
-    # As in PyTorch, values that are all equal get no gradient, where that of the root would be infinite.
-    return _take_root(builder, variance, at_least=math.sqrt(torch.finfo(torch.float32).tiny))
+    return _take_root(builder, lower_var(builder, input, *arguments, **options), _SMALLEST_ROOT)
 
 
 @lowers("normalize")
@@ -71,6 +72,19 @@ def lower_normalize(
     require(p == 2 and out is None, "normalizes by another norm than L2")
     squares = lower_sum(builder, lower_mul(builder, input, input), dim, keepdim=True)
     return lower_div(builder, input, _take_root(builder, squares, at_least=eps))
+
+
+@lowers("norm")
+def lower_norm(
+    builder: GraphBuilder,
+    input: TracedTensor,
+    p: Any = "fro",
+    dim: Any = None,
+    keepdim: bool = False,
+    **options: Any,
+) -> TracedTensor:
+    require(p in (2, "fro") and all(option is None for option in options.values()), "takes another norm than L2")
+    return _take_root(builder, lower_sum(builder, lower_mul(builder, input, input), dim, keepdim), _SMALLEST_ROOT)
 
 
 class _Maximum(NamedTuple):

@@ -55,7 +55,8 @@ def lower_unflatten(builder: GraphBuilder, input: TracedTensor, dim: int, sizes:
 @lowers("squeeze")
 def lower_squeeze(builder: GraphBuilder, input: TracedTensor, dim: Any = None) -> TracedTensor:
     dims = range(input.rank) if dim is None else [axis % input.rank for axis in unpack_integers((dim,))]
-    require(input.batch_dim not in dims, "calls squeeze in a way that drops the dimension of a batch of one")
+    if input.batch_dim in dims:
+        builder.squeezes_batch = True
     shape = input.get_full_shape(builder.batch_size)
     return lower_reshape(builder, input, [size for axis, size in enumerate(shape) if size > 1 or axis not in dims])
 
