@@ -18,8 +18,12 @@ from raysim.core.errors import RaysimError, shorten_message
 from raysim.core.files import cache_folder, ensure_cached_file
 
 SOURCES = Path(__file__).with_name("kernels")
-# Contraction would let each compiler round in its own way.
-FLAGS = "-std=gnu++17 -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-exceptions -fno-rtti -fPIC -shared"
+# Contraction would let each compiler round in its own way. Visible symbols could be shared by the libraries for
+# `float` and for `double`, when a process has loaded both.
+FLAGS = (
+    "-std=gnu++17 -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -fno-exceptions -fno-rtti -fvisibility=hidden "
+    "-fPIC -shared"
+)
 
 
 class TargetFlags(NamedTuple):
