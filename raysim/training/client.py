@@ -168,9 +168,10 @@ class Client:
             steps: Train for so many steps.
             lr: Replaces `Client.lr`.
             weight_decay: Replaces `client.weight_decay`.
-            forward_only: A promise that `loss` does no more with the module than call it, which allows faster layers.
-            output_loss: ``output_loss(outputs, batch)`` replaces the task's mean loss. It is faster than `loss`, since
-                it needs no module.
+            forward_only: A promise that `loss` does no more with the module than call it, which allows the `kernels`
+                path's layers. The `compiled` path finds that out by itself.
+            output_loss: ``output_loss(outputs, batch)`` replaces the task's mean loss. It needs no module, and so is
+                a little faster than `loss`.
             direction: ``direction(step)`` replaces each step's gradient.
             data: Other examples to train on, from `subset` or `public`.
         """

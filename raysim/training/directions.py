@@ -98,10 +98,10 @@ class LocalStep:
         return result.gradient
 
     def _differentiate(self, point: Tensor | Weights | None) -> GradResult:
-        if isinstance(point, Weights) and self._has_buffers:
-            self._oracle.load_buffers(point)
         if isinstance(point, Weights):
             parameters = point.parameters
+            if self._has_buffers:
+                self._oracle.load_buffers(point)
         else:
             parameters = self.parameters if point is None else point
         self.examples_seen += len(self.batch)

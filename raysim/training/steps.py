@@ -183,10 +183,9 @@ def follow_batch_gradients(
     """Take one step for each batch's gradients. The other arguments are as in `run_local_steps`."""
     history = _LossHistory()
     if optimizer.is_bare_sgd:
-        with model.rearranged():
-            for step, batch in enumerate(batch_gradients):
-                history.add(batch.loss, batch.weight)
-                model.apply_sgd_step(batch.gradients, optimizer.get_step_lr(step))
+        for step, batch in enumerate(batch_gradients):
+            history.add(batch.loss, batch.weight)
+            model.apply_sgd_step(batch.gradients, optimizer.get_step_lr(step))
         return history.summarise(moments.copy())
     flat_gradients = _flatten_gradients(model, batch_gradients, history)
     take_steps = _take_steps_by_class if optimizer.torch_class else _take_steps

@@ -1,7 +1,7 @@
 """One model that stays on its device and is reset in place for each client."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -18,8 +18,7 @@ from raysim.training.delta_views import DeltaViews
 from raysim.training.flat_model import FlatModel
 from raysim.training.layers import DropoutMasks, guard_batch_norm
 from raysim.training.module_state import ModuleStateGuard
-from raysim.training.operators.deferred import DeferredGradient
-from raysim.training.operators.fast_layers import FastLayers, MemoryFormats
+from raysim.training.operators.fast_layers import DeferredGradient, FastLayers, MemoryFormats
 
 
 @dataclass(frozen=True)
@@ -83,10 +82,6 @@ class WorkerModel(FlatModel):
             for parameter in self.parameters:  # A loss, too, may have frozen some.
                 if not parameter.requires_grad:
                     parameter.requires_grad_(True)
-
-    def rearranged(self) -> AbstractContextManager[None]:
-        """Return a context for steps by `apply_sgd_step`. In it, `flat` may hold its values in another order."""
-        return self._kernels.make_tap_major() if self._kernels else nullcontext()
 
     def gradients(self, compute_loss: Callable[[], Tensor], defer: bool = False) -> Gradients:
         """Return the gradients of a loss. `defer` allows deferred ones, if the loss does not itself differentiate."""

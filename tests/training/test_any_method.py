@@ -157,12 +157,15 @@ def test_a_loss_gets_second_order_gradients_beside_a_fast_path(train, path):
     assert_equal_runs(fast, plain)
 
 
-def test_a_false_promise_of_forward_only_is_an_error(train):
-    class Promising(SecondOrder):
-        forward_only = True
+class Promising(SecondOrder):
+    forward_only = True
 
+
+def test_a_false_promise_of_forward_only_is_an_error_where_it_is_relied_on(train):
     with pytest.raises(raysim.RaysimError, match=r"forward_only|not have been used in the graph"):
-        train(UNEQUAL, {"algorithm": Promising, "model": convolutional, "resources.path": "kernels"})
+        train(UNEQUAL, {"algorithm": Promising, "model": Mixed, "resources.path": "kernels"})
+    runs = (train(UNEQUAL, {"algorithm": name, "model": convolutional}) for name in (Promising, SecondOrder))
+    assert outcome(next(runs)) == outcome(next(runs))
 
 
 def contrast(features, anchor, previous):

@@ -1,19 +1,17 @@
 """The fast paths against the plain one, in float64."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
-from hypothesis import assume, example, given, strategies
+from hypothesis import assume, given, strategies
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from raysim.core.environment import CPU
 from raysim.models import imagenet
 from raysim.models.small import small_cnn
-from raysim.training.operators import fast_layers, winograd
-from raysim.training.operators.deferred import as_tap_major
+from raysim.training.operators import fast_layers
 from raysim.training.operators.im2col import convolve_windows
 from raysim.training.trainers import stacked
 from raysim.training.worker_model import WorkerModel
@@ -104,54 +102,9 @@ def test_a_convolution_as_a_product_equals_the_stock_one(size, kernel, stride, p
     torch.testing.assert_close(deferred, torch.cat([expected[2].flatten(), expected[3]]), rtol=0, atol=1e-12)
 
 
-@given(
-    strategies.tuples(*[strategies.integers(2, 11)] * 2),
-    strategies.tuples(*[strategies.integers(2, 5)] * 2),
-    strategies.tuples(*[strategies.integers(0, 3)] * 2),
-    strategies.booleans(),
-)
-@example((2, 2), (3, 3), (1, 1), True)
-def test_a_convolution_by_tiles_equals_the_stock_one(size, kernel, padding, is_rearranged):
-    assume(all(n + 2 * p > k for n, p, k in zip(size, padding, kernel, strict=True)))
-    layer = nn.Conv2d(2, 3, kernel, 1, padding).double()
-    images = torch.randn(5, 2, *size, dtype=torch.float64, requires_grad=True)
-    expected = layer(images)
-    gradients = torch.autograd.grad(expected, [images, layer.weight], gradient := torch.randn_like(expected))
-    weight = as_tap_major(torch.empty_like(layer.weight)).copy_(layer.weight) if is_rearranged else layer.weight
-    with torch.no_grad(), mock.patch.multiple(winograd, _CACHED_VALUES=200, _LEAST_ROWS=1):
-        tiling = winograd._make_convolution(list(zip(size, kernel, padding, strict=True)), torch.float64)
-        output, kept = tiling.forward(images, weight, layer.bias)
-        backwards, add_to = tiling.backward(gradient, kept, images.shape)
-        add_to(total := torch.zeros_like(weight), 1)
-    torch.testing.assert_close((output, backwards, total), (expected, *gradients), rtol=0, atol=1e-11)
-
-
-def wide(input_shape, num_classes):
-    """Wide enough for tiles to pay."""
-    layers = [nn.Conv2d(1, 48, 3), nn.ReLU(), nn.Conv2d(48, 48, 3, padding=1), nn.ReLU(), nn.MaxPool2d(3)]
-    layers += [nn.Conv2d(48, 48, 3, padding=1), nn.GroupNorm(4, 48), nn.Flatten(), nn.Linear(192, num_classes)]
-    return nn.Sequential(*layers).double()
-
-
-@pytest.mark.parametrize("overrides", [{}, ALL_TERMS, {"client.optimizer": "gd"}])
-def test_training_by_tiles_equals_the_plain_path(train, overrides):
-    overrides = overrides | {"model": wide, "client.batch_size": 8, "resources.path": "kernels"}
-    with mock.patch.object(
-        winograd.WinogradConvolution, "backward", autospec=True, side_effect=winograd.WinogradConvolution.backward
-    ) as spy:
-        fast = train(UNEQUAL, overrides)
-    assert {call.args[0].size for call in spy.call_args_list} == {(6, 6), (2, 2)}
-    assert_equal_runs(fast, train(UNEQUAL, overrides | {"resources.path": "plain"}))
-
-
 class Branching(Mixed):
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)
-
-
-class ViewsItsWeight(Mixed):
-    def forward(self, x):
-        return super().forward(x) * self.twice.weight.view(-1)[0]
 
 
 def hooked(input_shape, num_classes):
@@ -163,7 +116,7 @@ def hooked(input_shape, num_classes):
 @pytest.mark.parametrize(
     ("path", "model"),
     [(path, model) for path in ("kernels", "stacked") for model in (f"{MODELS}:Noisy", hooked)]
-    + [("stacked", Branching), ("kernels", ViewsItsWeight)],
+    + [("stacked", Branching)],
 )
 def test_what_a_path_does_not_know_takes_the_plain_one(train, path, model):
     assert (

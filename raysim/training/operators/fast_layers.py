@@ -1,8 +1,7 @@
 """The `kernels` execution path: a module in which some layers run quicker equivalents on the CPU."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raysim.training.operators.convolutions import convolve
-from raysim.training.operators.deferred import DeferredGradient, as_tap_major, copy_transposing
-
 # A linear layer defers its gradient if it has at least so many weights.
 _LARGE_LINEAR = 1 << 16
+
+
+@dataclass(frozen=True)
+class DeferredGradient:
+    """One call's share of a linear layer's gradient, as two factors whose product has not been computed yet."""
+
+    weight: Tensor
+    output_gradient: Tensor
+    inputs: Tensor
+
+    def add_to(self, target: Tensor, alpha: float) -> None:
+        """Add a multiple of the gradient, in place, to a tensor that is shaped like the weight."""
+        target.addmm_(self.output_gradient.T, self.inputs, alpha=alpha)
 
 
 @dataclass(frozen=True)
@@ -31,13 +40,9 @@ class FastLayers:
     def __init__(self, module: nn.Module, layout: MemoryFormats) -> None:
         self.deferred: list[DeferredGradient] | None = None
         """While this is a list, a backward pass leaves what it can there, and not in the weights' `grad`."""
-        self._spatial_weights: set[Tensor] = set()
-        """The convolutions' weights that train and have more than one tap."""
         for name, layer in module.named_modules():
             if is_known_convolution(layer):
-                layer.forward = functools.partial(self._run_convolution, layer, name in layout.contiguous)
-                if layer.kernel_size != (1, 1) and layer.get_parameter("weight").requires_grad:
-                    self._spatial_weights.add(layer.get_parameter("weight"))
+                layer.forward = functools.partial(_run_channels_last, layer, name in layout.contiguous)
             elif _is_large_linear(layer):
                 layer.forward = functools.partial(self._run_linear, layer)
             elif type(layer) is nn.Sequential:
@@ -46,18 +51,6 @@ class FastLayers:
                     layer.forward = functools.partial(_run_in_order, order)  # type: ignore[method-assign]
             elif _is_unfused_gelu(layer):
                 layer.forward = functools.partial(functional.gelu, approximate="tanh")
-
-    @contextmanager
-    def make_tap_major(self) -> Iterator[None]:
-        """For this block, make each convolution's weight tap-major within its own memory, as products want it."""
-        contiguous_views = {weight: weight.data for weight in self._spatial_weights if weight.requires_grad}
-        for weight, contiguous in contiguous_views.items():
-            weight.data = copy_transposing(as_tap_major(contiguous), contiguous.clone())
-        try:
-            yield
-        finally:
-            for weight, contiguous in contiguous_views.items():
-                weight.data = copy_transposing(contiguous, weight.data.clone())
 
     def _get_deferred_list(self, weight: Tensor) -> list[DeferredGradient] | None:
         """Return the list that this weight's gradient goes to, or None if autograd is to treat it as usual."""
@@ -78,20 +71,20 @@ class FastLayers:
             output = output.requires_grad_().clone()  # an in-place activation cannot follow a leaf
 
         def defer_gradient(gradient: Tensor) -> None:
-            deferred.append(
-                DeferredGradient(weight, lambda target, alpha: target.addmm_(gradient.T, saved_rows, alpha=alpha))
-            )
+            deferred.append(DeferredGradient(weight, gradient, saved_rows))
 
         output.register_hook(defer_gradient)
         # Not as a view, since autograd is slow to follow an in-place activation through one.
         reshaped: Tensor = torch.ops.aten._unsafe_view(output, (*inputs.shape[:-1], -1))
         return reshaped
 
-    def _run_convolution(self, layer: Any, must_be_contiguous: bool, images: Tensor) -> Tensor:
-        if images.ndim != 4:
-            return nn.Conv2d.forward(layer, images)
-        output = convolve(layer, images, self._get_deferred_list(layer.weight))
-        return output.contiguous() if must_be_contiguous else output
+
+def _run_channels_last(layer: Any, must_be_contiguous: bool, images: Tensor) -> Tensor:
+    """Run a convolution in the memory format in which PyTorch's kernels for CPUs are fastest."""
+    if images.ndim != 4:
+        return nn.Conv2d.forward(layer, images)
+    output = nn.Conv2d.forward(layer, images.contiguous(memory_format=torch.channels_last))
+    return output.contiguous() if must_be_contiguous else output
 
 
 def _run_in_order(layers: list[nn.Module], values: Any) -> Any:

@@ -1,6 +1,6 @@
 """The `kernels` path: the plain path's steps, through faster layers.
 
-Those layers' tensors have another memory layout and only a first derivative.
+Images are channels-last there, and a large linear layer has only a first derivative.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
