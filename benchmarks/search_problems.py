@@ -12,6 +12,7 @@ from typing import Any
 import raysim
 from raysim.core.files import write_atomically
 from raysim.engine.transport.backend import LocalBackend
+from raysim.tuning.data_cache import DataCache
 from raysim.tuning.execution import SteppedRun
 
 ROUNDS = 36
@@ -113,7 +114,7 @@ class Curves:
             return
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
             stack.callback(lambda: write_atomically(file, json.dumps(scores)))
-            run = SteppedRun(config, Path(scratch, "run"), LocalBackend(), "validation")
+            run = SteppedRun(config, Path(scratch, "run"), LocalBackend(), DataCache(), "validation")
             stack.callback(run.close)
             while len(scores) <= config.rounds and None not in scores:
                 try:

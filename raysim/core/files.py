@@ -47,20 +47,30 @@ def detect_encoding(raw: bytes, among: Sequence[str] = _ENCODINGS) -> str:
     return guess if guess and guess != "ascii" else "utf-8"
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Write a file so that a reader, or a crash, finds either its old content or all of the new."""
+def write_atomically(path: Path, content: bytes | str, *, flush: bool = True) -> None:
+    """Write a file so that a reader, or a crash, finds either its old content or all of the new.
+
+    Without `flush`, that holds if the process dies, but not if the machine does.
+    """
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+            if flush:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def flush_file(path: Path) -> None:
+    """Wait until a file's content is on the disk."""
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def ensure_cached_file(path: Path, make: Callable[[Path], None], *, may_be_supplied: bool = False) -> Path:

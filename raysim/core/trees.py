@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
@@ -15,16 +16,23 @@ from torch import Tensor, nn
 Holder = TypeVar("Holder")
 
 _BYTES_PER_NUMBER = 8
+# Most leaves are of these types, and need no further look.
+_PLAIN_TYPES = frozenset({int, float, bool, str, np.ndarray})
 
 
 def is_dataclass_instance(value: Any) -> bool:
     """Return whether a value is an instance of a dataclass."""
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return hasattr(type(value), "__dataclass_fields__")
 
 
 def get_fields(record: Any) -> dict[str, Any]:
     """Return a dataclass's fields by name, without copying their values as `dataclasses.asdict` does."""
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: getattr(record, name) for name in _list_field_names(record.__class__)}
+
+
+@lru_cache(maxsize=1024)
+def _list_field_names(record_class: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(record_class))
 
 
 def replace_fields(record: Any, values: Mapping[str, Any]) -> Any:
@@ -37,6 +45,11 @@ def replace_fields(record: Any, values: Mapping[str, Any]) -> Any:
 
 def tree_leaves(tree: Any) -> Iterator[Any]:
     """Yield every value in a tree that is neither a container nor None."""
+    if tree is None:
+        return
+    if type(tree) is Tensor or type(tree) in _PLAIN_TYPES:
+        yield tree
+        return
     if is_dataclass_instance(tree):
         tree = get_fields(tree)
     if isinstance(tree, Mapping):
@@ -44,12 +57,14 @@ def tree_leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, list | tuple | deque):
         for branch in tree:
             yield from tree_leaves(branch)
-    elif tree is not None:
+    else:
         yield tree
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Return a copy of a tree, with `function` applied to each tensor. Other leaves are shared with the original."""
+    if tree is None or type(tree) in _PLAIN_TYPES:
+        return tree
     if isinstance(tree, Tensor):
         return function(tree)
     if is_dataclass_instance(tree):

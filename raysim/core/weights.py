@@ -1,6 +1,6 @@
 """A model's changing values as three flat vectors, and an optimizer's state for them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Weights:
 
     def with_parameters(self, parameters: Tensor) -> "Weights":
         """Return weights with these parameters and the same buffers."""
-        return replace(self, parameters=parameters)
+        return Weights(parameters, self.statistics, self.counters)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Moments:
     """The state of a `torch.optim` class, which has it in place of `first` and `second`."""
 
     def copy(self) -> "Moments":
+        if self.first is None and self.second is None and self.state_dict is None:
+            return self
         copied: Moments = map_tensors(Tensor.clone, self)
         return copied
 

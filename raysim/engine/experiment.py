@@ -46,6 +46,8 @@ class Experiment:
     """What a client's round costs, where there is a simulated clock."""
     example_sources: Mapping[str, ExampleSource] = field(default_factory=dict)
     """By a layout's key, what draws its examples anew in every epoch. Only a worker that draws loads their data."""
+    is_trial: bool = False
+    """Whether only the run's scores are wanted. It then needs no checkpoint but those that a resume could gain from."""
 
     @property
     def setup(self) -> Setup:

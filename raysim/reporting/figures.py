@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.transforms import Bbox
 
 from raysim.core.metric_names import is_share
 from raysim.reporting.formatting import shorten
@@ -25,7 +27,10 @@ COLUMN_WIDTH = 3.3
 LEGEND_ROW_HEIGHT = 0.17
 _LEGEND_HANDLE_WIDTH = 0.5
 _LEGEND_CHARACTER_WIDTH = 0.068
+_PADDING = 0.08
 _MAX_LABEL_LENGTH = 42
+_USUAL_POSITION = (0.11, 0.15, 0.87, 0.75)
+"""The left, bottom, width and height of a plot, as shares of its figure."""
 
 GREY = "#9aa1ad"
 TEXT_COLOUR = "#1d2330"
@@ -61,6 +66,7 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
+    "axes.titley": 1.0,  # which spares measuring the axes again for each title
     "grid.color": "#e6e6e6",
     "font.size": 9.5,
     "legend.frameon": False,
@@ -171,8 +177,11 @@ def encode_figure(figure: Figure, file_format: str) -> bytes:
     """Return the content of a PNG, SVG or PDF file. It holds no date, so equal figures give equal bytes."""
     buffer = io.BytesIO()
     without_date: dict[str, Any] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+    # `savefig` would draw the figure once more for its layout. A second format keeps this one.
+    if layout := figure.get_layout_engine():
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     figure.savefig(buffer, format=file_format, dpi=130, metadata=without_date.get(file_format))
-    figure.set_layout_engine(None)  # a second format keeps this layout, which takes longer than the drawing
     return buffer.getvalue()
 
 
@@ -185,4 +194,21 @@ def encode_data_url(figure: Figure, file_format: str = "svg") -> str:
 
 def embed_figure(figure: Figure) -> Picture:
     """Return a figure from `new_axes` as a picture that its title describes."""
+    if len(figure.axes) == 1 and not figure.legends:
+        _fit_margins(figure)
     return Picture(figure.axes[0].get_title("left"), encode_data_url(figure))
+
+
+def _fit_margins(figure: Figure) -> None:
+    """Lay out a lone plot from one measurement of its labels, in a fraction of a constrained layout's time."""
+    (axes,) = figure.axes
+    figure.set_layout_engine(None)
+    axes.set_position(_USUAL_POSITION)  # so that the ticks are those of the final size
+    plot = axes.get_position()
+    labelled = axes.get_tightbbox(bbox_extra_artists=[], for_layout_only=True)
+    assert labelled
+    labelled = labelled.transformed(figure.transFigure.inverted())
+    padding = _PADDING / figure.get_size_inches()
+    lower_left = np.subtract(plot.p0, labelled.p0) + padding
+    upper_right = 1 - np.subtract(labelled.p1, plot.p1) - padding
+    axes.set_position(Bbox([lower_left, upper_right]))

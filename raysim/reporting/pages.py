@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
@@ -66,5 +67,9 @@ def render_summary(title: str, paragraphs: Sequence[str], tables: Sequence[Table
 
 
 def _render_template(template: str, **values: object) -> str:
-    environment = Environment(loader=PackageLoader("raysim.reporting"), autoescape=True, trim_blocks=True)
-    return environment.get_template(template).render(**values)
+    return _load_templates().get_template(template).render(**values)
+
+
+@cache
+def _load_templates() -> Environment:
+    return Environment(loader=PackageLoader("raysim.reporting"), autoescape=True, trim_blocks=True)

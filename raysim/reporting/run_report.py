@@ -1,6 +1,8 @@
 """A run's `report.html`."""
 
+import json
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from raysim.core.addresses import mask_secrets
@@ -192,9 +194,14 @@ def _build_examples_section(run: RunRecord) -> Section:
 
 
 def _build_data_section(run: RunRecord) -> Section:
-    figure = draw_partition(PartitionSummary(**run.partition))
-    picture = Picture("Classes by client", encode_data_url(figure, "png"), is_wide=True)
+    picture = _picture_partition(json.dumps(run.partition))
     return Section("Data", " ".join([run.record["reading"], *run.notices]).strip(), [picture])
+
+
+@lru_cache(maxsize=8)  # a study's runs share a few partitions
+def _picture_partition(summary_json: str) -> Picture:
+    figure = draw_partition(PartitionSummary(**json.loads(summary_json)))
+    return Picture("Classes by client", encode_data_url(figure, "png"), is_wide=True)
 
 
 def _build_metrics_section(run: RunRecord, row: Row, privacy_note: str) -> Section:

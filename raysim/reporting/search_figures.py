@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
 from raysim.config.space import Dimension, Space
 from raysim.reporting.figures import GREY, label_round_axes, new_axes
@@ -166,7 +166,10 @@ def _set_up_range_axis(axes: Axes, side: Literal["x", "y"], dimension: Dimension
     axes.set(**{f"{side}scale": "log", f"{side}lim": (low / factor, high * factor)})
     axis = getattr(axes, f"{side}axis")
     axis.set_major_formatter(FuncFormatter(_format_tick))
-    axis.set_minor_formatter(NullFormatter() if high / low > 10 else FuncFormatter(_format_tick))
+    if high / low > 10:
+        axis.set_minor_locator(NullLocator())  # the grid shows the powers of ten, and each tick takes long to draw
+    else:
+        axis.set_minor_formatter(FuncFormatter(_format_tick))
 
 
 def _format_tick(value: float, _position: int) -> str:

@@ -2,6 +2,7 @@
 
 Each value is one file, named by kind, client and the round that wrote it, and is never changed once that round is
 complete. A checkpoint therefore only has to flush the new files, and going back to one only to delete later ones.
+Most values are replaced before a checkpoint needs them, so new ones wait in memory, as far as a budget allows.
 """
 
 import hashlib
@@ -17,6 +18,9 @@ from raysim.core.files import write_atomically
 ValueKind = Literal["state", "reply", "stage", "optimizer"]
 """Whose value it is: the method's state, the server's last reply, the stages' state, or the kept optimizers'."""
 VALUE_KINDS: tuple[ValueKind, ...] = get_args(ValueKind)
+
+MEMORY_BYTES = 32 << 20
+"""New values wait in memory until they take so much. Further ones are written at once."""
 
 # These are plain tuples, since the stored checksums are of their `repr`.
 _Key = tuple[str, int]  # the kind and the client
@@ -38,8 +42,11 @@ class ClientStore:
         self._folder = folder
         self._staged: dict[_Key, _Version] = {}
         self._committed: dict[_Key, _Version] = {}
-        # The keys that have changed since the last checkpoint, each with the file that this checkpoint still needs.
-        self._unsaved: dict[_Key, Path | None] = {}
+        # The keys that have changed since the last checkpoint, each with the version that this checkpoint still needs.
+        self._unsaved: dict[_Key, _Version | None] = {}
+        # The values that have no file yet, by their key and round.
+        self._unwritten: dict[tuple[_Key, int], bytes] = {}
+        self._unwritten_bytes = 0
         # Each checksum is the XOR of one hash for each file, so a change to a file costs the same in any population.
         self._listing_checksum = 0
         self._content_checksum = 0
@@ -60,37 +67,42 @@ class ClientStore:
         version = self._staged.get(key) or self._committed.get(key)
         if version is None:
             return None
-        round_number, _ = version
-        path = self._make_path(key, round_number)
-        try:
-            return path.read_bytes()
-        except FileNotFoundError:
-            raise DataError(f"{path} has disappeared.") from None
+        return self._read_version(key, version)
 
     def write(self, kind: ValueKind, client: int, round_number: int, content: bytes) -> None:
-        """Stage a value. The committed one stays on disk, so that the round can be repeated after `discard_staged`."""
-        self._folder.mkdir(exist_ok=True)
-        self._make_path((kind, client), round_number).write_bytes(content)
-        self._staged[kind, client] = (round_number, len(content))
+        """Stage a value. The committed one stays, so that the round can be repeated after `discard_staged`."""
+        key = (kind, client)
+        if key in self._staged:
+            self._delete_version(key, self._staged.pop(key))
+        if self._unwritten_bytes + len(content) <= MEMORY_BYTES:
+            self._unwritten[key, round_number] = bytes(content)  # a copy, where it is a view of a larger message
+            self._unwritten_bytes += len(content)
+        else:
+            self._write_file(key, round_number, content)
+        self._staged[key] = (round_number, len(content))
 
     def discard_staged(self) -> None:
-        for key, (round_number, _) in self._staged.items():
-            self._make_path(key, round_number).unlink(missing_ok=True)
+        for key, version in self._staged.items():
+            self._delete_version(key, version)
         self._staged.clear()
 
     def commit(self) -> None:
         """Make the staged values count, and delete the files that they replace, unless a checkpoint needs those."""
         for key, version in self._staged.items():
-            previous = self._get_committed_path(key) if key in self._committed else None
+            previous = self._committed.get(key)
             if key not in self._unsaved:
                 self._unsaved[key] = previous
             elif previous:
-                previous.unlink()
+                self._delete_version(key, previous)
             self._set_committed(key, version)
         self._staged.clear()
 
     def sync(self) -> None:
-        """Flush the new files to disk, and update the checksums. Call this before writing a checkpoint."""
+        """Flush the new values to disk, and update the checksums. Call this before writing a checkpoint."""
+        for (key, round_number), content in self._unwritten.items():
+            self._write_file(key, round_number, content)
+        self._unwritten.clear()
+        self._unwritten_bytes = 0
         for key in self._unsaved:
             with self._get_committed_path(key).open("r+b") as file:
                 os.fsync(file.fileno())
@@ -98,9 +110,9 @@ class ClientStore:
 
     def drop_replaced(self) -> None:
         """Delete the files that only the previous checkpoint needed. Call this after writing a checkpoint."""
-        for replaced in self._unsaved.values():
+        for key, replaced in self._unsaved.items():
             if replaced:
-                replaced.unlink()
+                self._delete_version(key, replaced)
         self._unsaved.clear()
 
     def open_at(self, round_number: int) -> None:
@@ -125,10 +137,12 @@ class ClientStore:
     def copy_states_from(self, other: "ClientStore") -> None:
         """Add another store's committed files of the method's states and replies, unless they are here already."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        for kind, client in other._committed:
-            source = other._get_committed_path((kind, client))
-            if kind in ("state", "reply") and not (self._folder / source.name).exists():
-                write_atomically(self._folder / source.name, source.read_bytes())
+        for key, version in other._committed.items():
+            kind, _ = key
+            round_number, _ = version
+            path = self._make_path(key, round_number)
+            if kind in ("state", "reply") and not path.exists():
+                write_atomically(path, other._read_version(key, version))
 
     def keep_as_of(self, rounds: set[int]) -> None:
         """Delete the files that `open_at` needs for none of these rounds."""
@@ -140,6 +154,27 @@ class ClientStore:
         for file in files:
             if file.path not in needed:
                 file.path.unlink()
+
+    def _read_version(self, key: _Key, version: _Version) -> bytes:
+        round_number, _ = version
+        if (key, round_number) in self._unwritten:
+            return self._unwritten[key, round_number]
+        path = self._make_path(key, round_number)
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            raise DataError(f"{path} has disappeared.") from None
+
+    def _write_file(self, key: _Key, round_number: int, content: bytes) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._make_path(key, round_number).write_bytes(content)
+
+    def _delete_version(self, key: _Key, version: _Version) -> None:
+        round_number, size = version
+        if self._unwritten.pop((key, round_number), None) is None:
+            self._make_path(key, round_number).unlink(missing_ok=True)
+        else:
+            self._unwritten_bytes -= size
 
     def _list_files(self) -> list[_StoredFile]:
         """Return the folder's files, oldest round first."""

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import time
 import uuid
 import zlib
@@ -13,7 +14,7 @@ from typing import Any
 from raysim.config import yaml_io
 from raysim.config.schema import Config
 from raysim.core.errors import DataError
-from raysim.core.files import write_atomically
+from raysim.core.files import flush_file, write_atomically
 from raysim.runs import mirror
 from raysim.runs.metrics_log import MetricsLog
 from raysim.runs.migrations.configs import migrate_run_settings
@@ -109,6 +110,11 @@ class RunDirectory(RecordedDirectory):
             )
         return path
 
+    def flush_record(self) -> None:
+        """Wait until the files that the run began with are on the disk."""
+        for path in (self.record_file, self.config_file, self.partition_file):
+            flush_file(path)
+
     def write_config(self, config: Config) -> None:
         self.write_settings(yaml_io.dump(config.to_dict()))
 
@@ -120,6 +126,22 @@ class RunDirectory(RecordedDirectory):
                     path.rmdir()
             elif _ROUND_FILE.fullmatch(path.name) or _OTHER_RUN_FILE.fullmatch(path.name):
                 path.unlink()
+
+
+class ScratchRunDirectory(RunDirectory):
+    """The files of a trial's run, which are deleted when it ends. They count only from its first checkpoint on."""
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        self.mirror = None
+
+    def delete_unless_resumable(self) -> None:
+        """Delete a run that has no checkpoint after round 0. Its files were never flushed, and may be damaged."""
+        if self.path.exists() and not self.find_newest_checkpoint():
+            shutil.rmtree(self.path)
+
+    def _is_worth_flushing(self) -> bool:
+        return self.checkpoints.exists()
 
 
 class SearchDirectory(RecordedDirectory):

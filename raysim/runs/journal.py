@@ -129,6 +129,8 @@ class Journal:
     def checkpoint(self, checkpoint: Checkpoint, template: Checkpoint, keep: int | str) -> None:
         """Make all rounds so far survive a crash. `keep` is the number of checkpoints to keep, or `all`."""
         with self._writing():
+            if not self._checkpoints.rounds():  # a trial's run has not flushed these yet
+                self._directory.flush_record()
             self._metrics.sync()
             self._clients.sync()
             self._checkpoints.save(checkpoint, template.state, self._clients.checksums, template)

@@ -2,12 +2,11 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 from raysim.core.errors import DataError
-from raysim.core.files import write_atomically
+from raysim.core.files import flush_file, write_atomically
 
 Row = dict[str, Any]
 """The metrics of one round, by name."""
@@ -25,8 +24,7 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Flush the file to disk."""
-        with self.path.open("a") as file:
-            os.fsync(file.fileno())
+        flush_file(self.path)
 
     def read(self) -> list[Row]:
         """Return the rows. A last line that a crash cut short is left out."""

@@ -94,7 +94,7 @@ class RecordedDirectory:
         return yaml_io.read_mapping(self.path / self.SETTINGS)
 
     def update_record(self, **changes: Any) -> None:
-        write_atomically(self.record_file, _format_json(self.record() | changes))
+        self._write_files(self.path, {self.record_file.name: _format_json(self.record() | changes)})
 
     def write_settings(self, text: str) -> None:
         """Write the settings file in the current format. The record keeps a copy, by which an edit shows."""
@@ -207,7 +207,7 @@ class RecordedDirectory:
         with ownership.holding_driver_lock(self.path):
             ownership.Generation.begin(self.path)
             self.clear()
-            _write_all(self.path, contents)
+            self._write_files(self.path, contents)
             if self.mirror:
                 self.mirror.claim()
                 self.mirror.clear(self.FILES)
@@ -220,10 +220,17 @@ class RecordedDirectory:
         staging = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex[:8]}")
         staging.mkdir(parents=True)
         try:
-            _write_all(staging, contents)
+            self._write_files(staging, contents)
             staging.rename(self.path)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+    def _write_files(self, folder: Path, contents: Mapping[str, str | bytes]) -> None:
+        for name, content in contents.items():
+            write_atomically(folder / name, content, flush=self._is_worth_flushing())
+
+    def _is_worth_flushing(self) -> bool:
+        return True
 
     def clear(self) -> None:
         """Delete raysim's local files here, except the record."""
@@ -248,11 +255,6 @@ def _classify_failure(error: BaseException) -> str:
     if not isinstance(error, Exception):  # Ctrl-C, or an exit
         return "interrupted"
     return "diverged" if isinstance(error, DivergedError) else "failed"
-
-
-def _write_all(folder: Path, contents: Mapping[str, str | bytes]) -> None:
-    for name, content in contents.items():
-        write_atomically(folder / name, content)
 
 
 def _format_json(record: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ from raysim.core.errors import RaysimError, shorten_message
 from raysim.core.notices import silence_notices
 from raysim.engine.transport.backend import LocalBackend
 from raysim.runs.run_record import RunRecord
+from raysim.tuning.data_cache import DataCache
 from raysim.tuning.execution import SteppedRun
 from raysim.tuning.study_plan import Cell
 from raysim.tuning.study_work import CellWork
@@ -94,7 +95,8 @@ def _measure_pace(config: Config, split: str | None) -> Pace:
         changes["resources.gpus_per_worker"] = "auto"
     with _log_only_errors(), tempfile.TemporaryDirectory(prefix="raysim-timing-") as folder:
         path = Path(folder, "run")
-        with contextlib.closing(SteppedRun(override(config, changes), path, LocalBackend(), split)) as run:
+        run = SteppedRun(override(config, changes), path, LocalBackend(), DataCache(), split)
+        with contextlib.closing(run):
             seconds: list[float] = []
             while len(seconds) < _MAX_TIMED_ROUNDS and sum(seconds) < _ENOUGH_SECONDS:
                 seconds.append(run.advance_to(len(seconds) + 1)["seconds"])

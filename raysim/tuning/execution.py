@@ -13,8 +13,10 @@ from raysim.engine.launch.driver import Driver
 from raysim.engine.transport.backend import Backend
 from raysim.inversion.attack import AttackPlan
 from raysim.results.run import Run
-from raysim.runs.directory import AttackDirectory, RunDirectory
+from raysim.runs.directory import AttackDirectory, RunDirectory, ScratchRunDirectory
 from raysim.runs.metrics_log import Row
+from raysim.runs.search_record import SearchRecord
+from raysim.tuning.data_cache import DataCache
 from raysim.tuning.work import AssignedRun, Scoring, WorkAssignment, WorkReport
 
 REPORT_SECONDS = 2
@@ -28,12 +30,15 @@ class SteppedRun:
     With a `split`, it is a trial's run, and is evaluated on that split alone.
     """
 
-    def __init__(self, config: Config, path: Path, backend: Backend, split: str | None = None) -> None:
+    def __init__(
+        self, config: Config, path: Path, backend: Backend, data_cache: DataCache, split: str | None = None
+    ) -> None:
         directory = RunDirectory(path)
-        if split:  # a trial's run is scratch, and is not worth a bucket
-            directory.mirror = None
+        if split:
+            directory = ScratchRunDirectory(path)
+            directory.delete_unless_resumable()
         is_new = not directory.record_file.exists()
-        driver = Driver.prepare(directory, config, is_new=is_new, split=split)
+        driver = Driver.prepare(directory, config, is_new=is_new, split=split, read_data=data_cache.read)
         self.is_personal = driver.experiment.is_personal
         self._steps = driver.steps(backend)
         self._last_step = next(self._steps)
@@ -61,14 +66,16 @@ class SteppedRun:
         self._steps.close()
 
 
-def execute_assignment(assignment: WorkAssignment, backend: Backend) -> Generator[WorkReport, None, None]:
+def execute_assignment(
+    assignment: WorkAssignment, backend: Backend, data_cache: DataCache
+) -> Generator[WorkReport, None, None]:
     """Train an assignment, and yield a report after each scored round and every few seconds.
 
     The last report has a status other than `running`. An error that raysim knows becomes such a report.
     """
     report = WorkReport("running")
     try:
-        with error_context("in a trial"), contextlib.closing(_train_runs(assignment, backend)) as reports:
+        with error_context("in a trial"), contextlib.closing(_train_runs(assignment, backend, data_cache)) as reports:
             for report in reports:
                 if report.status == "running":
                     yield report
@@ -76,17 +83,19 @@ def execute_assignment(assignment: WorkAssignment, backend: Backend) -> Generato
         status = "diverged" if isinstance(error, DivergedError) else "failed"
         report = WorkReport(status, report.round, error=str(error))
     if not assignment.scoring and report.status != "failed":
-        _write_run_report(assignment.runs[0].path)
+        _write_reports(assignment)
     yield report
 
 
-def _train_runs(assignment: WorkAssignment, backend: Backend) -> Generator[WorkReport, None, None]:
+def _train_runs(
+    assignment: WorkAssignment, backend: Backend, data_cache: DataCache
+) -> Generator[WorkReport, None, None]:
     scoring = assignment.scoring
     split = scoring.split if scoring else None
     first = assignment.runs[0]
     with contextlib.ExitStack() as stack:
         runs = [
-            stack.enter_context(contextlib.closing(SteppedRun(config, path, backend, split)))
+            stack.enter_context(contextlib.closing(SteppedRun(config, path, backend, data_cache, split)))
             for config, path in assignment.runs
         ]
         if assignment.is_tuned:
@@ -169,9 +178,12 @@ def _attack_if_asked(assigned: AssignedRun, backend: Backend) -> None:
     write_attack(AttackDirectory(path / "attack"), run, plan, plan.run(backend), overwrite=True)
 
 
-def _write_run_report(path: Path) -> None:
+def _write_reports(assignment: WorkAssignment) -> None:
     from raysim.reporting.run_report import write_run_report  # trials do without matplotlib
+    from raysim.reporting.search_report import write_search_report
 
-    run = Run(path)
+    run = Run(assignment.runs[0].path)
     write_run_report(run)
     run.directory.push()
+    if assignment.finished_search:
+        write_search_report(SearchRecord(assignment.finished_search))

@@ -78,6 +78,8 @@ class SearchCampaign:
             compares_methods="algorithm.name" in plan.space,
         )
         self.rule = WinnerRule(plan.settings.confirm, plan.maximize, len(plan.settings.seeds or [0]))
+        self._written_best: int | None = None
+        """The number of the trial whose config is in `best.yaml`."""
 
     @property
     def has_more(self) -> bool:
@@ -188,9 +190,11 @@ class SearchCampaign:
             self._write_confirmations_csv()
         if self.store.widened != self.directory.record().get("widened", {}):
             self.directory.update_record(widened=self.store.widened)
-        if best := self.best:
+        best = self.best
+        if best and best.number != self._written_best:
             config = self.plan.best_config(self._decode_parameters(best))
             write_atomically(self.directory.best_file, yaml_io.dump(config.to_dict()))
+            self._written_best = best.number
         self.directory.push()
 
     def _write_trials_csv(self) -> None:

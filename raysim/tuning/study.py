@@ -61,6 +61,7 @@ class CellSearch:
         self.error: str | None = None
         self.best_score: float | None = None
         self._concurrency = concurrency
+        self._is_report_assigned = False
         self._trials_left_at_start = count_trials_left(cell, cells_folder)
         if has_finished_tuning(cell, cells_folder):
             stored = SearchRecord(self.directory.path)
@@ -98,9 +99,17 @@ class CellSearch:
             self._conclude(campaign)
         return work
 
+    def assign_report(self) -> Path | None:
+        """Return the search's directory to the first final run that asks, if the search has just been carried out."""
+        if self._is_report_assigned or not self.campaign:
+            return None
+        self._is_report_assigned = True
+        return self.directory.path
+
     def _open_campaign(self) -> SearchCampaign:
         if self.directory.record_file.exists():
             self.directory.update_record(status="running")
+            self.directory.report.unlink(missing_ok=True)
         self.campaign = open_search(self.directory, self.plan, self._concurrency)
         return self.campaign
 
@@ -178,7 +187,11 @@ class CellCampaign:
                 self.outcomes[seed] = outcome
                 return
             config = load_config_to_resume(directory, _list_changes_on_resuming(directory, config))
-        assignment = WorkAssignment([AssignedRun(config, directory.path)], is_tuned=bool(parameters))
+        assignment = WorkAssignment(
+            [AssignedRun(config, directory.path)],
+            is_tuned=bool(parameters),
+            finished_search=self.search.assign_report() if self.search else None,
+        )
         self._waiting.append(_FinalRun(self, seed, assignment))
 
 

@@ -35,7 +35,7 @@ StartMode = Literal["new", "resume", "grow"]
 """A study grows when its edited file is run into the directory that holds it."""
 
 # After rewriting the page, the study works for this many times as long before it does so again.
-_WORK_PER_REWRITE = 10
+_WORK_PER_REWRITE = 40
 
 
 def conduct_study(
@@ -130,7 +130,6 @@ def _run_with_progress(
     is_piped = not can_update_in_place()
 
     def on_result(line: str) -> None:
-        page.is_stale = True
         if shows_progress and is_piped:
             print_line(line, sys.stderr)
 
@@ -157,8 +156,10 @@ def _conclude_study(campaign: StudyCampaign, directory: StudyDirectory) -> None:
     for search in campaign.searches.values():
         if search.campaign:
             search.campaign.delete_scratch_runs()
-        if search.campaign or not search.directory.report.exists():
+        lacks_report = not search.directory.report.exists()
+        if lacks_report:
             write_search_report(SearchRecord(search.directory.path))
+        if search.campaign or lacks_report:
             search.directory.push()
     outcomes = [outcome for cell in campaign.cells for outcome in cell.outcomes.values()]
     any_finished = any(outcome.status == "complete" for outcome in outcomes)
@@ -178,21 +179,25 @@ class _LivePage:
     """Keeps `report.html` and `results.csv` current while the study runs. The page has only its first figure."""
 
     def __init__(self, campaign: StudyCampaign, directory: StudyDirectory) -> None:
-        self.is_stale = False
         self._campaign = campaign
         self._directory = directory
+        self._shown_runs = 0
         self._next_rewrite_time = 0.0
 
     def write(self) -> None:
+        ended_runs = self._count_ended_runs()
         _write_results(self._campaign, self._directory)
         write_study_report(Study(self._directory.path), is_interim=True)
         self._directory.push()
-        self.is_stale = False
+        self._shown_runs = ended_runs
+
+    def _count_ended_runs(self) -> int:
+        return sum(len(cell.outcomes) for cell in self._campaign.cells)
 
     def refresh(self) -> None:
-        """Rewrite the files if there are new results, unless that would take too large a share of the time."""
+        """Rewrite the files if more runs have ended, unless that would take too large a share of the time."""
         start_time = time.monotonic()
-        if not self.is_stale or start_time < self._next_rewrite_time:
+        if start_time < self._next_rewrite_time or self._count_ended_runs() == self._shown_runs:
             return
         # A run's files may be changing while they are read, and the next rewrite sees them whole.
         with contextlib.suppress(FileNotFoundError, ConfigError):

@@ -1,6 +1,7 @@
 """raysim as Ray Tune trainables: the one behind searches and studies, and one for a user's own `Tuner`."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -26,6 +27,7 @@ from raysim.core.notices import silence_notices
 from raysim.engine.transport.backend import Backend, TrialBackend
 from raysim.engine.transport.ray_backend import RayBackend, SharedDataBackend
 from raysim.engine.transport.serialization import Packed, StoredDatasets, pack, unpack
+from raysim.tuning.data_cache import DataCache
 from raysim.tuning.execution import SteppedRun, execute_assignment
 from raysim.tuning.work import AssignedRun, WorkAssignment
 
@@ -108,12 +110,14 @@ class TrialCoordinator(tune.Trainable):
         sys.path += [folder for folder in packed.python_path if folder not in sys.path]
         store = ray.get_actor(packed.store_name)
         self._backend: Backend = RayBackend(store) if packed.resources.workers else SharedDataBackend(store)
-        self._work_reports = execute_assignment(unpack(packed.assignment), self._backend)
+        self._data_cache = DataCache()
+        gc.freeze()  # what the imports have made stays, and each full collection would go through it
+        self._work_reports = execute_assignment(unpack(packed.assignment), self._backend, self._data_cache)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._work_reports.close()
         packed: PackedAssignment = new_config["assignment"]
-        self._work_reports = execute_assignment(unpack(packed.assignment), self._backend)
+        self._work_reports = execute_assignment(unpack(packed.assignment), self._backend, self._data_cache)
         return True
 
     def step(self) -> dict[str, Any]:
@@ -168,7 +172,7 @@ def _yield_evaluated_rows(config: Config, path: Path) -> Generator[dict[str, Any
     config = override(config, {"resources.workers": workers})
     with contextlib.ExitStack() as stack:
         backend: Backend = stack.enter_context(contextlib.closing(RayBackend())) if workers else TrialBackend()
-        run = stack.enter_context(contextlib.closing(SteppedRun(config, path, backend)))
+        run = stack.enter_context(contextlib.closing(SteppedRun(config, path, backend, DataCache())))
         for number in range(1, config.rounds):
             row = run.advance_to(number)
             if run.ends_by(number):

@@ -19,9 +19,9 @@ from raysim.runs.trials import (
     find_leading_trial,
     list_trial_records,
     make_confirmation_key,
-    open_storage,
 )
 from raysim.storage import usercode
+from raysim.tuning.buffered_storage import BufferedStorage
 from raysim.tuning.sampler import BayesianSampler, SeededSampler, count_startup_trials
 from raysim.tuning.search_plan import SearchPlan
 from raysim.tuning.widening import Widening, widen_around
@@ -35,7 +35,7 @@ class TrialStore:
         self._maximize = plan.maximize
         # Optuna's successive halving is ASHA. Unlike Tune's, its rungs are in the storage and survive a kill.
         asha = optuna.pruners.SuccessiveHalvingPruner(plan.first_check, plan.settings.asha_factor)
-        self._storage = open_storage(path)
+        self._storage = BufferedStorage(path)
         self._study = optuna.create_study(
             storage=self._storage,
             study_name=STUDY_NAME,
@@ -43,6 +43,7 @@ class TrialStore:
             pruner=asha if plan.settings.asha else optuna.pruners.NopPruner(),
             load_if_exists=True,
         )
+        self._storage.save()
         trials = self._study.get_trials(deepcopy=False)
         self._interrupted_numbers = [trial.number for trial in trials if trial.state == TrialState.RUNNING]
         self._begun_count = sum(trial.state != TrialState.WAITING for trial in trials)
@@ -129,6 +130,7 @@ class TrialStore:
             key: known[key] if key in known else _suggest_value(trial, key, distribution)
             for key, distribution in self._distributions.items()
         }
+        self._storage.save()
         return decode_parameters(parameters, self._plan.space)
 
     def should_prune(self, trial: optuna.Trial, round_number: int, score: float) -> bool:
@@ -142,6 +144,7 @@ class TrialStore:
 
     def save_confirmation(self, trial_number: int, confirmation: Confirmation) -> None:
         self._study.set_user_attr(make_confirmation_key(trial_number), asdict(confirmation))
+        self._storage.save()
 
     def tell(self, trial: optuna.Trial, status: str, score: float | None, **notes: Any) -> None:
         """Record how a trial ended. The sampler sees a diverged one as complete, with the worst score."""
@@ -154,10 +157,10 @@ class TrialStore:
             self._study.tell(trial, self._worst_score)
         else:
             self._study.tell(trial, state=TrialState.PRUNED if status == "pruned" else TrialState.FAIL)
+        self._storage.save()
 
     def close(self) -> None:
-        self._storage.remove_session()
-        self._storage.engine.dispose()
+        self._storage.close()
 
     @property
     def _worst_score(self) -> float:

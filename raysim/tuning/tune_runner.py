@@ -1,5 +1,6 @@
 """Running a campaign as one Ray Tune experiment, so that all its trials and runs share warm processes."""
 
+import gc
 import logging
 import tempfile
 import uuid
@@ -73,6 +74,7 @@ def run_campaign(campaign: Campaign, concurrency: int, on_change: Callable[[], N
             # Only pending trials ask the autoscaler for nodes, and Tune would keep just one pending.
             set_environment({"TUNE_MAX_PENDING_TRIALS_PG": str(concurrency)} if get_capacity().can_grow else {}),
             _silence_tune(),
+            _spare_existing_objects(),
         ):
             _build_tuner(searcher, concurrency, scratch).fit()
     except Exception as error:
@@ -187,6 +189,16 @@ def _unwrap_error(error: BaseException) -> BaseException:
     while cause and not isinstance(cause, RaysimError | OSError):
         cause = cause.__cause__ or cause.__context__
     return cause or error
+
+
+@contextmanager
+def _spare_existing_objects() -> Iterator[None]:
+    """Keep the garbage collector from going through all that the imports have made, while the trials wait."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

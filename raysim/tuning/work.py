@@ -35,6 +35,8 @@ class WorkAssignment:
     """How to score a trial. It is None for a final run, which is evaluated in full and gets a report."""
     is_tuned: bool = False
     """Whether a search chose some of a final run's settings, which its ε does not cover."""
+    finished_search: Path | None = None
+    """The directory of a search whose page is written along with a final run's, so that pages are drawn in parallel."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from raysim.reporting.search_report import list_winner_warnings, write_search_re
 from raysim.runs.directory import SearchDirectory
 from raysim.runs.trials import quiet_optuna
 from raysim.tuning.confirmation import WinnerRule
+from raysim.tuning.data_cache import DataCache
 from raysim.tuning.execution import execute_assignment
 from raysim.tuning.search import open_search
 from raysim.tuning.widening import widen_around
@@ -212,7 +213,7 @@ def test_a_search_among_methods_scores_a_global_model_on_the_clients_own_rows(tm
     space = {"algorithm.name": {"choice": ["fedopt", "local"]}}
     campaign = open_search(SearchDirectory(tmp_path / "search"), plan_of(GRID | {"base": base, "space": space}), 1)
     assignment = campaign.next_work().assignment
-    score = list(execute_assignment(assignment, LocalBackend()))[-1].score
+    score = list(execute_assignment(assignment, LocalBackend(), DataCache()))[-1].score
     final = raysim.load(assignment.runs[0][1]).metrics.iloc[-1]
     campaign.store.close()
     assert score == final["own_validation_accuracy"] != final["validation_accuracy"]

@@ -52,16 +52,28 @@ class Driver:
 
     @classmethod
     def prepare(
-        cls, directory: RunDirectory, config: Config, *, is_new: bool, overwrite: bool = False, split: str | None = None
+        cls,
+        directory: RunDirectory,
+        config: Config,
+        *,
+        is_new: bool,
+        overwrite: bool = False,
+        split: str | None = None,
+        read_data: Callable[[Config], FederatedData] = prepare_data,
     ) -> "Driver":
-        """Read the data, and check all that needs no cluster. `split` limits evaluation to that held-out split."""
+        """Read the data, and check all that needs no cluster.
+
+        With a `split`, the run is a search's trial, and is evaluated on that held-out split alone. `read_data` gives
+        a new run's data.
+        """
         check_installed(config)
         check_secrets_given(config)
         check_datasets_are_at_hand(config.data.source)
-        data = prepare_data(config, None if is_new else Replay.of(directory.record()))
+        data = read_data(config) if is_new else prepare_data(config, Replay.of(directory.record()))
         if split is not None:
             data = data.with_only_splits({split, "validation"} if config.stopping.watches else {split})
         draft = _draft_new_run(directory, config, data) if is_new else _draft_resumed_run(directory, config, data)
+        draft = replace(draft, experiment=replace(draft.experiment, is_trial=split is not None))
         check_disk(draft.experiment, directory)
         return cls(directory, draft, is_new, overwrite)
 

@@ -100,7 +100,8 @@ class GroupMember(NamedTuple):
     def load(self, kind: str, template: Any, device: torch.device) -> Any:
         """Return the client's stored value of this kind, or else a copy of `template`."""
         if kind in self.stored:
-            return to_device(codec.decode(self.stored[kind].tobytes(), template), device)
+            value = codec.decode(self.stored[kind].data, template)
+            return value if device.type == "cpu" else to_device(value, device)
         if template is None:
             return None
         # An initial state may hold the very tensors that the server sent.

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
@@ -28,7 +29,7 @@ _DARK_SHARE = 0.55
 """Above this share, a cell of the matrix is so dark that it needs white text."""
 _MAX_NAMED_CURVES = 10
 _MAX_POINTS = 400
-_UNNAMED_CURVE: dict[str, Any] = {"color": "tab:blue", "alpha": 0.25}
+_UNNAMED_CURVES: dict[str, Any] = {"color": "tab:blue", "alpha": 0.25, "linewidth": 1.3}
 
 
 class _BinaryScores(NamedTuple):
@@ -96,13 +97,16 @@ def draw_roc_curves(predictions: Predictions, classes: list[str], title: str) ->
 
     figure, axes = new_axes(title, height=_choose_height(classes))
     axes.plot([0, 1], [0, 1], color="#c4c9d2", linewidth=1, linestyle="--")
-    has_legend = len(curves) <= _MAX_NAMED_CURVES
-    for index, (name, examples) in enumerate(curves.items()):
-        _draw_roc_curve(axes, name, examples, choose_line_style(index) if has_legend else _UNNAMED_CURVE)
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
-    if has_legend:
-        lines = axes.lines[1:]  # without the diagonal
-        axes.legend(lines, [str(line.get_label()) for line in lines], loc="lower right", fontsize="small")
+    counts = {name: _count_scores(examples) for name, examples in curves.items()}
+    if len(counts) > _MAX_NAMED_CURVES:
+        axes.add_collection(LineCollection([_trace_roc_curve(levels) for levels in counts.values()], **_UNNAMED_CURVES))
+        return figure
+    for index, (name, levels) in enumerate(counts.items()):
+        label = f"{shorten(name)}: AUC {Auc().area(levels, 1)[0]:.3f}"
+        axes.plot(*_trace_roc_curve(levels).T, linewidth=1.3, label=label, **choose_line_style(index))
+    lines = axes.lines[1:]  # without the diagonal
+    axes.legend(lines, [str(line.get_label()) for line in lines], loc="lower right", fontsize="small")
     return figure
 
 
@@ -121,15 +125,20 @@ def _has_both_outcomes(examples: _BinaryScores) -> bool:
     return bool(0 < examples.is_positive.sum() < len(examples.is_positive))
 
 
-def _draw_roc_curve(axes: Axes, name: str, examples: _BinaryScores, style: dict[str, Any]) -> None:
-    levels = ScoreCounts.of(examples.scores, examples.is_positive, np.zeros(len(examples.scores), int), 1)
+def _count_scores(examples: _BinaryScores) -> ScoreCounts:
+    return ScoreCounts.of(examples.scores, examples.is_positive, np.zeros(len(examples.scores), int), 1)
+
+
+def _trace_roc_curve(levels: ScoreCounts) -> np.ndarray:
+    """Return a row for each corner of the curve, with its false and its true positive rate."""
     false_rates = np.append(0, levels.negatives.cumsum() / levels.negatives.sum())
     true_rates = np.append(0, levels.positives.cumsum() / levels.positives.sum())
     # The points are spaced evenly along the curve, so that its steep start keeps its shape.
     distances = false_rates + true_rates
     kept = np.unique(np.searchsorted(distances, np.linspace(0, 2, _MAX_POINTS)).clip(max=len(distances) - 1))
-    label = f"{shorten(name)}: AUC {Auc().area(levels, 1)[0]:.3f}"
-    axes.plot(false_rates[kept], true_rates[kept], linewidth=1.3, label=label, **style)
+    points = np.column_stack([false_rates[kept], true_rates[kept]])
+    is_on_straight_stretch = (points[:-2] == points[2:]).any(axis=1)
+    return np.delete(points, 1 + np.flatnonzero(is_on_straight_stretch), axis=0)
 
 
 def draw_client_spread(values_by_model: dict[str, np.ndarray], metric: str) -> Figure | None:
