@@ -65,6 +65,10 @@ class Coordinator:
         # A stored checkpoint is read by the structure of this one, which therefore need not keep the weights.
         self._template = replace(initial, weights=map_tensors(lambda vector: vector.new_empty(0), initial.weights))
 
+    @property
+    def model_bytes(self) -> int:
+        return self._latest.weights.nbytes
+
     def start(self) -> RoundReport:
         """Continue from the newest checkpoint, or else evaluate the initial model as round 0."""
         self._template = replace(self._template, versions=[(0, None, self._make_template_of_message())])
@@ -143,6 +147,8 @@ class Coordinator:
         self._stopping.see(row)
         is_last = ends_budget or bool(self._stopping.reason)
         is_checkpoint = is_last or self._is_due(config.checkpoint.every, number)
+        if self._experiment.is_trial and (is_last or number == 0):
+            is_checkpoint = False
         self._save(row, is_checkpoint)
         return RoundReport(
             number, row, results if is_last else {}, sorted(notices), is_checkpoint, is_last, self._stopping.reason

@@ -49,7 +49,7 @@ class PackedExperiment:
     @classmethod
     def build(cls, experiment: Experiment, store: ActorHandle, worker_cache_bytes: int) -> "PackedExperiment":
         with pickle_users_modules_by_value(experiment.config.code().values()):
-            packed = pack(experiment)
+            packed = pack(experiment, is_read_only=True)
         return cls(packed, experiment.sources, list(sys.path), store, worker_cache_bytes)
 
     def load(self) -> Experiment:
@@ -185,7 +185,7 @@ class CoordinatorHost:
         resources, coordinator = self._runs[run_key]
         with isolated(resources):
             step = coordinator.advance()
-        if step.is_checkpoint:
+        if step.is_checkpoint or coordinator.model_bytes > _LARGE_SUM_BYTES:  # the workers' activations need the room
             release_freed_memory()
         return step
 

@@ -77,7 +77,7 @@ class Retention:
             used.append(version)
             return version.key
 
-        packed = pack_compactly(value, find_key)
+        packed = pack_compactly(value, find_key, is_read_only=True)
         is_small = isinstance(packed, bytes) and len(packed) <= _MOST_INLINE_BYTES
         return SharedValue(uuid.uuid4().hex, packed if is_small else ray.put(packed), used)  # type: ignore[arg-type]
 

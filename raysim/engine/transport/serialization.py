@@ -29,6 +29,8 @@ from raysim.storage.torch_datasets import RandomDatasets
 
 # A buffer below this size stays inside the pickle.
 _INLINE_BYTES = 4096
+# From this size, the parameters of `Weights` are read where they lie in the object store, by all of a node's processes.
+_VIEWED_BYTES = 1 << 26
 
 StoredDatasets = dict[RandomDatasets, ray.ObjectRef]
 """The Datasets that are in the object store. This must not outlive the connection to Ray."""
@@ -46,13 +48,20 @@ class Packed:
     """The user's Datasets that it refers to. They stay in the object store until a process reads from them."""
 
 
-def pack(value: Any, stored_datasets: StoredDatasets | None = None, find_key: KeyFinder | None = None) -> Packed:
+def pack(
+    value: Any,
+    stored_datasets: StoredDatasets | None = None,
+    find_key: KeyFinder | None = None,
+    is_read_only: bool = False,
+) -> Packed:
     """Serialize a value. Its tensors will be unpacked on the CPU.
 
-    Calls that share `stored_datasets` put the same Datasets into the object store only once.
+    Calls that share `stored_datasets` put the same Datasets into the object store only once. `is_read_only`
+    promises that no reader changes the `Weights` in the value, so that large ones need not be copied.
     """
     try:
-        return _pack_with(_TensorPickler, value, {} if stored_datasets is None else stored_datasets, find_key)
+        pickler_class = _ReadOnlyPickler if is_read_only else _TensorPickler
+        return _pack_with(pickler_class, value, {} if stored_datasets is None else stored_datasets, find_key)
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"a value of the model, task or method cannot be sent through Ray: {error}.") from None
 
@@ -81,9 +90,9 @@ def _pack_with(
     return Packed(file.getvalue(), buffers, pickler.datasets)
 
 
-def pack_compactly(value: Any, find_key: KeyFinder | None = None) -> Packed | bytes:
+def pack_compactly(value: Any, find_key: KeyFinder | None = None, is_read_only: bool = False) -> Packed | bytes:
     """Pack a value, as bytes if it has no large buffer. Ray passes bytes on as they are, but pickles a `Packed`."""
-    packed = pack(value, find_key=find_key)
+    packed = pack(value, find_key=find_key, is_read_only=is_read_only)
     return packed if packed.buffers or packed.datasets else packed.pickled
 
 
@@ -134,6 +143,20 @@ class _TensorPickler(cloudpickle.CloudPickler):
         if datasets not in self.stored_datasets:
             self.stored_datasets[datasets] = ray.put(_pack_datasets(datasets))
         return self.stored_datasets[datasets]
+
+
+class _ReadOnlyPickler(_TensorPickler):
+    """A pickler under which a large model's parameters are unpacked as a view of the object store."""
+
+    _parameters: Tensor | None = None
+    """Those of the latest `Weights`, which pickle comes to next."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Weights:
+            self._parameters = value.parameters
+        elif type(value) is Tensor and value is self._parameters and value.nbytes >= _VIEWED_BYTES:
+            return _view_tensor, tuple(_expose_bytes(value))
+        return super().reducer_override(value)
 
 
 class _DatasetPickler(GlobalGeneratorPickler, _TensorPickler):
@@ -214,12 +237,11 @@ def _copy_to_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> 
 
 def _view_shared_tensors(raw_tensors: dict[str, _RawTensor]) -> SharedTensors:
     """Return tensors that nothing writes to as views of the object store, so that a node holds one copy of them."""
-    tensors = SharedTensors()
+    return SharedTensors({name: _view_tensor(*raw_tensor) for name, raw_tensor in raw_tensors.items()})
+
+
+def _view_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    if data.nbytes < _INLINE_BYTES:  # what came inside the pickle is not aligned as PyTorch's own memory is
+        return _copy_to_tensor(data, dtype, shape)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the memory is read-only
-        for name, (data, dtype, shape) in raw_tensors.items():
-            if data.nbytes < _INLINE_BYTES:
-                # What came inside the pickle is not aligned as PyTorch's own memory is.
-                tensors[name] = _copy_to_tensor(data, dtype, shape)
-            else:
-                tensors[name] = torch.from_numpy(data).view(dtype).view(shape)
-    return tensors
+        return torch.from_numpy(data).view(dtype).view(shape)

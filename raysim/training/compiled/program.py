@@ -1,6 +1,8 @@
 """Lists of kernel calls, encoded so that one call into C++ runs them all."""
 
+import array
 import ctypes
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -72,24 +74,23 @@ class Program:
     def __init__(self, library: ctypes.CDLL, calls: Sequence[Call], arena: Tensor | None = None) -> None:
         self.calls = calls
         self._arena = arena
-        structs = {}
-        instructions = {}  # as `Instruction` in kernels/kernels.cpp
-        for key, call in {id(call): call for call in calls}.items():  # A loop lists the same calls many times.
-            structs[key] = self._encode_call(library, call)
-            kernel = ctypes.cast(getattr(library, call.kernel), ctypes.c_void_p)
-            instructions[key] = (kernel.value, structs[key].ctypes.data)
+        distinct_calls = {id(call): call for call in calls}  # A loop lists the same calls many times.
+        structs = {key: self._encode_call(library, call) for key, call in distinct_calls.items()}
         self._structs = [structs[id(call)] for call in calls]
-        self._instructions = np.array([instructions[id(call)] for call in calls], np.uint64)
+        instructions = []  # as `Instruction` in kernels/kernels.cpp
+        for call, struct in zip(calls, self._structs, strict=True):
+            instructions += [_find_kernel(library, call.kernel).address, struct.buffer_info()[0]]
         self._run = library.run
-        self._run_arguments = (ctypes.c_void_p(self._instructions.ctypes.data), ctypes.c_int64(len(calls)))
+        self._instructions = array.array("q", instructions)
+        self._run_arguments = (ctypes.c_void_p(self._instructions.buffer_info()[0]), ctypes.c_int64(len(calls)))
 
     def run(self, step: StepState) -> None:
         self._run(*self._run_arguments, ctypes.byref(step))
 
-    def _encode_call(self, library: ctypes.CDLL, call: Call) -> np.ndarray:
-        struct = np.array([self._encode_word(word) for word in call.list_words()], np.int64)
-        assert len(struct) == ctypes.c_int64.in_dll(library, f"{call.kernel}_words").value, call.kernel
-        return struct
+    def _encode_call(self, library: ctypes.CDLL, call: Call) -> "array.array[int]":
+        words = [word if type(word) is int else self._encode_word(word) for word in call.list_words()]
+        assert len(words) == _find_kernel(library, call.kernel).words, call.kernel
+        return array.array("q", words)
 
     def _encode_word(self, value: Any) -> int:
         if isinstance(value, Pointer):
@@ -104,6 +105,19 @@ class Program:
         if isinstance(value, float):
             return int(np.float64(value).view(np.int64))
         return 0 if value is None else int(value)
+
+
+class _Kernel(NamedTuple):
+    address: int
+    words: int
+    """The length of its struct."""
+
+
+@functools.cache
+def _find_kernel(library: ctypes.CDLL, name: str) -> _Kernel:
+    address = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
+    assert address
+    return _Kernel(address, ctypes.c_int64.in_dll(library, f"{name}_words").value)
 
 
 def allocate_zeros(size: int, dtype: torch.dtype) -> Tensor:
