@@ -3,6 +3,7 @@
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from measure import actor_process, machine, parser, verdict
@@ -16,8 +17,11 @@ QUIET = {"overwrite": True, "progress": False, "report": False}
 
 
 def clients_a_second(config: list[object], out: Path) -> float:
-    rows = (rows := raysim.run(config, out=out, **QUIET).metrics)[len(rows) // 4 :]
-    return float(rows.cohort.map(len).sum() / rows.seconds.sum())
+    """Go by the driver's clock. A row's `seconds` leave out the time between rounds, in which stale clients train."""
+    ends: list[float] = []
+    run = raysim.run(config, out=out, callback=lambda row: ends.append(time.perf_counter()), **QUIET)
+    warm, last = len(ends) // 4, len(ends) - 2  # the very last round is evaluated too
+    return float(run.metrics.cohort[warm + 1 : last + 1].map(len).sum() / (ends[last] - ends[warm]))
 
 
 def main() -> None:
@@ -29,7 +33,7 @@ def main() -> None:
             memory[row["round"]] = actor_process("Coordinator").memory_full_info().uss
 
     with tempfile.TemporaryDirectory() as name, raysim.session():
-        out, layers = Path(name) / "run", (FEDBUFF | {"rounds": 100}, {"rounds": 16})
+        out, layers = Path(name) / "run", (FEDBUFF | {"rounds": 400}, {"rounds": 60})
         pairs = [[clients_a_second([*base, layer], out) for layer in layers] for _ in range(PASSES)]
         raysim.run([*base, FEDBUFF | {"rounds": 2000}], out=out, callback=note, **QUIET)
     print(

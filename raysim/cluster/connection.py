@@ -19,6 +19,8 @@ from raysim.core.signals import preserve_sigterm_handler
 log = logging.getLogger("raysim")
 
 CONNECT_SECONDS = 5
+MESSAGE_BYTES_VARIABLE = "RAY_max_direct_call_object_size"
+"""Sets the size up to which Ray sends a value inside a call's message."""
 _LARGEST_PORT = 65_535
 # A socket's path has at most 107 bytes, and the fork server's lies in a new folder in the temporary one.
 _TEMPORARY_PATH_LIMIT = 80
@@ -27,7 +29,12 @@ _TEMPORARY_PATH_LIMIT = 80
 _NO_MONITORING = dict.fromkeys(
     ("RAY_enable_metrics_collection", "RAY_task_events_report_interval_ms", "RAY_event_stats"), "0"
 )
-_PRIVATE_CLUSTER_VARIABLES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"} | _NO_MONITORING
+_PRIVATE_CLUSTER_VARIABLES = _NO_MONITORING | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # A small model travels inside a call's message, at a third of the cost of an object in the store.
+    MESSAGE_BYTES_VARIABLE: str(1 << 20),
+}
 _WORKER_MODULES = ("ray._private.workers.default_worker", "raysim.engine.transport.hosts")
 
 

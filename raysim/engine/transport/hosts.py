@@ -1,6 +1,7 @@
 """What runs inside the actors. A host outlives runs, and builds a `Worker` or a `Coordinator` for each."""
 
 import gc
+import pickle
 import sys
 import threading
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.actor import ActorHandle
+from ray.exceptions import ObjectLostError
 
 from raysim.cluster.pickling import pickle_users_modules_by_value
 from raysim.config.schema import ResourcesConfig
@@ -17,11 +19,12 @@ from raysim.core.gpus import claim_gpu
 from raysim.core.trees import nbytes, to_device
 from raysim.data.clients.blocks import BlockReader
 from raysim.engine.experiment import Experiment
+from raysim.engine.faults import ResultsLostError
 from raysim.engine.server.coordinator import Coordinator, RoundReport
 from raysim.engine.server.evaluation import Indexes
 from raysim.engine.transport.block_store import StoredBlocks
 from raysim.engine.transport.ray_pool import RayPool
-from raysim.engine.transport.retention import RetainedWeights
+from raysim.engine.transport.retention import HeldValues
 from raysim.engine.transport.serialization import Packed, pack, pack_compactly, unpack
 from raysim.engine.transport.worker_monitor import WorkerHandles
 from raysim.engine.work.partial_sums import PartialSum
@@ -67,7 +70,7 @@ class PackedOutcome(NamedTuple):
     """A job's `Outcome` as its worker returns it. Ray stores each field as an object of its own."""
 
     result: Packed | bytes | None
-    """None if the job did not run, because the worker lacks its experiment or some retained weights."""
+    """None if the job did not run, because the worker lacks its experiment or a value that it was sent."""
     payload: Packed | bytes | None
     partial_sum: PartialSum | None
 
@@ -81,7 +84,7 @@ class WorkerHost:
         self._worker: Worker | None = None
         self._shared_key: str | None = None
         self._shared: Any = None
-        self._retained = RetainedWeights()
+        self._held = HeldValues()
         self._idle_timer: threading.Timer | None = None
 
     def load_experiment(self, run_key: str, experiment_refs: list[ray.ObjectRef]) -> None:
@@ -100,7 +103,7 @@ class WorkerHost:
         had_worker = self._worker is not None
         self._run_key = None
         self._worker = None
-        self._retained = RetainedWeights()
+        self._held = HeldValues()
         self._drop_shared()
         if had_worker:
             gc.collect()  # a worker's model refers to itself
@@ -108,36 +111,34 @@ class WorkerHost:
 
     def run_job(
         self,
-        run_key: str,
-        experiment_refs: list[ray.ObjectRef],
-        shared_key: str,
-        packed_shared: Packed | bytes,
+        header: bytes,
         packed_job: Packed | bytes,
-        retained_keys: list[str],
-        new_keys: list[str],
-        *fetched: Any,
+        experiment_refs: list[ray.ObjectRef] | None,
+        payload_refs: list[ray.ObjectRef] | None,
+        *new_values: Packed | bytes,
     ) -> PackedOutcome:
-        """Run one job of a run. `fetched` has the packed weights of `new_keys`, and then the job's payloads.
+        """Run one job of a run. `header` is a pickle of the run's key and of the keys of a `Delivery`.
 
         A worker that has restarted, or has served another run since, needs the experiment again. If `experiment_refs`
-        is empty it returns no result, and the pool sends the job once more with the reference and the weights.
+        is empty it returns no result, and the pool sends the job once more with the reference and the values.
         """
+        run_key, keys, new_keys = pickle.loads(header)
+        shared_key = keys[0]
         if run_key != self._run_key and not experiment_refs:
             return PackedOutcome(None, None, None)
         if self._idle_timer is not None:
             self._idle_timer.cancel()
-        self.load_experiment(run_key, experiment_refs)
-        if not self._retained.receive(retained_keys, dict(zip(new_keys, fetched, strict=False))):
+        self.load_experiment(run_key, experiment_refs or [])
+        if not self._held.receive(keys, dict(zip(new_keys, new_values, strict=True))):
             return PackedOutcome(None, None, None)
-        packed_payloads = fetched[len(new_keys) :]
         worker = self._worker
         assert worker is not None
         with isolated(worker.config.resources, worker.device):
             if shared_key != self._shared_key:
                 self._drop_shared()  # frees the last round's model first
-                self._shared = to_device(unpack(packed_shared, self._retained.load), worker.device)
+                self._shared = to_device(self._held.take_shared(shared_key), worker.device)
                 self._shared_key = shared_key
-            outcome = execute(unpack(packed_job), worker, self._shared, [unpack(packed) for packed in packed_payloads])
+            outcome = execute(unpack(packed_job), worker, self._shared, _fetch_payloads(payload_refs))
         if nbytes(outcome.partial_sum) > _LARGE_SUM_BYTES:
             self._idle_timer = threading.Timer(_IDLE_SECONDS, release_freed_memory)
             self._idle_timer.start()
@@ -146,6 +147,14 @@ class WorkerHost:
     def _drop_shared(self) -> None:
         self._shared_key = None
         self._shared = None
+
+
+def _fetch_payloads(references: list[ray.ObjectRef] | None) -> list[Any]:
+    """Fetch earlier jobs' payloads. As bare arguments, Ray would put all the small ones into one message."""
+    try:
+        return [unpack(packed) for packed in ray.get(references)] if references else []
+    except ObjectLostError as error:
+        raise ResultsLostError(str(error)) from None
 
 
 def _build_worker(packed: PackedExperiment) -> Worker:

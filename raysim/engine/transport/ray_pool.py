@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import pickle
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -79,7 +80,7 @@ class RayPool:
         self._count_event = count_event
         self._monitor = WorkerMonitor(handles, count_event)
         self._deadlines = Deadlines(config.resources.timeout)
-        self._retention = Retention()
+        self._retention = Retention(len(handles.actors))
         self._pending_sums: list[ray.ObjectRef] = []
         self._unsent: deque[_PendingJob] = deque()
         """The jobs that wait for a worker, with those to retry first."""
@@ -170,19 +171,15 @@ class RayPool:
         return worker if worker is not None and len(self._queues[worker]) < longest_queue else None
 
     def _send_job(self, pending: _PendingJob, worker: int) -> None:
-        experiment_refs = [self._handles.experiment_ref] if pending.needs_experiment else []
+        experiment_refs = [self._handles.experiment_ref] if pending.needs_experiment else None
         delivery = self._retention.deliver(pending.shared, worker)
         pending.started_at = time.monotonic()
         refs: Any = self._handles.actors[worker].run_job.remote(
-            self._handles.run_key,
-            experiment_refs,
-            pending.shared.key,
-            pending.shared.packed,
+            pickle.dumps((self._handles.run_key, delivery.keys, delivery.new_keys)),
             pack_compactly(pending.job),
-            delivery.keys,
-            delivery.new_keys,
-            *delivery.references,
-            *pending.payload_refs,
+            experiment_refs,
+            list(pending.payload_refs) or None,
+            *delivery.arguments,
         )
         pending.refs = _OutcomeRefs(*refs)
         self._queues[worker].append(pending)
@@ -244,14 +241,14 @@ class RayPool:
             final_error = out_of_memory(str(job), job.memory_setting(self._config), self._config, error)
             self._retry_jobs(worker, "out_of_memory", final_error)
         except (RayActorError, NodeDiedError, ObjectLostError) as error:
-            if pending.payload_refs and isinstance(error, ObjectLostError):
-                self._fail_first_job(worker, ResultsLostError(str(error)))
-                return
             hint = f"If the system killed it for memory, lower {job.memory_setting(self._config)}."
             message = f"A worker died {MAX_ATTEMPTS} times while {job}. {hint} Ray says: {error}"
             self._retry_jobs(worker, "workers_lost", RaysimError(message))
-        except Exception as error:
-            self._fail_first_job(worker, error)
+        except Exception:
+            self._take_first_job(worker).is_dropped = True
+            self._retention.forget_worker(worker)
+            if pending.is_wanted:
+                raise
         else:
             self._record_result(worker, packed_result)
 
@@ -264,13 +261,6 @@ class RayPool:
         else:
             pending.outcome = Outcome(packed_result, pending.refs.payload, pending.refs.partial_sum)
             self._deadlines.record_duration(pending.job, time.monotonic() - pending.started_at)
-
-    def _fail_first_job(self, worker: int, error: Exception) -> None:
-        """Raise the error of the job that a worker has ended, unless nobody waits for that job."""
-        pending = self._take_first_job(worker)
-        pending.is_dropped = True
-        if pending.is_wanted:
-            raise error from None
 
     def _take_first_job(self, worker: int) -> _PendingJob:
         """Return the job that a worker has ended, and start the clock of its next."""

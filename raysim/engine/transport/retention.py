@@ -1,59 +1,63 @@
-"""Sending old versions of the model to each worker once, however many rounds start clients from them."""
+"""Sending each worker only what it lacks: a map's shared value once, and each old version of the model once."""
 
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import ray
 
 from raysim.core.weights import Weights
-from raysim.engine.transport.serialization import Packed, pack, pack_compactly, unpack
+from raysim.engine.transport.serialization import Packed, get_message_bytes, pack_compactly, unpack
 
-# What does not fit travels with each call that needs it. A node's workers share one copy of what does.
+# What does not fit travels with each call that needs it.
 _MOST_RETAINED_BYTES = 1 << 28
-# Ray would put a larger argument into the object store anew for each job.
-_MOST_INLINE_BYTES = 1 << 16
+# Up to so many workers each get their own copy of a small value. More share one in the object store.
+_MOST_COPIES = 4
+
+Argument = ray.ObjectRef | bytes
+"""A packed value as an argument of a call."""
+
+
+def _make_key() -> str:
+    return uuid.uuid4().hex
 
 
 @dataclass(eq=False)
 class _Version:
-    """Retained weights. They enter the object store when a worker first needs them."""
+    """Retained weights."""
 
     weights: Weights
     edits: tuple[int, ...]
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    @cached_property
-    def reference(self) -> ray.ObjectRef:
-        return ray.put(pack(self.weights))
+    key: str = field(default_factory=_make_key)
+    argument: Argument | None = None
+    """They are packed when a worker first needs them."""
 
 
 class SharedValue(NamedTuple):
     """What all the jobs of one `map` share, packed without the retained weights in it."""
 
     key: str
-    """A random name, so that each worker unpacks it once."""
-    packed: ray.ObjectRef | bytes
+    argument: Argument
     versions: list[_Version]
 
 
 class Delivery(NamedTuple):
-    """What a job tells its worker about retained weights."""
+    """What a job tells its worker about the values that it holds."""
 
     keys: list[str]
-    """The weights that the worker must hold from now on."""
+    """The values that the worker must hold from now on. The first is the job's shared value."""
     new_keys: list[str]
     """Those among them that come with this job."""
-    references: list[ray.ObjectRef]
+    arguments: list[Argument]
 
 
 class Retention:
-    """The coordinator's side: which weights are retained, and which of them each worker has been sent."""
+    """The coordinator's side: which weights are retained, and what each worker has been sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: int) -> None:
+        self._sends_copies = workers <= _MOST_COPIES
         self._versions: dict[int, _Version] = {}
         """By the `id` of their weights."""
         self._sent_keys: defaultdict[int, set[str]] = defaultdict(set)
@@ -74,41 +78,59 @@ class Retention:
             version = self._versions.get(id(weights))
             if version is None or version.edits != _count_edits(weights):
                 return None
+            if version.argument is None:
+                version.argument = self._make_argument(pack_compactly(weights))
             used.append(version)
             return version.key
 
         packed = pack_compactly(value, find_key, is_read_only=True)
-        is_small = isinstance(packed, bytes) and len(packed) <= _MOST_INLINE_BYTES
-        return SharedValue(uuid.uuid4().hex, packed if is_small else ray.put(packed), used)  # type: ignore[arg-type]
+        return SharedValue(_make_key(), self._make_argument(packed), used)
 
     def deliver(self, shared: SharedValue, worker: int) -> Delivery:
         """Return what a worker needs for a job with this shared value, and count that as sent."""
         sent_keys = self._sent_keys[worker]
-        new = [version for version in shared.versions if version.key not in sent_keys]
-        keys = sent_keys.intersection(version.key for version in self._versions.values())
-        keys.update(version.key for version in shared.versions)
-        self._sent_keys[worker] = keys
-        return Delivery(list(keys), [version.key for version in new], [version.reference for version in new])
+        needed = {shared.key: shared.argument} | {version.key: version.argument for version in shared.versions}
+        new = {key: argument for key, argument in needed.items() if argument is not None and key not in sent_keys}
+        kept_keys = sent_keys.intersection(version.key for version in self._versions.values())
+        keys = [*needed, *(kept_keys - needed.keys())]
+        self._sent_keys[worker] = set(keys)
+        return Delivery(keys, list(new), list(new.values()))
 
     def forget_worker(self, worker: int) -> None:
         """Take it that a worker holds nothing, as after a restart."""
         self._sent_keys.pop(worker, None)
 
+    def _make_argument(self, packed: Packed | bytes) -> Argument:
+        most_bytes = get_message_bytes() if self._sends_copies else 0
+        return packed if isinstance(packed, bytes) and len(packed) < most_bytes else ray.put(packed)
 
-class RetainedWeights:
-    """A worker's side. The weights stay in the object store, and each use gets a copy."""
+
+class HeldValues:
+    """A worker's side. Large weights stay packed in the object store, where a node's workers share them."""
 
     def __init__(self) -> None:
-        self._packed: dict[str, Packed] = {}
+        self._values: dict[str, Packed | bytes | Weights] = {}
 
-    def receive(self, keys: Collection[str], new: dict[str, Packed]) -> bool:
-        """Keep only the weights of these keys, and return whether all of them are here."""
-        known = self._packed | new
-        self._packed = {key: known[key] for key in keys if key in known}
-        return len(self._packed) == len(keys)
+    def receive(self, keys: Collection[str], new: dict[str, Packed | bytes]) -> bool:
+        """Keep only the values of these keys, and return whether all of them are here."""
+        known = self._values | new
+        self._values = {key: known[key] for key in keys if key in known}
+        return len(self._values) == len(keys)
 
-    def load(self, key: str) -> Weights:
-        weights: Weights = unpack(self._packed[key])
+    def take_shared(self, key: str) -> Any:
+        """Return a shared value. It is unpacked only once, so its packed form is let go."""
+        packed = self._values[key]
+        assert not isinstance(packed, Weights)
+        self._values[key] = b""
+        return unpack(packed, self._load_weights)
+
+    def _load_weights(self, key: str) -> Weights:
+        value = self._values[key]
+        if isinstance(value, Weights):
+            return value
+        weights: Weights = unpack(value)
+        if isinstance(value, bytes):
+            self._values[key] = weights
         return weights
 
 

@@ -5,10 +5,11 @@ file is installed. This is only ever used between raysim's own processes.
 """
 
 import io
+import os
 import pickle
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,7 @@ import torch
 from ray import cloudpickle
 from torch import Tensor
 
+from raysim.cluster.connection import MESSAGE_BYTES_VARIABLE
 from raysim.cluster.dataset_pickling import GlobalGeneratorPickler, pickle_datasets_code_by_value
 from raysim.core.errors import ConfigError, DataError
 from raysim.core.weights import Weights
@@ -31,6 +33,7 @@ from raysim.storage.torch_datasets import RandomDatasets
 _INLINE_BYTES = 4096
 # From this size, the parameters of `Weights` are read where they lie in the object store, by all of a node's processes.
 _VIEWED_BYTES = 1 << 26
+_RAYS_MESSAGE_BYTES = 100 << 10
 
 StoredDatasets = dict[RandomDatasets, ray.ObjectRef]
 """The Datasets that are in the object store. This must not outlive the connection to Ray."""
@@ -48,20 +51,34 @@ class Packed:
     """The user's Datasets that it refers to. They stay in the object store until a process reads from them."""
 
 
-def pack(
-    value: Any,
-    stored_datasets: StoredDatasets | None = None,
-    find_key: KeyFinder | None = None,
-    is_read_only: bool = False,
-) -> Packed:
+def pack(value: Any, stored_datasets: StoredDatasets | None = None, is_read_only: bool = False) -> Packed:
     """Serialize a value. Its tensors will be unpacked on the CPU.
 
     Calls that share `stored_datasets` put the same Datasets into the object store only once. `is_read_only`
     promises that no reader changes the `Weights` in the value, so that large ones need not be copied.
     """
+    pickler_class = _ReadOnlyPickler if is_read_only else _TensorPickler
+    with _explaining_failure():
+        return _pack_with(pickler_class, value, {} if stored_datasets is None else stored_datasets)
+
+
+def pack_compactly(value: Any, find_key: KeyFinder | None = None, is_read_only: bool = False) -> Packed | bytes:
+    """Pack a value, as bytes if it fits into a message. Ray passes bytes on as they are, but pickles a `Packed`."""
+    pickler_class = _ReadOnlyPickler if is_read_only else _TensorPickler
+    with _explaining_failure():
+        packed = _pack_with(pickler_class, value, {}, find_key, room=get_message_bytes())
+    return packed if packed.buffers or packed.datasets else packed.pickled
+
+
+def get_message_bytes() -> int:
+    """Return the size up to which Ray sends a value inside a call's message, and not through the object store."""
+    return int(os.environ.get(MESSAGE_BYTES_VARIABLE, _RAYS_MESSAGE_BYTES))
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
     try:
-        pickler_class = _ReadOnlyPickler if is_read_only else _TensorPickler
-        return _pack_with(pickler_class, value, {} if stored_datasets is None else stored_datasets, find_key)
+        yield
     except (TypeError, pickle.PicklingError) as error:
         raise ConfigError(f"a value of the model, task or method cannot be sent through Ray: {error}.") from None
 
@@ -71,13 +88,18 @@ def _pack_with(
     value: Any,
     stored_datasets: StoredDatasets,
     find_key: KeyFinder | None = None,
+    room: int = 0,
 ) -> Packed:
+    """Pickle a value. Large buffers stay inside the pickle only as far as they fit into `room` bytes together."""
     file = io.BytesIO()
     buffers = []
 
     def place_buffer(buffer: pickle.PickleBuffer) -> bool:
         """Set a large buffer aside, and return whether this one stays inside the pickle."""
-        if buffer.raw().nbytes < _INLINE_BYTES:
+        nonlocal room
+        size = buffer.raw().nbytes
+        if size < _INLINE_BYTES or size <= room:
+            room -= size
             return True
         buffers.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
@@ -88,12 +110,6 @@ def _pack_with(
     pickler.find_key = find_key
     pickler.dump(value)
     return Packed(file.getvalue(), buffers, pickler.datasets)
-
-
-def pack_compactly(value: Any, find_key: KeyFinder | None = None, is_read_only: bool = False) -> Packed | bytes:
-    """Pack a value, as bytes if it has no large buffer. Ray passes bytes on as they are, but pickles a `Packed`."""
-    packed = pack(value, find_key=find_key, is_read_only=is_read_only)
-    return packed if packed.buffers or packed.datasets else packed.pickled
 
 
 def unpack(packed: Packed | bytes, load_weights: Callable[[str], Weights] | None = None) -> Any:

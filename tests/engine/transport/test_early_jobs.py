@@ -8,8 +8,7 @@ import torch
 import raysim
 from raysim.core.weights import Weights
 from raysim.engine.server import dispatch
-from raysim.engine.transport.retention import RetainedWeights, Retention
-from raysim.engine.transport.serialization import unpack
+from raysim.engine.transport.retention import HeldValues, Retention
 from raysim.engine.work.pool import LocalPool, execute
 from tests.support import StopAfter, outcome
 
@@ -80,17 +79,21 @@ def test_workers_may_die_with_early_jobs_and_old_versions(warm_ray, train, overr
     assert run.events["workers_lost"] >= 1
 
 
-def test_a_worker_gets_a_version_once_and_keeps_it_only_while_it_is_retained(warm_ray):
+@pytest.mark.parametrize("workers", [2, 64])
+def test_a_worker_gets_a_version_once_and_keeps_it_only_while_it_is_retained(warm_ray, workers):
     old, new = (Weights(torch.full((2000,), value), torch.empty(0), torch.empty(0)) for value in (1.0, 2.0))
-    retention, worker = Retention(), RetainedWeights()
+    retention, worker = Retention(workers), HeldValues()
 
     def send(weights):
+        """Return how many versions travel apart from the shared value, and how many the worker then holds."""
         shared = retention.share(weights)
-        delivery = retention.deliver(shared, 0)
-        assert worker.receive(delivery.keys, dict(zip(delivery.new_keys, ray.get(delivery.references), strict=True)))
-        packed = shared.packed if isinstance(shared.packed, bytes) else ray.get(shared.packed)
-        assert unpack(packed, worker.load).parameters.equal(weights.parameters)
-        return len(delivery.new_keys), len(delivery.keys)
+        keys, new_keys, arguments = retention.deliver(shared, 0)
+        assert all(isinstance(argument, bytes) == (workers == 2) for argument in arguments)
+        values = arguments if workers == 2 else ray.get(arguments)
+        assert worker.receive(keys, dict(zip(new_keys, values, strict=True)))
+        assert worker.take_shared(keys[0]).parameters.equal(weights.parameters)
+        assert not retention.deliver(shared, 0).arguments
+        return len(new_keys) - 1, len(keys) - 1
 
     retention.retain([new, old])
     assert [send(old), send(new), send(old)] == [(1, 1), (1, 2), (0, 2)]

@@ -6,13 +6,14 @@ import time
 import numpy as np
 import psutil
 import pytest
+import ray
 import torch
 from hypothesis import given, strategies
 
 import raysim
 from raysim.engine import faults
 from raysim.engine.server.sum_tree import SumTree
-from raysim.engine.transport import ray_pool
+from raysim.engine.transport import hosts, ray_pool
 from raysim.engine.work.pool import LocalPool
 from tests.support import flat, outcome
 
@@ -94,6 +95,21 @@ def test_a_round_whose_sums_are_lost_is_repeated_with_the_same_client_state(trai
     run = train(DYN, overrides)
     assert outcome(run) == expected
     assert run.events["rounds_repeated"] == 3
+
+
+@pytest.mark.slow
+def test_a_lost_payload_has_the_round_repeated(warm_ray):
+    class Owner:
+        def put(self):
+            return [ray.put(b"a payload")]
+
+    owner = ray.remote(num_cpus=0)(Owner).remote()
+    references = ray.get(owner.put.remote())
+    ray.kill(owner)
+    with pytest.raises(ray.exceptions.RayActorError):
+        ray.get(owner.put.remote())
+    with pytest.raises(faults.ResultsLostError):
+        hosts._fetch_payloads(references)
 
 
 @given(strategies.integers(1, 90), strategies.integers(2, 5))

@@ -53,8 +53,8 @@ static History find_steps(const DenseNetwork& network, Index layer, real* histor
   return {find_inputs(network, layer, histories, rows).end(), network.layers[layer].outputs, rows};
 }
 
-// Copies up to one block of values.
-INLINE void copy_channels(real* target, const real* source, Index count) {
+// Copies `count` values, or one block of them if there are more.
+INLINE void copy_up_to_block(real* target, const real* source, Index count) {
   if (count >= BLOCK) return copy_block(target, source);
   NOT_UNROLLED for (Index channel = 0; channel < count; channel++) {
     target[channel] = source[channel];
@@ -81,7 +81,7 @@ KERNEL(pack_dense, PackDenseArguments) {
           fill_zeros(square, SQUARE);
         }
         for (Index row = 0; row < min(BLOCK, layer.outputs - out); row++) {
-          copy_channels(square + row * BLOCK, source + row * layer.inputs, layer.inputs - in);
+          copy_up_to_block(square + row * BLOCK, source + row * layer.inputs, layer.inputs - in);
         }
         transpose_square(square, BLOCK, forward, BLOCK);
         if (number) {
@@ -236,7 +236,7 @@ static RowRange read_examples(const TrainDenseArguments& args, Index client, con
     for (Index example = 0; example < args.lengths[batch]; example++, row++) {
       const real* features = args.inputs + (batch * args.batch_size + example) * history.channels;
       for (Index channel = 0; channel < history.channels; channel += BLOCK) {
-        copy_channels(history.row(channel / BLOCK, row), features + channel, history.channels - channel);
+        copy_up_to_block(history.row(channel / BLOCK, row), features + channel, history.channels - channel);
       }
     }
   }
@@ -337,11 +337,11 @@ struct AddDenseArguments {
 INLINE void add_scaled_channels(real* target, const real* source, Index count, real scale) {
   real rest[BLOCK] = {};
   real* sums = count >= BLOCK ? target : rest;
-  if (count < BLOCK) copy_channels(rest, target, count);
+  if (count < BLOCK) copy_up_to_block(rest, target, count);
   UNROLLED for (int lane = 0; lane < BLOCK; lane += LANES) {
     store(sums + lane, multiply_add(broadcast(scale), load(source + lane), load(sums + lane)));
   }
-  if (count < BLOCK) copy_channels(target, rest, count);
+  if (count < BLOCK) copy_up_to_block(target, rest, count);
 }
 
 // Adds `scale`·SᵀA of one client to `total`.
