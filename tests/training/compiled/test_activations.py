@@ -15,7 +15,7 @@ from tests.training.compiled.networks import Function
 EXPECTED = {
     Activation(Kind.HARDTANH, 0, 6): functional.relu6,
     Activation(Kind.HARDTANH, -3, 6): lambda x: x.clamp(-3, 6),
-    Activation(Kind.LEAKY_RELU, 0.01): functional.leaky_relu,
+    Activation(Kind.LEAKY_RELU, 0.01, 1): functional.leaky_relu,
     Activation(Kind.HARDSIGMOID): functional.hardsigmoid,
     Activation(Kind.HARDSWISH): functional.hardswish,
     Activation(Kind.SIGMOID): torch.sigmoid,

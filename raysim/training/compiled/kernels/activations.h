@@ -61,9 +61,9 @@ INLINE void dispatch_activation(const Activation& activation, Body body) {
       return body([=](Vector x) INLINE_LAMBDA {
         return ValueAndSlope{clamp(x, first, second), x <= first ? zero : x >= second ? zero : one};
       });
-    case Activation::LEAKY_RELU:  // with its slope below zero
+    case Activation::LEAKY_RELU:  // with its slopes below and above zero
       return body([=](Vector x) INLINE_LAMBDA {
-        Vector slope = x > 0 ? one : first;
+        Vector slope = x > 0 ? second : first;
         return ValueAndSlope{x * slope, slope};
       });
     case Activation::HARDSIGMOID:  // PyTorch rounds its slope to float32 in float64 too

@@ -13,10 +13,26 @@ constexpr int MANTISSA_BITS = IS_FLOAT ? 23 : 52;
 constexpr int EXPONENT_BIAS = IS_FLOAT ? 127 : 1023;
 constexpr double LN_2 = 0.693147180559945309417;
 
+// Where this is defined, a few functions name their x86 instruction. GCC would spend two or more on the same bits.
+#if VECTOR_BYTES <= NATIVE_BYTES && defined(__FMA__)
+#define X86_INSTRUCTION(name, operands, ...)  \
+  if constexpr (IS_FLOAT) {                   \
+    __asm__(name "ps " operands __VA_ARGS__); \
+  } else {                                    \
+    __asm__(name "pd " operands __VA_ARGS__); \
+  }
+#endif
+
 // Returns the values, limited to a range. A NaN among them stays, and a bound that is NaN is no bound.
 INLINE Vector clamp(Vector values, Vector low, Vector high) {
+#ifdef X86_INSTRUCTION
+  X86_INSTRUCTION("vmax", "%1, %2, %0", : "=v"(values) : "v"(values), "v"(low))
+  X86_INSTRUCTION("vmin", "%1, %2, %0", : "=v"(values) : "v"(values), "v"(high))
+  return values;
+#else
   values = low > values ? low : values;
   return high < values ? high : values;
+#endif
 }
 
 // Returns consecutive numbers, from `first` on.
@@ -35,12 +51,8 @@ INLINE Vector absolute(Vector values) {
 }
 
 INLINE Vector square_root(Vector values) {
-#if VECTOR_BYTES <= NATIVE_BYTES && defined(__FMA__)
-  if constexpr (IS_FLOAT) {
-    __asm__("vsqrtps %0, %0" : "+v"(values));
-  } else {
-    __asm__("vsqrtpd %0, %0" : "+v"(values));
-  }
+#ifdef X86_INSTRUCTION
+  X86_INSTRUCTION("vsqrt", "%0, %0", : "+v"(values))
 #else
   for (int i = 0; i < LANES; i++) {
     values[i] = IS_FLOAT ? __builtin_sqrtf(values[i]) : __builtin_sqrt(values[i]);
@@ -63,7 +75,11 @@ template <int COUNT>
 INLINE Vector evaluate_polynomial(const real* coefficients, Vector x) {
   Vector sum = broadcast(coefficients[COUNT - 1]);
   UNROLLED for (int i = COUNT - 2; i >= 0; i--) {
+#ifdef X86_INSTRUCTION
+    X86_INSTRUCTION("vfmadd213", "%2, %1, %0", : "+v"(sum) : "v"(x), "v"(broadcast(coefficients[i])))
+#else
     sum = multiply_add(sum, x, broadcast(coefficients[i]));
+#endif
   }
   return sum;
 }

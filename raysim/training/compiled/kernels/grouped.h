@@ -35,6 +35,11 @@ INLINE void for_each_example_tile(Index examples, Body body) {
   take_tiles(Constant<1>{});
 }
 
+// Returns how far ahead in a map to prefetch: by one block if those are small.
+INLINE Index choose_lookahead(const Map& map) {
+  return min(map.block_stride, 128 * BLOCK);
+}
+
 struct DepthwiseArguments {
   Map input;
   Map output;  // backwards, its gradient
@@ -52,6 +57,7 @@ struct ConvolveDepthwiseArguments : DepthwiseArguments {
 KERNEL(convolve_depthwise, ConvolveDepthwiseArguments) {
   const ConvolveDepthwiseArguments local = args;  // a copy, which the compiler knows that no store changes
   const Index pixel_size = local.input.examples * BLOCK;
+  const Index lookahead = choose_lookahead(local.output);
   const Vector floor = broadcast(local.has_relu ? 0 : -__builtin_inf());
   for (Index block = 0; block < local.input.blocks; block++) {
     const real* input = local.input.row(block, 0);
@@ -74,6 +80,7 @@ KERNEL(convolve_depthwise, ConvolveDepthwiseArguments) {
           }
         }
         UNROLLED for (int i = 0; i < count.VALUE; i++) {
+          __builtin_prefetch(output + offset + i * BLOCK + lookahead, 0, 2);
           store(output + offset + i * BLOCK, floor > sums[i] ? floor : sums[i]);
         }
       });
@@ -93,6 +100,7 @@ struct ConvolveDepthwiseBackwardArguments : DepthwiseArguments {
 KERNEL(convolve_depthwise_backward, ConvolveDepthwiseBackwardArguments) {
   const ConvolveDepthwiseBackwardArguments local = args;
   const Index pixel_size = local.input.examples * BLOCK;
+  const Index lookahead = choose_lookahead(local.input);
   const Index block_weights = local.taps * BLOCK;
   for (Index block = 0; block < local.input.blocks; block++) {
     const real* gradient = local.output.row(block, 0);
@@ -107,6 +115,7 @@ KERNEL(convolve_depthwise_backward, ConvolveDepthwiseBackwardArguments) {
         Vector inputs[count.VALUE];
         Vector sums[count.VALUE];
         UNROLLED for (int i = 0; i < count.VALUE; i++) {
+          __builtin_prefetch(local.input.values + start + i * BLOCK + lookahead, 0, 2);
           inputs[i] = load(local.input.values + start + i * BLOCK);
           sums[i] = local.accumulates ? load(local.input_gradient + start + i * BLOCK) : Vector{};
         }
@@ -124,6 +133,7 @@ KERNEL(convolve_depthwise_backward, ConvolveDepthwiseBackwardArguments) {
         }
         if (!local.input_gradient) return;
         UNROLLED for (int i = 0; i < count.VALUE; i++) {
+          __builtin_prefetch(local.input_gradient + start + i * BLOCK + lookahead, 0, 2);
           store(local.input_gradient + start + i * BLOCK, sums[i]);
         }
       });

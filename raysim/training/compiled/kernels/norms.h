@@ -6,38 +6,29 @@
 #pragma once
 #include "activations.h"
 
-// The pixels of a cell that are taken at once, while its factors and sums are in registers. With several examples,
-// each is a stream from memory of its own. norms.py mirrors it.
-constexpr Index RUN_PIXELS = 8;
-// With one example, a tile has this many runs. A tile stays in the L1 cache between a norm and its activation.
-constexpr Index RUNS_PER_TILE = 8;
-
-// Some pixels of one vector of cells.
+// Some pixels of one vector of cells, which are taken while its factors and sums are in registers.
 struct PixelRun {
   Index cell;
   Index channel;
-  Index start;  // in the map
-  Index pixels;
+  // These three are offsets in the map.
+  Index start;
+  Index end;
   Index stride;
 
   // Calls `body(offset in the map)` for each pixel.
   template <class Body>
   INLINE void for_each_pixel(Body body) const {
-    Index offset = start;
-    if (pixels == RUN_PIXELS) {
-      UNROLLED for (int i = 0; i < RUN_PIXELS; i++, offset += stride) body(offset);
-    } else {
-      NOT_UNROLLED for (Index i = 0; i < pixels; i++, offset += stride) body(offset);
+    NOT_UNROLLED for (Index offset = start; offset < end; offset += stride) {
+      body(offset);
     }
   }
 };
 
-// Consecutive pixels of one block, for all examples.
+// Consecutive pixels of one block, for all examples. They stay in the L1 cache between a norm and its activation.
 struct NormTile {
   Index block;
   Index start;  // in the map
   Index pixels;
-  Index size;
 };
 
 // The arguments that both kernels begin with.
@@ -46,6 +37,8 @@ struct NormArguments {
   Index channels;
   Index group_size;
   Index band_blocks;  // the fewest blocks that hold whole groups. They stay in the cache between two passes.
+  Index run_pixels;
+  Index tile_pixels;  // a multiple of `run_pixels`
   Index measures;     // whether the statistics come from this batch, and are not the running ones
   // It keeps zeros. A ReLU is a hardtanh, and so is no activation at all, which has NaN for its bounds.
   Activation activation;
@@ -59,24 +52,25 @@ struct NormArguments {
 
   Index pixel_size() const { return input.examples * BLOCK; }
   Index cells_per_block() const { return ceil_div(input.examples, BLOCK) * SQUARE; }
+  NormTile whole_block(Index block) const { return {block, block * input.block_stride, input.pixels}; }
   bool only_clamps() const { return activation.kind == Activation::HARDTANH; }
 
   template <class Body>
   INLINE void for_each_tile(Index block, Body body) const {
-    const Index tile_pixels = input.examples == 1 ? RUNS_PER_TILE * RUN_PIXELS : RUN_PIXELS;
     for (Index pixel = 0; pixel < input.pixels; pixel += tile_pixels) {
-      Index pixels = min(tile_pixels, input.pixels - pixel);
-      body(NormTile{block, block * input.block_stride + pixel * pixel_size(), pixels, pixels * pixel_size()});
+      body(NormTile{block, block * input.block_stride + pixel * pixel_size(), min(tile_pixels, input.pixels - pixel)});
     }
   }
 
   template <class Body>
   INLINE void for_each_run(const NormTile& tile, Body body) const {
     const Index stride = pixel_size();
-    for (Index pixel = 0; pixel < tile.pixels; pixel += RUN_PIXELS) {
+    const Index first_cell = tile.block * cells_per_block();
+    const Index tile_end = tile.start + tile.pixels * stride;
+    for (Index start = tile.start; start < tile_end; start += run_pixels * stride) {
+      const Index end = min(start + run_pixels * stride, tile_end);
       for (Index offset = 0; offset < stride; offset += LANES) {
-        body(PixelRun{tile.block * cells_per_block() + offset, tile.block * BLOCK + (offset & (BLOCK - 1)),
-                      tile.start + pixel * stride + offset, min(RUN_PIXELS, tile.pixels - pixel), stride});
+        body(PixelRun{first_cell + offset, tile.block * BLOCK + (offset & (BLOCK - 1)), start + offset, end, stride});
       }
     }
   }
@@ -177,25 +171,23 @@ static NOT_INLINED void measure_cells(const NormArguments& shared, Index block) 
   const Index first_cell = block * args.cells_per_block();
   args.clear_cells(sums, block);
   args.clear_cells(squares, block);
-  const NormTile first_runs{block, block * args.input.block_stride, min(RUN_PIXELS, args.input.pixels)};
+  const NormTile first_runs{block, block * args.input.block_stride, min(args.run_pixels, args.input.pixels)};
   args.for_each_run(first_runs, [&](const PixelRun& run) INLINE_LAMBDA {
     Vector sum = {};
     run.for_each_pixel([&](Index offset) INLINE_LAMBDA { sum += load(values + offset); });
     store(shifts + (run.cell - first_cell), sum * (1 / real(first_runs.pixels)));
   });
-  args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
-    args.for_each_run(tile, [&](const PixelRun& run) INLINE_LAMBDA {
-      const Vector shift = load(shifts + (run.cell - first_cell));
-      Vector sum = {};
-      Vector square = {};
-      run.for_each_pixel([&](Index offset) INLINE_LAMBDA {
-        Vector shifted = load(values + offset) - shift;
-        sum += shifted;
-        square = multiply_add(shifted, shifted, square);
-      });
-      store(sums + run.cell, load(sums + run.cell) + sum);
-      store(squares + run.cell, load(squares + run.cell) + square);
+  args.for_each_run(args.whole_block(block), [&](const PixelRun& run) INLINE_LAMBDA {
+    const Vector shift = load(shifts + (run.cell - first_cell));
+    Vector sum = {};
+    Vector square = {};
+    run.for_each_pixel([&](Index offset) INLINE_LAMBDA {
+      Vector shifted = load(values + offset) - shift;
+      sum += shifted;
+      square = multiply_add(shifted, shifted, square);
     });
+    store(sums + run.cell, load(sums + run.cell) + sum);
+    store(squares + run.cell, load(squares + run.cell) + square);
   });
   const real reciprocal = 1 / real(args.input.pixels);
   args.for_each_cell(block, block + 1, [&](Index cell, Index) INLINE_LAMBDA {
@@ -259,7 +251,7 @@ KERNEL(normalize, NormalizeArguments) {
         real* output = args.output + tile.start;
         normalize_tile(args, tile, output);
         if (!args.only_clamps()) {
-          activate_values(args.activation, output, output, tile.size);
+          activate_values(args.activation, output, output, tile.pixels * args.pixel_size());
         }
       });
     }
@@ -289,7 +281,8 @@ static NOT_INLINED void sum_gradient(const NormalizeBackwardArguments& shared, I
   args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
     if (!args.only_clamps()) {
       normalize_tile(shared, tile, args.scratch);
-      multiply_by_slopes(shared.activation, args.scratch, args.output_gradient + tile.start, tile.size);
+      multiply_by_slopes(shared.activation, args.scratch, args.output_gradient + tile.start,
+                         tile.pixels * args.pixel_size());
     }
     args.for_each_run(tile, [&](const PixelRun& run) INLINE_LAMBDA {
       auto affine = args.prepare_affine(run);
@@ -330,8 +323,7 @@ static void add_over_examples(const NormArguments& args, Index block, const real
 // Writes a block of `input_gradient`. `sums` and `products` hold what reaches each cell through its mean and variance.
 static NOT_INLINED void write_input_gradient(const NormalizeBackwardArguments& shared, Index block) {
   const NormalizeBackwardArguments args = shared;
-  const NormTile whole{block, block * args.input.block_stride, args.input.pixels};
-  args.for_each_run(whole, [&](const PixelRun& run) INLINE_LAMBDA {
+  args.for_each_run(args.whole_block(block), [&](const PixelRun& run) INLINE_LAMBDA {
     const Vector mean = load(args.means + run.cell);
     const Vector inverse_std = load(args.inverse_stds + run.cell);
     const Vector scale = inverse_std * load(args.weight + run.channel);

@@ -7,9 +7,13 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from raysim.training.compiled.graph import Layer, require
-from raysim.training.compiled.lowering import GraphBuilder, TracedTensor, lowers
+from raysim.training.compiled.layers.arithmetic import lower_add, lower_mul
+from raysim.training.compiled.layers.elementwise import lower_relu
+from raysim.training.compiled.layers.indexing import lower_chunk
+from raysim.training.compiled.lowering import GraphBuilder, lowers
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
+from raysim.training.compiled.tensors import TracedTensor
 
 _MAX_EXPONENT = 8
 _SELU_ALPHA = 1.6732632423543772
@@ -59,6 +63,15 @@ class Activate(Layer):
     activation: Activation
 
 
+def _add_activation(
+    builder: GraphBuilder, input: TracedTensor, activation: Activation, inplace: bool = False
+) -> TracedTensor:
+    # A whole number would reach the kernel as an integer.
+    activation = activation._replace(first=float(activation.first), second=float(activation.second))
+    source = builder.read_map(input, allow_reshaped=True)
+    return builder.add_elementwise_layer(Activate, [source], input, inplace, activation=activation)
+
+
 def _lowers_activation(*names: str) -> Callable[[Callable[..., Activation]], Callable[..., Activation]]:
     """Register the lowerings of a function and of its form in place, given what turns its settings into an activation.
 
@@ -71,10 +84,8 @@ def _lowers_activation(*names: str) -> Callable[[Callable[..., Activation]], Cal
         ) -> TracedTensor:
             is_plain = all(isinstance(value, int | float | str | None) for value in (*settings, *keywords.values()))
             require(is_plain, f"gives {names[0]} a tensor as a setting")
-            kind, first, second = describe(*settings, **keywords)
-            activation = Activation(kind, float(first), float(second))
-            source = builder.read_map(input, allow_reshaped=True)
-            return builder.add_elementwise_layer(Activate, [source], input, inplace, activation=activation)
+            require(input.dtype == builder.dtype, f"applies {names[0]} to {input.dtype}")
+            return _add_activation(builder, input, describe(*settings, **keywords), inplace)
 
         def lower_in_place(builder: GraphBuilder, input: TracedTensor, *settings: Any, **keywords: Any) -> TracedTensor:
             return lower(builder, input, *settings, inplace=True, **keywords)
@@ -92,7 +103,6 @@ _lowers_activation("exp")(lambda: Activation(Kind.EXP))
 _lowers_activation("hardsigmoid")(lambda: Activation(Kind.HARDSIGMOID))
 _lowers_activation("hardswish")(lambda: Activation(Kind.HARDSWISH))
 _lowers_activation("mish")(lambda: Activation(Kind.MISH))
-_lowers_activation("reciprocal")(lambda: Activation(Kind.POWER, -1))
 _lowers_activation("relu6")(lambda: Activation(Kind.HARDTANH, 0, 6))
 _lowers_activation("rsqrt")(lambda: Activation(Kind.POWER, -0.5))
 _lowers_activation("selu")(lambda: Activation(Kind.ELU, _SELU_ALPHA * _SELU_SCALE, _SELU_SCALE))
@@ -120,7 +130,7 @@ def _describe_clamp_max(max: float) -> Activation:
 
 @_lowers_activation("leaky_relu")
 def _describe_leaky_relu(negative_slope: float = 0.01) -> Activation:
-    return Activation(Kind.LEAKY_RELU, negative_slope)
+    return Activation(Kind.LEAKY_RELU, negative_slope, 1)
 
 
 @_lowers_activation("gelu")
@@ -142,6 +152,19 @@ def _describe_softplus(beta: float = 1, threshold: float = 20) -> Activation:
 def _describe_power(exponent: float) -> Activation:
     require(0 < abs(exponent) <= _MAX_EXPONENT and exponent % 0.5 == 0, f"raises a tensor to the power of {exponent}")
     return Activation(Kind.POWER, exponent)
+
+
+@lowers("prelu")
+def lower_prelu(builder: GraphBuilder, input: TracedTensor, weight: TracedTensor) -> TracedTensor:
+    slopes = weight.view(weight.indices.reshape(-1, *[1] * (input.rank - 2)))
+    negative_part = _add_activation(builder, input, Activation(Kind.LEAKY_RELU, 1, 0))
+    return lower_add(builder, lower_relu(builder, input), lower_mul(builder, negative_part, slopes))
+
+
+@lowers("glu")
+def lower_glu(builder: GraphBuilder, input: TracedTensor, dim: int = -1) -> TracedTensor:
+    values, gates = lower_chunk(builder, input, 2, dim)
+    return lower_mul(builder, values, _add_activation(builder, gates, Activation(Kind.SIGMOID)))
 
 
 @emit_layer.register

@@ -83,6 +83,7 @@ def lower_convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> TracedTensor:
+    require(isinstance(weight, TracedParameter), "computes the weight of a convolution")
     output_channels, group_inputs, *kernel_sizes = weight.shape
     input_channels = groups * group_inputs
     axis_count = len(kernel_sizes)
@@ -124,7 +125,10 @@ def _check_bias(bias: TracedParameter | None, output_channels: int) -> str | Non
     """Return the name of the bias, if there is one."""
     if bias is None:
         return None
-    require(bias.shape == (output_channels,), "has a bias of an unusual shape")
+    require(
+        isinstance(bias, TracedParameter) and bias.shape == (output_channels,),
+        "has a computed bias, or one of an unusual shape",
+    )
     return bias.name
 
 

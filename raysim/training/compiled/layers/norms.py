@@ -17,9 +17,10 @@ from raysim.training.compiled.tensors import TracedParameter, TracedTensor
 # The kernels take these as hardtanhs, in which NaN is no bound.
 _RELU = Activation(Kind.HARDTANH, 0.0, math.nan)
 _IDENTITY = Activation(Kind.HARDTANH, math.nan, math.nan)
-# These mirror `RUN_PIXELS` and `RUNS_PER_TILE` in kernels/norms.h.
-_RUN_PIXELS = 8
-_RUNS_PER_TILE = 8
+# The pixels of a run and of a tile in kernels/norms.h. With several examples, each pixel of a run is a stream from
+# memory of its own, so runs are short. They set the order of sums, and so must not depend on the batch's size.
+_BATCH_NORM_TILING = (32, 128)
+_GROUP_NORM_TILING = (8, 8)
 
 
 @dataclass(frozen=True)
@@ -144,13 +145,15 @@ def emit_norm(layer: Norm, builder: PassBuilder) -> EmitBackward:
     group_size = layer.group_size or 1
     band_blocks = min(math.lcm(group_size, BLOCK) // BLOCK, source.blocks)
     cells = source.blocks * pad_to_blocks(source.examples) * BLOCK
-    tile_size = _RUN_PIXELS * max(_RUNS_PER_TILE, source.examples) * BLOCK
-    scratch_size = max(tile_size, 2 * band_blocks * SQUARE)
+    run_pixels, tile_pixels = _BATCH_NORM_TILING if layer.is_batch_norm else _GROUP_NORM_TILING
+    scratch_size = max(tile_pixels * source.examples * BLOCK, 2 * band_blocks * SQUARE)
     shared_arguments = (
         source,
         layer.output.channels,
         group_size,
         band_blocks,
+        run_pixels,
+        tile_pixels,
         moves_statistics or not layer.is_batch_norm,
         *(layer.activation or (_RELU if layer.has_relu else _IDENTITY)),
         _get_affine_vector(builder, layer, layer.weight, default=1),

@@ -53,5 +53,7 @@ def random_network(seed, dtype=torch.float64):
         branch = nn.Sequential(nn.Conv2d(width, width, 1), norm)
         layers += [activation, rng.choice([branch, branch, Residual(branch, "twice")]), activation]
         layers += [nn.Conv2d(width, width, 1), nn.GroupNorm(1, width, 0.1), nn.Conv2d(width, width, 1)]
+    if seed % 3 == 0:
+        layers += [nn.ReLU(), nn.Conv2d(width, 2 * width, 1), nn.GLU(1), nn.PReLU(width if seed % 2 else 1)]
     head = nn.Linear(width * shape[1] * shape[2], CLASSES)
     return nn.Sequential(*layers, nn.Flatten(), head).to(dtype), shape
