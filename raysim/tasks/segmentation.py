@@ -24,7 +24,7 @@ from raysim.metrics.base import Metric, Values
 from raysim.models.outputs import pixel_logits_of
 from raysim.tasks.base import Task
 
-_EPSILON = 1e-5
+DICE_EPSILON = 1e-5
 
 
 class Segmentation(Task):
@@ -33,7 +33,7 @@ class Segmentation(Task):
     target_kind = "mask"
     main_metric = "dice"
     label_smoothing: float | None = 0.0
-    _class_count: int | None = None
+    class_count: int | None = None
 
     def __init__(self, dice_weight: float = 1.0, ce_weight: float = 1.0) -> None:
         for name, weight in {"dice_weight": dice_weight, "ce_weight": ce_weight}.items():
@@ -48,15 +48,15 @@ class Segmentation(Task):
 
     def for_data(self, data: Description) -> Self:
         task = copy.copy(self)
-        task._class_count = data.num_classes
+        task.class_count = data.num_classes
         return task
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         logits = pixel_logits_of(outputs, targets.shape[1:])
-        if self._class_count not in (None, logits.shape[1]):  # a spare class would score a Dice of 1 on every image
+        if self.class_count not in (None, logits.shape[1]):  # a spare class would score a Dice of 1 on every image
             raise ConfigError(
                 f"model.name: the model's outputs are for {logits.shape[1]} classes, and the masks have "
-                f"{self._class_count}. Replace its last layer, or give a class or a function with num_classes."
+                f"{self.class_count}. Replace its last layer, or give a class or a function with num_classes."
             )
         log_probabilities = functional.log_softmax(logits.flatten(2), dim=1)
         targets = targets.flatten(1)
@@ -70,7 +70,7 @@ class Segmentation(Task):
         foreground_classes = torch.arange(1, log_probabilities.shape[1], device=targets.device)
         one_hot = targets[:, None] == foreground_classes[:, None]
         overlap = (probabilities * one_hot).sum(dim=2)
-        soft_dice = (2 * overlap + _EPSILON) / (probabilities.sum(dim=2) + one_hot.sum(dim=2) + _EPSILON)
+        soft_dice = (2 * overlap + DICE_EPSILON) / (probabilities.sum(dim=2) + one_hot.sum(dim=2) + DICE_EPSILON)
         return self.ce_weight * cross_entropy + self.dice_weight * (1 - soft_dice.mean(dim=1))
 
     def metrics(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:

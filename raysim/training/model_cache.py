@@ -17,18 +17,17 @@ from raysim.data.clients.blocks import Examples
 from raysim.data.description import Description
 from raysim.models.frozen_base import load_frozen_tensors
 from raysim.tasks.base import Task
-from raysim.tasks.supervised import Classification
 from raysim.training.batches import Batch, Preprocessor
-from raysim.training.compiled.cross_entropy import compute_cross_entropy
 from raysim.training.compiled.graph import Graph
 from raysim.training.compiled.library import UnavailableError
 from raysim.training.compiled.network import CompiledNetwork
+from raysim.training.compiled.task_losses import TaskLoss
 from raysim.training.flat_model import FlatModel
 from raysim.training.layers import guard_batch_norm
 from raysim.training.operators.fast_layers import FastLayers, MemoryFormats
 from raysim.training.purity.hooks import is_altered
 from raysim.training.stand_ins.handovers import Handovers
-from raysim.training.stand_ins.profile import ModuleProfile, has_unusual_modes, profile_module
+from raysim.training.stand_ins.profile import ModuleProfile, profile_module
 from raysim.training.stand_ins.teachers import Teachers
 from raysim.training.worker_model import WorkerModel
 
@@ -158,14 +157,12 @@ class ModelCache:
         """The fastest way to evaluate weights."""
         return NetworkEvaluator(self.task, self.network, self.preprocessor) if self.network else self.fastest
 
-    def compute_mean_loss(self, outputs: Any, targets: Tensor) -> Tensor:
-        """Return the task's mean loss. Beside a compiled network, a kernel takes the cross-entropy."""
-        task = self.task
-        if self.network and type(task) is Classification and not task.label_smoothing and not has_unusual_modes():
-            loss = compute_cross_entropy(self.network.library, self.dtype, outputs, targets)
-            if loss is not None:
-                return loss
-        return task.mean_loss(outputs, targets)
+    @cached_property
+    def compute_mean_loss(self) -> Callable[[Any, Tensor], Tensor]:
+        """Returns the task's mean loss of outputs and targets. Beside a compiled network, a kernel may take it."""
+        if not self.network:
+            return self.task.mean_loss
+        return TaskLoss(self.task, self.network.library, self.dtype).compute_mean
 
     def check_idle(self) -> None:
         """Refuse to use the model from within its own training."""

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raysim.training.compiled.replays import OptionalTensors, Replay, make_leaf
 from raysim.training.stand_ins.profile import Head
-from raysim.training.stand_ins.replays import OptionalTensors, Replay, make_leaf
 
 
 class Tape:

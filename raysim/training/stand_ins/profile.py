@@ -1,14 +1,13 @@
 """What a stand-in must know of the real module, and of the moment at which it is called."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from raysim.models.introspection import list_layers_with_parameters
 from raysim.models.state.shared import SharedState
@@ -16,12 +15,9 @@ from raysim.training.compiled.graph import FeatureMap, Graph, Input, count_param
 from raysim.training.compiled.layers.convolution import Convolution
 from raysim.training.layers import guard_batch_norm, set_mode
 from raysim.training.stand_ins.module import derive_stand_in_class
+from raysim.training.torch_modes import default_modes
 
 _PROBE_EXAMPLES = 2
-_GLOBAL_HOOKS = [
-    getattr(nn.modules.module, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
 
 
 class Head(NamedTuple):
@@ -131,37 +127,3 @@ def _is_only_route(module: nn.Module, head: nn.Module, inputs: Tensor) -> bool:
     others = [parameter for parameter in module.parameters() if parameter.requires_grad and not _owns(head, parameter)]
     gradients = torch.autograd.grad(outputs.sum(), others, allow_unused=True) if others else ()
     return features._version == version and all(gradient is None for gradient in gradients)
-
-
-def has_unusual_modes() -> bool:
-    """Return whether PyTorch would now run a module in a way that the kernels do not follow."""
-    return bool(
-        torch.is_autocast_enabled("cpu")
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_function_stack()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or any(_GLOBAL_HOOKS)
-    )
-
-
-@contextmanager
-def default_modes() -> Iterator[None]:
-    """Run a block as if the caller had changed none of PyTorch's modes, and had no hooks on all modules."""
-    saved_hooks = [hooks.copy() for hooks in _GLOBAL_HOOKS]
-    with ExitStack() as stack:
-        while torch._C._functorch.peek_interpreter_stack():
-            stack.callback(torch._C._functorch.push_dynamic_layer_stack, torch._C._functorch.pop_dynamic_layer_stack())
-        stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch._C.DisableTorchFunction())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        if saved_tensor_hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
-            torch._C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *saved_tensor_hooks)
-        for hooks, saved in zip(_GLOBAL_HOOKS, saved_hooks, strict=True):
-            hooks.clear()
-            stack.callback(hooks.update, saved)
-        yield

@@ -16,7 +16,8 @@ from raysim.training.layers import may_be_recomputed
 from raysim.training.stand_ins.calls import ModuleCall, Operation, Tape, TrainedParameters
 from raysim.training.stand_ins.handovers import Handovers
 from raysim.training.stand_ins.module import Backend
-from raysim.training.stand_ins.profile import ModuleProfile, default_modes, has_unusual_modes
+from raysim.training.stand_ins.profile import ModuleProfile
+from raysim.training.torch_modes import default_modes, has_unusual_modes
 from raysim.training.worker_model import WorkerModel
 
 # Each call of a step has an arena and programs of its own. A loss with more calls than this gets the real module.

@@ -12,7 +12,8 @@ from raysim.core.weights import Weights
 from raysim.training.compiled.network import CompiledNetwork
 from raysim.training.stand_ins.calls import ModuleCall, Tape, TrainedParameters
 from raysim.training.stand_ins.module import Backend, make_stand_in
-from raysim.training.stand_ins.profile import ModuleProfile, default_modes, has_unusual_modes
+from raysim.training.stand_ins.profile import ModuleProfile
+from raysim.training.torch_modes import default_modes, has_unusual_modes
 
 BuildModule = Callable[[Weights, Mapping[str, Tensor]], nn.Module]
 """Returns a real module in eval mode with these weights. It takes the given parameters as its own."""

@@ -4,16 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysim.core.errors import ConfigError
 from raysim.core.weights import Weights
 from raysim.tasks.base import Task
 from raysim.tasks.supervised import Classification
 from raysim.training.backward import run_backward
 from raysim.training.batches import Batch, Preprocessor
 from raysim.training.chunks import split_chunk
-from raysim.training.compiled.cross_entropy import are_class_labels
 from raysim.training.compiled.network import CompiledNetwork, ExecutionPlan
 from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.program import StepState
+from raysim.training.compiled.task_losses import TaskLoss, are_class_labels
 from raysim.training.directions import GradResult
 from raysim.training.requests import Request
 from raysim.training.steps import OutputLoss
@@ -25,7 +26,7 @@ class CompiledSteps:
 
     def __init__(self, network: CompiledNetwork, task: Task, preprocessor: Preprocessor) -> None:
         self.network = network
-        self._task = task
+        self._task_loss = TaskLoss(task, network.library, network.dtype)
         self._preprocessor = preprocessor
         graph = network.graph
         has_logits = graph.ending in (None, "log_softmax") and len(graph.output_shape) == 1
@@ -90,9 +91,11 @@ class CompiledSteps:
         if isinstance(request.loss, OutputLoss):
             loss = request.loss.of_outputs(outputs, batch)
         else:
-            loss = self._task.mean_loss(outputs, batch.targets)
+            loss = self._task_loss.compute_mean(outputs, batch.targets)
         run_backward(loss)
-        plan.output_gradient.copy_(0 if raw_outputs.grad is None else raw_outputs.grad)
+        if raw_outputs.grad is None:
+            raise ConfigError("client.train: output_loss does not depend on the outputs. Give such a loss as loss=.")
+        plan.output_gradient.copy_(raw_outputs.grad)
         step.loss = loss.item()
         plan.backward.run(step)
 
