@@ -23,6 +23,7 @@
 #include "packing.h"
 #include "pooling.h"
 #include "reordering.h"
+#include "segmentation_loss.h"
 #include "sparse_backward.h"
 #include "torch_noise.h"
 #include "winograd.h"
