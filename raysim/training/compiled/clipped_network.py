@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from raysim.training.compiled import gram_norms  # noqa: F401  (It registers its rule.)
+from raysim.training.compiled import gram_norms  # noqa: F401  (It registers its rules.)
 from raysim.training.compiled.example_passes import ExamplePassBuilder, SingleExampleBuilder
 from raysim.training.compiled.memory import Buffer, Pointer, place_buffers
 from raysim.training.compiled.network import CompiledNetwork, tabulate_ranges

@@ -1,7 +1,8 @@
-"""The rule by which a convolution or a linear layer with few pixels finds its examples' gradient norms.
+"""The rules by which a layer with many weights and few pixels finds its examples' gradient norms.
 
-Two Gram matrices over the pixels give the norm, so no example's gradient is ever made. The ordinary backward kernel
-then sums the weight's gradient for the whole batch, from the scaled gradient of the output.
+Gram matrices over the pixels give the norm, so no example's gradient is ever made. For an embedding, that of the inputs
+only says which ids are equal. The ordinary backward kernel then sums the weight's gradient for the whole batch, from
+the scaled gradient of the output.
 """
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from raysim.training.compiled.example_passes import ExamplePassBuilder, emit_example_gradients
 from raysim.training.compiled.graph import FeatureMap
 from raysim.training.compiled.layers.convolution import Convolution
+from raysim.training.compiled.layers.embedding import Embedding
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward
 from raysim.training.compiled.program import Call
@@ -39,6 +41,22 @@ def emit_gram_norms(
     input_gram = np.empty((source.pixels, source.pixels))
     builder.call("add_gram_norms", source, kept, windows, windows.shape[1], has_bias, input_gram, builder.squared_norms)
     builder.summing_calls.append(Call("scale_examples", (source, kept, builder.factors)))
+    builder.summing_calls += builder.list_parameter_calls(layer, emit_backward, kept)
+
+
+@emit_example_gradients.register
+def emit_embedding_norms(
+    layer: Embedding, builder: ExamplePassBuilder, emit_backward: EmitBackward, gradient: MapView
+) -> None:
+    if builder.parameter_uses[layer.weight] > 1:
+        builder.emit_one_at_a_time(layer, gradient)
+        return
+    ids = builder.get_view(layer.inputs[0])
+    kept = builder.allocate_like(layer.output)
+    builder.copy(gradient, kept)
+    matches = np.empty(ids.pixels, np.int64)
+    builder.call("add_embedding_norms", ids, kept, layer.padding_id, matches, builder.squared_norms)
+    builder.summing_calls.append(Call("scale_examples", (ids, kept, builder.factors)))
     builder.summing_calls += builder.list_parameter_calls(layer, emit_backward, kept)
 
 

@@ -1,5 +1,6 @@
 """Steps along `ClippedGradients` on the `compiled` path. A batch's examples go through the kernels together."""
 
+import functools
 import math
 
 import numpy as np
@@ -13,12 +14,16 @@ from raysim.training.batches import Batch, Preprocessor
 from raysim.training.clipping import ClippedGradients, PreparedPiece, count_expected_examples, find_clip_factor
 from raysim.training.compiled.clipped_network import ClippedNetwork, ClippingPlan
 from raysim.training.compiled.graph import UnsupportedError
+from raysim.training.compiled.network import CompiledNetwork
 from raysim.training.compiled.program import StepState
 from raysim.training.requests import Request, Trained
 from raysim.training.steps import OutputLoss
 from raysim.training.trainers.compiled_optimizer import PackedTraining
 from raysim.training.trainers.compiled_steps import CompiledSteps
 from raysim.training.trainers.suitability import is_built_in_task
+
+# Each set of trained tensors has vectors of the model's size.
+_CACHED_MASKS = 4
 
 
 class ClippedSteps:
@@ -29,8 +34,7 @@ class ClippedSteps:
         self._network = steps.network
         self._task = task
         self._preprocessor = preprocessor
-        self._clipped_networks: dict[frozenset[str], ClippedNetwork | None] = {}
-        """By the names that train. None where the examples cannot go through together."""
+        self._get_clipped = functools.lru_cache(_CACHED_MASKS)(functools.partial(_build_clipped, self._network))
         self._inputs = torch.empty(0)
         """Those of the present chunk of examples, as the kernels read them."""
         self._takes_loss = False
@@ -45,19 +49,13 @@ class ClippedSteps:
         """Return whether the request suits, and this network can take its examples together."""
         if not self.suits(request):
             return False
-        trained_names = request.mask.names if request.mask else self._network.all_names
-        if trained_names not in self._clipped_networks:
-            try:
-                self._clipped_networks[trained_names] = ClippedNetwork(self._network, trained_names)
-            except UnsupportedError:
-                self._clipped_networks[trained_names] = None
-        return self._clipped_networks[trained_names] is not None
+        return self._get_clipped(request.mask.names if request.mask else self._network.all_names) is not None
 
     def run(self, request: Request) -> Trained:
         """Carry out a request that this accepts."""
         training = PackedTraining(self._network, request, steps_move_idle=True)
         step = training.step
-        clipped = self._clipped_networks[training.trained_names]
+        clipped = self._get_clipped(training.trained_names)
         source = request.gradient_source
         assert clipped and isinstance(source, ClippedGradients)
         weight = 1 / count_expected_examples(request)
@@ -86,7 +84,8 @@ class ClippedSteps:
 
     def _has_known_loss(self, request: Request) -> bool:
         """Return whether the loss is known to be a mean of the examples' own, and to draw nothing."""
-        return request.loss is None and is_built_in_task(self._task)
+        is_the_tasks = request.loss is None or (isinstance(request.loss, OutputLoss) and request.loss.is_the_tasks)
+        return is_the_tasks and is_built_in_task(self._task)
 
     def _measure_examples(self, plan: ClippingPlan, step: StepState, request: Request, piece: PreparedPiece) -> float:
         """Run both passes, which leave the examples' squared norms in the plan, and return the sum of their losses."""
@@ -111,15 +110,24 @@ class ClippedSteps:
     def _sum_losses(self, request: Request, raw_outputs: Tensor, batch: Batch) -> Tensor:
         """Return the sum of the examples' losses. A user's loss could mix the examples, so it gets one at a time."""
         if self._has_known_loss(request):
-            return self._task.loss(self._network.apply_ending(raw_outputs), batch.targets).sum()
-        losses = []
-        for row, raw_row in enumerate(raw_outputs.split(1)):
-            outputs = self._network.apply_ending(raw_row.clone())  # The loss may change them in place.
-            if isinstance(request.loss, OutputLoss):
-                losses.append(request.loss.of_outputs(outputs, batch.rows(row, row + 1)))
-            else:
-                losses.append(self._task.mean_loss(outputs, batch.targets[row : row + 1]))
+            return self._compute_mean_loss(request, raw_outputs, batch) * len(batch)
+        rows = enumerate(raw_outputs.split(1))
+        losses = [self._compute_mean_loss(request, outputs, batch.rows(row, row + 1)) for row, outputs in rows]
         return torch.stack(losses).sum()
+
+    def _compute_mean_loss(self, request: Request, raw_outputs: Tensor, batch: Batch) -> Tensor:
+        outputs = self._network.apply_ending(raw_outputs.clone())  # The loss may change them in place.
+        if isinstance(request.loss, OutputLoss):
+            return request.loss.of_outputs(outputs, batch)
+        return self._task.mean_loss(outputs, batch.targets)
+
+
+def _build_clipped(network: CompiledNetwork, trained_names: frozenset[str]) -> ClippedNetwork | None:
+    """Return the network's plans for clipping, or None if its examples cannot go through together."""
+    try:
+        return ClippedNetwork(network, trained_names)
+    except UnsupportedError:
+        return None
 
 
 def _draw_dropout_masks(plan: ClippingPlan, step: StepState, seed: int, numbers: list[int]) -> np.ndarray | None:

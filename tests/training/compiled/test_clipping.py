@@ -19,9 +19,11 @@ from raysim.models import small
 from raysim.tasks.supervised import Classification
 from raysim.training.clipping import ClippedGradients
 from raysim.training.compiled import library
+from raysim.training.compiled.clipped_network import ClippedNetwork
 from raysim.training.compiled.network import C_TYPES
 from raysim.training.compiled.noise import NoiseVector
 from raysim.training.compiled.program import StepState
+from raysim.training.objective import Objective
 from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer, OutputLoss
 from raysim.training.trainers.compiled import CompiledTrainer
@@ -29,14 +31,14 @@ from raysim.training.trainers.compiled_steps import CompiledOracle
 from raysim.training.trainers.plain import PlainTrainer
 from raysim.training.trainers.vmapped import VmapTrainer
 from tests.training.compiled.families import build_network, list_networks
-from tests.training.compiled.networks import CLASSES, equipped, examples
+from tests.training.compiled.networks import CLASSES, Ids, equipped, examples
 from tests.training.compiled.recording_clipping import freeze_batch_norms
 from tests.training.compiled.test_against_autograd import outcome, random_request
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 SECRET = Secret.for_seed(7)
 SHAPE = (3, 8, 8)
-QUICK_SEEDS = 4
+QUICK_SEEDS = 2
 NETWORKS = [
     pytest.param(name, seed, marks=[pytest.mark.slow] * (seed >= QUICK_SEEDS)) for name, seed in list_networks()
 ]
@@ -176,12 +178,23 @@ def test_in_float32_rounding_never_takes_an_example_beyond_the_clipping_norm(no_
         data.views[0].inputs[:, :, 1, 1] *= size
         direction[:, :2, :2] = 0
     loss = OutputLoss(lambda outputs, _: (outputs * direction.flatten()).sum())
-    trainer = CompiledTrainer(model_cache)
-    length = length_of_the_sum(trainer, one_step(weights, data, 1, loss=loss))
+    length = length_of_the_sum(CompiledTrainer(model_cache), one_step(weights, data, 1, loss=loss))
     assert (0.999 if size == 1 else 0) <= length <= 1
-    (clipped,) = trainer._clipped_steps._clipped_networks.values()
+    clipped = ClippedNetwork(model_cache.network, model_cache.network.all_names)
     kernels = {call.kernel for call in clipped.get_plan(1).add_up.calls}
     assert kernels >= {"scale_examples", "convolve_winograd_tiles_backward"}
+
+
+@pytest.mark.parametrize("size", [1, 1e4, 1e7])
+def test_in_float32_a_repeated_word_whose_gradients_cancel_stays_within_the_clipping_norm(no_loop, size):
+    torch.manual_seed(0)
+    model_cache, weights = equipped(lambda: nn.Sequential(nn.Embedding(50, 20), nn.Flatten()), Ids((3,)))
+    data, large = examples(Ids((3,)), 1), size * torch.randn(20)
+    data.views[0].inputs[:] = 4
+    direction = torch.cat([large, torch.randn(20), -large])
+    loss = OutputLoss(lambda outputs, _: (outputs * direction).sum())
+    length = length_of_the_sum(CompiledTrainer(model_cache), one_step(weights, data, 1, loss=loss))
+    assert (0.999 if size == 1 else 0) < length <= 1
 
 
 @pytest.mark.parametrize("kind", FAST_TRAINERS)
@@ -219,6 +232,16 @@ def test_a_loss_or_a_task_of_the_users_gets_one_example_at_a_time(no_loop):
         model_cache, weights = equipped(every_rule, SHAPE, task)
         found = delta_of(CompiledTrainer(model_cache), one_step(weights, data, 0.5, loss=loss))
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("users_loss", [None, lambda outputs, _: outputs.sum().square()])
+def test_smoothed_labels_and_a_loss_in_the_config_take_the_steps_of_the_loop(no_loop, users_loss):
+    model_cache, weights = equipped(every_rule, SHAPE)
+    loss = Objective(Classification(), users_loss, label_smoothing=0.2).as_loss()
+    request = one_step(weights, examples(SHAPE, 5), 5, loss=loss)
+    request.data.views[0].inputs[1] = np.nan
+    found, expected = (delta_of(kind(model_cache), request) for kind in (CompiledTrainer, PlainTrainer))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 
 def test_a_batch_norm_that_trains_sees_one_example_at_a_time():

@@ -146,7 +146,7 @@ static double multiply_pixels(const Map& map, Index example, Index first, Index 
   return product.finish();
 }
 
-// Returns what a squared norm from Gram matrices must gain, so that it also bounds the gradient that the backward kernel
+// Returns what a squared norm from Gram matrices must gain, so that it bounds the gradient that the backward kernel
 // adds later. Large terms may cancel in the norm and yet leave their rounding errors there, and Winograd's transforms
 // multiply even pixels that never meet. The arguments bound the squared norms of all patches and of all gradients.
 INLINE double bound_rounding(double patches, double gradients, bool has_several_pixels) {
@@ -158,7 +158,7 @@ INLINE double bound_rounding(double patches, double gradients, bool has_several_
 }
 
 // Adds to each example's squared norm that of its gradient of a convolution's weight and bias, without making those
-// (Goodfellow 2015). For the patches x and the output's gradients g, it is Σᵢ Σⱼ (xᵢ·xⱼ + 1)(gᵢ·gⱼ) over the pixels.
+// (Goodfellow 2015). For the patches x and the output's gradients g, it is Σᵢ Σⱼ (xᵢ·xⱼ + 1)(gᵢ·gⱼ).
 KERNEL(add_gram_norms, GramNormsArguments) {
   const Index inputs = args.input.pixels;
   const Index outputs = args.output_gradient.pixels;
@@ -189,6 +189,42 @@ KERNEL(add_gram_norms, GramNormsArguments) {
       }
     }
     args.squared_norms[example] += squared_norm + bound_rounding(patches, gradients, inputs * outputs > 1);
+  }
+}
+
+struct EmbeddingNormsArguments {
+  Map ids;  // of one channel
+  Map output_gradient;
+  Index padding_id;
+  Index* matches;         // scratch, for one value a pixel
+  double* squared_norms;  // by example
+};
+
+// Adds to each example's squared norm that of its gradient of an embedding table. Pixels of one id share a row there.
+KERNEL(add_embedding_norms, EmbeddingNormsArguments) {
+  const Map gradient = args.output_gradient;
+  for (Index example = 0; example < gradient.examples; example++) {
+    auto get_id = [&](Index pixel) INLINE_LAMBDA { return args.ids.pixel(0, pixel)[example * BLOCK]; };
+    for (Index pixel = 0; pixel < gradient.pixels; pixel++) {
+      const real id = get_id(pixel);
+      Index count = 0;
+      for (Index other = 0; other < gradient.pixels && (!count || args.matches[0] == pixel); other++) {
+        if (get_id(other) == id) args.matches[count++] = other;
+      }
+      if (id == args.padding_id || args.matches[0] != pixel) continue;  // The id's first pixel counts for all.
+      double squared_norm = 0;
+      double gradients = 0;
+      for (Index channel = 0; channel < gradient.blocks * BLOCK; channel++) {
+        double sum = 0;
+        for (const Index* match = args.matches; match < args.matches + count; match++) {
+          const double value = gradient.pixel(channel / BLOCK, *match)[example * BLOCK + channel % BLOCK];
+          sum += value;
+          gradients += value * value;
+        }
+        squared_norm += sum * sum;
+      }
+      args.squared_norms[example] += squared_norm + bound_rounding(count, gradients, count > 1);
+    }
   }
 }
 
