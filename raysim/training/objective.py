@@ -57,7 +57,9 @@ class Objective:
 
     def as_loss(self) -> Loss:
         """Return the objective as a request's loss, in the form that allows the fastest execution path."""
-        return ForwardLoss(self._of_module) if has_own_forward(self._task) else OutputLoss(self.of_outputs)
+        if has_own_forward(self._task):
+            return ForwardLoss(self._of_module)
+        return OutputLoss(self.of_outputs, is_the_tasks=self._users_loss is None)
 
     def _of_module(self, module: nn.Module, batch: Batch) -> Tensor:
         return self.of_targets(*self._task.run_model(module, batch.inputs, batch.targets))

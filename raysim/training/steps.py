@@ -27,6 +27,8 @@ class OutputLoss:
     """A loss that reads nothing of the model but its outputs for the batch, so that it needs no module."""
 
     of_outputs: Callable[[Any, Batch], Tensor]
+    is_the_tasks: bool = False
+    """Whether it is the task's own loss, at most with smoothed labels or class weights, and runs no user's code."""
 
     def __call__(self, module: nn.Module, batch: Batch) -> Tensor:
         return self.of_outputs(call_module(module, batch.inputs), batch)
