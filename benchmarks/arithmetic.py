@@ -21,9 +21,13 @@ from raysim.engine.work.messages import AlgorithmFunction, ClientCall, ModelVers
 from raysim.engine.work.worker import Worker
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import BLOCK
+from raysim.training.compiled.layers.convolution import Convolution
+from raysim.training.compiled.layers.transposed_convolution import TransposedConvolution
 from raysim.training.compiled.passes import Mode
+from raysim.training.compiled.program import Call
 
 SIDE = 8192
+_DENSE_KERNELS = ("convolve", "convolve_backward", "convolve_winograd_tiles", "convolve_winograd_tiles_backward")
 
 
 class Counter(TorchDispatchMode):
@@ -53,25 +57,41 @@ def _least_seconds(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=40))
 
 
-def _compiled_operations(experiment: Experiment) -> float:
-    """Without the transforms of tiles, and without the sparse backward pass, whose work depends on the data."""
-    network, size = experiment.model.model_cache(experiment.setup, CPU).network, experiment.config.client.batch_size
-    plan, total = network.plan(Mode(size, frozenset(slot.name for slot in network.graph.slots))), 0
-    for call in plan.whole.calls:
-        if call.kernel.startswith("convolve"):
-            _, output, inputs, *rest = call.arguments
-            table, _, *sides = rest[next(at for at, each in enumerate(rest) if isinstance(each, np.ndarray)) :]
-            is_tiled = "tiles" in call.kernel
-            products = len(table) * (sum(sides[:2]) - 1) ** 2 if is_tiled else table[:, 1] @ (table[:, 2:] >= 0).sum(1)
-            passes = 1 + (call.kernel.endswith("backward") and rest[1] is not None)
-            total += 2 * passes * int(products) * inputs * output.blocks * BLOCK
-    return total
+def _count_compiled_operations(experiment: Experiment) -> float:
+    """Return one example's operations, without Winograd's transforms and without the sparse backward pass."""
+    network = experiment.model.model_cache(experiment.setup, CPU).network
+    plan = network.plan(Mode(experiment.config.client.batch_size, network.all_names))
+    multiplications = sum(_count_multiplications(call) for call in plan.whole.calls if call.kernel in _DENSE_KERNELS)
+    for layer in network.graph.layers:
+        if not isinstance(layer, Convolution | TransposedConvolution):
+            multiplications += 3 * layer.multiplications
+    return 2 * multiplications
+
+
+def _count_multiplications(call: Call) -> int:
+    """Return those that a call of a dense convolution's kernel does for one example."""
+    _, output, input_channels, *rest = call.arguments
+    table_position = next(position for position, value in enumerate(rest) if isinstance(value, np.ndarray))
+    table, _, *sides = rest[table_position:]
+    if "tiles" in call.kernel:
+        tile_side, filter_side = sides[:2]
+        pixel_pairs = len(table) * (tile_side + filter_side - 1) ** 2
+    else:
+        pixel_pairs = table[:, 1] @ (table[:, 2:] >= 0).sum(axis=1)
+    products = 1
+    if call.kernel.endswith("backward"):
+        _, input_gradient, _, _, weight_gradient = rest[:5]
+        products = sum(gradient is not None for gradient in (input_gradient, weight_gradient))
+    return products * int(pixel_pairs) * input_channels * output.blocks * BLOCK
 
 
 def operations_per_unit(experiment: Experiment, data: FederatedData) -> float:
     """In the products and convolutions that the run's path does, for each example or token of one typical client."""
     if experiment.model.graph:
-        return _compiled_operations(experiment)
+        return _count_compiled_operations(experiment)
+    if experiment.config.resources.path == "low_rank":  # Its kernels do about the plain path's products, unseen.
+        resources = experiment.config.resources.model_copy(update={"path": "plain"})
+        experiment = experiment.with_config(experiment.config.model_copy(update={"resources": resources}))
     client = int(abs(data.clients.sizes - 16).argmin()) if experiment.setup.data.is_text else 0
     worker = Worker(experiment, BlockReader(LocalBlocks([data.clients]), 0))
     job = CallGroup([client], data.clients.index.client_spans([client]), [1.0], [0], [0], {}, 1)
