@@ -94,13 +94,16 @@ def fit_mask(tensor: TracedTensor, draw: Draw, scale: float, shared_dims: frozen
     assert isinstance(content, FeatureMap) and tensor.batch_dim is not None
     positions = np.empty(content.size, np.int64)
     positions[tensor.indices.ravel()] = np.arange(content.size)
-    coordinates = np.stack(np.unravel_index(positions.reshape(content.shape), tensor.sizes), axis=-1)
-    # Each example has runs of `batch_step` positions, so a sum must not cross from one run to the next.
-    split = np.concatenate([coordinates, coordinates[..., [tensor.batch_dim]] // tensor.batch_step], axis=-1)
-    if split[0, 0].any() or (split != split[:, :1] + split[:1]).any():
+    positions = positions.reshape(content.shape)
+    if (positions != positions[:, :1] + positions[:1]).any():
         return None
-    by_channel = tuple(map(tuple, coordinates[:, 0].tolist()))
-    by_pixel = tuple(map(tuple, coordinates[0].tolist()))
+    sides = [np.stack(np.unravel_index(side, tensor.sizes), axis=-1) for side in (positions[:, 0], positions[0])]
+    # No sum may carry into another dimension, or from one of an example's runs of `batch_step` positions to the next.
+    largest = sum(side.max(axis=0) for side in sides)
+    largest_in_run = sum((side[:, tensor.batch_dim] % tensor.batch_step).max() for side in sides)
+    if np.any(largest >= np.array(tensor.sizes)) or largest_in_run >= tensor.batch_step:
+        return None
+    by_channel, by_pixel = (tuple(map(tuple, side.tolist())) for side in sides)
     return Mask(draw, scale, tensor.sizes, tensor.batch_dim, tensor.batch_step, by_channel, by_pixel, shared_dims)
 
 

@@ -105,12 +105,51 @@ def test_other_ways_to_drop_give_the_masks_of_the_plain_path(drop):
     assert_as_under_autograd(around(Function(lambda x, training: drop(x) if training else x)), (4, 4))
 
 
-def test_a_view_whose_examples_lie_in_turns_gets_the_masks_of_the_plain_path():
+@pytest.mark.parametrize("row_length", [4, 3])
+def test_a_view_whose_examples_lie_in_turns_gets_the_masks_of_the_plain_path(row_length):
     def drop(x, training):
-        rows = x.transpose(0, 1).reshape(-1, 4)
-        return functional.dropout(rows, 0.5, training).view(4, -1, 8).transpose(0, 1)
+        rows = x.transpose(0, 1).reshape(-1, row_length)
+        return functional.dropout(rows, 0.5, training).view(4, -1, 12).transpose(0, 1)
 
-    assert_as_under_autograd(around(Function(drop)), (4, 4))
+    assert_as_under_autograd(around(Function(drop), width=12), (4, 4))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.flip(1), lambda x: x.view(-1, 3, 16), lambda x: x.roll(5, 2)])
+def test_a_view_that_mixes_channels_and_pixels_gets_the_masks_of_the_plain_path(view):
+    middle = nn.Sequential(Function(lambda x, _: view(x)), nn.Dropout())
+    assert_as_under_autograd(around(middle, width=12), (4, 4))
+
+
+class Multiplying(nn.Module):
+    def __init__(self, multiply, *shape):
+        super().__init__()
+        self.multiply, self.matrix = multiply, nn.Parameter(torch.randn(shape))
+
+    def forward(self, x):
+        return self.multiply(x, self.matrix)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Multiplying(lambda x, matrix: x @ matrix, 8, 8),
+        Multiplying(lambda x, matrix: matrix @ x, 4, 4),
+        Multiplying(lambda x, matrix: x @ matrix.T, 8, 8),
+        Multiplying(lambda x, matrix: x[:, 0] @ matrix, 8, 32),
+        Multiplying(lambda x, matrix: x @ (matrix @ matrix), 8, 8),
+        Multiplying(lambda x, vector: (x @ vector).softmax(1)[..., None] * x, 8),
+        Multiplying(lambda x, vector: (vector @ x)[:, None] * x, 4),
+        Multiplying(lambda x, matrix: torch.einsum("...i,ij->...j", x, matrix), 8, 8),
+        Multiplying(lambda x, vector: torch.einsum("bn,bnd->bd", (x @ vector).softmax(1), x)[:, None] + x, 8),
+        Multiplying(
+            lambda x, bias: torch.baddbmm(bias, x, x.mT, beta=2, alpha=0.1).add(bias).div(3).softmax(2) @ x, 4, 4
+        ),
+        Multiplying(lambda x, gates: (x[:, 0] + gates).softmax(1)[:, None] * x, 8),
+        Multiplying(lambda x, weight: functional.layer_norm(x, (8,), 1 + weight), 8),
+    ],
+)
+def test_other_products_and_softmaxes_are_as_under_autograd(layer):
+    assert_as_under_autograd(around(layer), (4, 4))
 
 
 @pytest.mark.parametrize(
