@@ -21,7 +21,7 @@ class _Chunk:
         if function not in self._results:
             if position:  # It may be a new lambda in each step.
                 return None
-            self._results[function] = function(self._examples).split(self._batch_size)
+            self._results[function] = self._examples.per_example(function).split(self._batch_size)
         return self._results[function][position]
 
 
@@ -31,7 +31,7 @@ class _BatchOfChunk(Batch):
 
     def per_example(self, function: Callable[[Batch], Tensor]) -> Tensor:
         rows = self.place[0].compute_rows(function, self.place[1]) if self.place else None
-        return function(self) if rows is None else rows
+        return super().per_example(function) if rows is None else rows
 
 
 def split_chunk(chunk: Batch, batch_size: int) -> Iterator[Batch]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -26,8 +26,9 @@ from raysim.training.mixing import Mixing, hide_labels
 from raysim.training.model_cache import ModelCache
 from raysim.training.objective import Objective
 from raysim.training.passes import PassCounter
-from raysim.training.requests import GradientSource, Request, Trained, follow_direction
+from raysim.training.requests import DirectionSource, GradientSource, Request, Trained
 from raysim.training.steps import LocalOptimizer, Loss, OutputLoss, compute_direction
+from raysim.training.vectors import VectorDirection, adapt_vector_direction
 from raysim.training.workload import (
     Workload,
     batch_size,
@@ -151,6 +152,7 @@ class Client:
         forward_only: bool = False,
         output_loss: Callable[[Any, Batch], Tensor] | None = None,
         direction: Direction | None = None,
+        vector_direction: VectorDirection | None = None,
         data: Examples | None = None,
     ) -> Trained:
         """Run local training as the config's `client` section says. Each call draws its own batches.
@@ -173,6 +175,7 @@ class Client:
             output_loss: ``output_loss(outputs, batch)`` replaces the task's mean loss. It needs no module, and so is
                 a little faster than `loss`.
             direction: ``direction(step)`` replaces each step's gradient.
+            vector_direction: The same for one that only adds and scales `Vector`s, which is faster.
             data: Other examples to train on, from `subset` or `public`.
         """
         _check_mask(mask)
@@ -194,7 +197,7 @@ class Client:
             forward_only=forward_only,
             mask=mask,
             moments=self.kept_optimizers.get_next() if keeps_state else moments,
-            gradient_source=partial(follow_direction, self.passes.watch_direction(direction)) if direction else None,
+            gradient_source=self._choose_direction(direction, vector_direction),
         )
         if keeps_state:
             self.kept_optimizers.keep(trained.moments)
@@ -410,6 +413,17 @@ class Client:
         if self._changes_loss and not examples.is_public:
             return self._objective.as_loss()
         return None
+
+    def _choose_direction(
+        self, direction: Direction | None, vector_direction: VectorDirection | None
+    ) -> DirectionSource | None:
+        if direction and vector_direction:
+            raise ConfigError("client.train: give direction or vector_direction, not both.")
+        if vector_direction:
+            direction = adapt_vector_direction(vector_direction)
+        if not direction:
+            return None
+        return DirectionSource(self.passes.watch_direction(direction), takes_any_order=bool(vector_direction))
 
     def _choose_mixing(self, examples: Examples) -> Mixing | None:
         settings = self._workload.client

@@ -131,13 +131,20 @@ class Request:
         return Weights(start.parameters, statistics, counters)
 
 
-def follow_direction(
-    direction: Direction, request: Request, parameters: Tensor, oracle: GradientOracle, preprocessor: Preprocessor
-) -> Iterator[GradResult]:
-    """Return each step's gradient as a method's `direction` gives it. With that bound, this is a `GradientSource`."""
-    assert request.optimizer
-    lrs = map(request.optimizer.get_step_lr, range(request.steps))
-    return evaluate_direction(direction, parameters, oracle, request.batches(preprocessor), lrs)
+@dataclass(frozen=True)
+class DirectionSource:
+    """A `GradientSource` that gives each step's gradient by a method's direction."""
+
+    direction: Direction
+    takes_any_order: bool = False
+    """Whether the direction's vectors may be in a trainer's own order, with zeros between their values."""
+
+    def __call__(
+        self, request: Request, parameters: Tensor, oracle: GradientOracle, preprocessor: Preprocessor
+    ) -> Iterator[GradResult]:
+        assert request.optimizer
+        lrs = map(request.optimizer.get_step_lr, range(request.steps))
+        return evaluate_direction(self.direction, parameters, oracle, request.batches(preprocessor), lrs)
 
 
 class _LazyWeights(NamedTuple):

@@ -51,7 +51,7 @@ STEERED, OF_OUTPUTS = ("apfl", "pfedme", "per_fedavg", "fedsam"), ("fedlc", "fed
 def test_the_fast_paths_equal_the_plain_one(train, name):
     paths = {convolutional: "compiled"}
     if name not in (*STEERED, *OF_OUTPUTS, "fedbn", "heterofl"):
-        paths[dense] = "low_rank"
+        paths[dense] = "compiled" if name in ("moon", "fedproto") else "low_rank"
     for model, path in paths.items():
         fast, plain = (train(SMALL | quick(name), {"model": model, "resources.path": p}) for p in ("auto", "plain"))
         assert fast.settings["resources"]["path"] == path

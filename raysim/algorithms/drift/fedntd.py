@@ -33,7 +33,6 @@ class FedNTD(raysim.Algorithm):
         def list_not_true(batch: raysim.Batch) -> Tensor:
             return _list_other_classes(batch.targets, self.setup.data.num_classes)
 
-        @torch.no_grad()
         def teach(batch: raysim.Batch) -> Tensor:
             return raysim.logits_of(batch.through(teacher)).gather(1, list_not_true(batch))
 

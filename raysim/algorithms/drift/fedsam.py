@@ -5,8 +5,6 @@ direction = g(y + ρ·g/‖g‖), on the same batch and dropout masks, with one 
 
 from typing import Annotated
 
-from torch import Tensor
-
 import raysim
 
 
@@ -20,10 +18,9 @@ class FedSAM(raysim.Algorithm):
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         direction = self._compute_uphill_gradient if self.settings.rho else None
-        return raysim.ClientUpdate(client.train(direction=direction))
+        return raysim.ClientUpdate(client.train(vector_direction=direction))
 
-    def _compute_uphill_gradient(self, step: raysim.LocalStep) -> Tensor:
+    def _compute_uphill_gradient(self, step: raysim.VectorStep) -> raysim.Vector:
         gradient = step.gradient()
-        norm = gradient.dot(gradient).sqrt()
-        factor = (self.settings.rho / norm).nan_to_num(posinf=0)
-        return step.gradient(step.parameters.addcmul(gradient, factor))
+        factor = gradient.norm().reciprocal().nan_to_num(posinf=0) * self.settings.rho
+        return step.gradient(step.parameters.add(gradient, alpha=factor))

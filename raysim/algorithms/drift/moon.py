@@ -36,17 +36,17 @@ class MOON(raysim.Algorithm):
 
     def train_client(self, client: raysim.Client, state: State) -> raysim.ClientUpdate:
         last_weights, has_trained = state
-        if not (has_trained and self.settings.mu):
+        # The dry run is a first visit. Seeing this module, it chooses the path that suits the later ones.
+        server_model = client.module(client.weights) if self.settings.mu else None
+        if server_model is None or not has_trained:
             trained = client.train()
             return raysim.ClientUpdate(trained, (trained.weights, True))
-        server_model = client.module(client.weights)
         last_model = client.module(last_weights)
 
-        @torch.no_grad()
         def compute_push(batch: raysim.Batch) -> Tensor:
             """Return the vector whose product with h/‖h‖ is b − a."""
-            difference = _compute_unit_features(last_model, batch) - _compute_unit_features(server_model, batch)
-            return difference / self.settings.temperature
+            push = _compute_unit_features(last_model, batch)
+            return push.sub_(_compute_unit_features(server_model, batch)).div_(self.settings.temperature)
 
         def loss(module: nn.Module, batch: raysim.Batch) -> Tensor:
             push = batch.per_example(compute_push)
@@ -62,7 +62,7 @@ class MOON(raysim.Algorithm):
 
 def _compute_unit_features(module: nn.Module, batch: raysim.Batch) -> Tensor:
     """Return a row of features for each example, scaled to a length of 1."""
-    _, features = raysim.features(module, batch.copied_inputs())
+    _, features = raysim.features(module, batch.inputs_for(module))
     features = features.flatten(1)
     return features / _measure_lengths(features)[:, None]
 

@@ -1,5 +1,6 @@
 """A graph with its memory and programs: what a worker holds in place of a module."""
 
+import ctypes
 import functools
 import math
 import weakref
@@ -221,12 +222,17 @@ class CompiledNetwork:
 
         `keep_copy` keeps a packed copy, which pays if many clients start from these weights.
         """
-        self.delta_views.copy_on_write()
+        step = self.load_statistics(weights)
         target = self.vectors.weights[:size]
         if keep_copy:
             target.copy_(self.pack_cached(weights.parameters, size))
         else:
             self.packing.pack(weights.parameters, target)
+        return step
+
+    def load_statistics(self, weights: Weights) -> StepState:
+        """Do as `load`, for a caller that writes the packed parameters itself."""
+        self.delta_views.copy_on_write()
         if self._statistics_size:
             self.statistics.copy_(weights.statistics)
         if self._counters is not None:
@@ -266,20 +272,21 @@ class CompiledNetwork:
         """
         inputs = self.check_inputs(inputs)
         count = inputs.shape[0]
-        outputs = []
-        features = []
+        outputs = torch.empty(count, *self.graph.output_shape, dtype=self.dtype)
+        features = torch.empty(count, feature_map.size, dtype=self.dtype) if feature_map else None
         for first in range(0, count, self._evaluation_examples):
             plan = self.plan(Mode(min(self._evaluation_examples, count - first), features=feature_map))
             step.inputs = inputs.data_ptr() + first * self.example_bytes
             plan.forward.run(step)
-            outputs.append(plan.outputs.clone())
-            if feature_map:
-                features.append(plan.features.clone())
-        return self.apply_ending(_join_rows(outputs)), _join_rows(features) if feature_map else None
+            _copy_rows(plan.outputs, outputs, first)
+            if features is not None:
+                _copy_rows(plan.features, features, first)
+        return self.apply_ending(outputs), features
 
 
-def _join_rows(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+def _copy_rows(source: Tensor, target: Tensor, first: int) -> None:
+    """Copy a contiguous tensor into another's rows from `first` on. PyTorch would take several times as long."""
+    ctypes.memmove(target.data_ptr() + first * source.nbytes // source.shape[0], source.data_ptr(), source.nbytes)
 
 
 def _join_statistics(graph: Graph, frozen: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[Tensor, dict[str, int]]:

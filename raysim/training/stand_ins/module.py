@@ -71,6 +71,12 @@ def find_backend(module: nn.Module) -> Backend | None:
     return backend if backend and backend.module is None else None
 
 
+def is_compiled_teacher(module: nn.Module) -> bool:
+    """Return whether this is a stand-in in eval mode, which neither changes its inputs nor needs them afterwards."""
+    backend = find_backend(module)
+    return bool(backend and not backend.is_training)
+
+
 def derive_stand_in_class(real_class: type[nn.Module]) -> type[nn.Module]:
     """Return a subclass whose instances have no attributes of their own.
 

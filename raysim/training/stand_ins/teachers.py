@@ -101,7 +101,8 @@ class _Teacher(Backend):
             return None
         outputs, features = network.evaluate(self._loaded.step, inputs, head.source if head else None)
         if head and features is not None:
-            features = features.view(-1, *head.input_shape)
+            # Autograd would not let the caller change an operation's result in place if that were a view.
+            features = features.view(-1, *head.input_shape).data
         if self._is_frozen or not has_gradients:
             return outputs, features
         call = ModuleCall(Tape(self.realize), self._get_parameters(), inputs)

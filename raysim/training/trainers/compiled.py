@@ -8,7 +8,6 @@ from typing import ClassVar
 from torch import nn
 
 from raysim.core.errors import ConfigError
-from raysim.core.weights import Weights
 from raysim.tasks.base import has_own_forward
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import UnsupportedError
@@ -18,12 +17,13 @@ from raysim.training.compiled.tracing import trace_graph
 from raysim.training.model_cache import ModelCache
 from raysim.training.model_spec import ModelSpec
 from raysim.training.requests import Request, Trained
-from raysim.training.steps import LocalOptimizer, follow_gradients
-from raysim.training.trainers.base import GroupSize, Prepared, TrainingFacts, Unsupported
+from raysim.training.steps import LocalOptimizer
+from raysim.training.trainers.base import DryRunRecord, GroupSize, Prepared, TrainingFacts, Unsupported
 from raysim.training.trainers.compiled_clipping import ClippedSteps
+from raysim.training.trainers.compiled_directions import train_by_oracle
 from raysim.training.trainers.compiled_losses import ModuleLossOracle, ModuleLossTraining
 from raysim.training.trainers.compiled_optimizer import OPTIMIZER_SETTINGS, PackedTraining
-from raysim.training.trainers.compiled_steps import CompiledOracle, CompiledSteps
+from raysim.training.trainers.compiled_steps import CompiledSteps
 from raysim.training.trainers.kernels import KernelsTrainer
 from raysim.training.trainers.plain import train_module
 from raysim.training.trainers.suitability import FastTrainer, find_purity
@@ -53,6 +53,11 @@ class CompiledTrainer(FastTrainer):
         self._steps = CompiledSteps(self._network, model_cache.task, self._preprocessor)
         self._clipped_steps = ClippedSteps(self._steps, model_cache.task, self._preprocessor)
         self.may_draw = not self._steps.has_compiled_loss or self._network.graph.draws_globally
+
+    @classmethod
+    def goes_first(cls, dry_run: DryRunRecord) -> bool:
+        """No other fast path takes a loss of the module, or speeds up a teacher."""
+        return dry_run.uses_module or any(request.has_module_loss for request in dry_run.requests)
 
     @classmethod
     def prepare(
@@ -145,7 +150,7 @@ class CompiledTrainer(FastTrainer):
         if request.gradient_source and request.mask:  # The oracle takes no mask.
             return train_module(self._model_cache.plain, request)
         if request.gradient_source:
-            return self._run_with_oracle(request)
+            return train_by_oracle(self._steps, request, self._preprocessor)
         training = PackedTraining(self._network, request)
         try:
             self._steps.run_batches(training)
@@ -162,19 +167,6 @@ class CompiledTrainer(FastTrainer):
         if request.gradient_source:
             return train_module(model_cache.plain, request, oracle=ModuleLossOracle(model_cache, request))
         return ModuleLossTraining(model_cache, request).run()
-
-    def _run_with_oracle(self, request: Request) -> Trained:
-        """Carry out a request that makes its own gradients. The kernels differentiate, and PyTorch takes the steps."""
-        assert request.gradient_source and request.optimizer
-        parameters = request.start.parameters.clone()
-        oracle = CompiledOracle(self._steps, request)
-        step_gradients = request.gradient_source(request, parameters, oracle, self._preprocessor)
-        try:
-            result = follow_gradients(parameters, step_gradients, request.optimizer, request.moments)
-        finally:
-            self._network.vectors.gradient.zero_()
-        weights = Weights(parameters, *oracle.read_buffers())
-        return Trained(weights, request.base.parameters - parameters, result.steps, result.mean_loss, result.moments)
 
 
 def _add_faster_layers(model: ModelSpec, facts: TrainingFacts, optimizer: LocalOptimizer | None) -> ModelSpec:

@@ -1,11 +1,8 @@
 """Running batches through a compiled network, for the `compiled` path."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from raysim.core.errors import ConfigError
-from raysim.core.weights import Weights
 from raysim.tasks.base import Task
 from raysim.tasks.supervised import Classification
 from raysim.training.backward import run_backward
@@ -15,7 +12,6 @@ from raysim.training.compiled.network import CompiledNetwork, ExecutionPlan
 from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.program import StepState
 from raysim.training.compiled.task_losses import TaskLoss, are_class_labels
-from raysim.training.directions import GradResult
 from raysim.training.requests import Request
 from raysim.training.steps import OutputLoss
 from raysim.training.trainers.compiled_optimizer import PackedTraining
@@ -98,34 +94,3 @@ class CompiledSteps:
         plan.output_gradient.copy_(raw_outputs.grad)
         step.loss = loss.item()
         plan.backward.run(step)
-
-
-class CompiledOracle:
-    """A `GradientOracle` for one request, on a compiled network, for `follow_gradients`."""
-
-    works_in_place = False
-
-    def __init__(self, steps: CompiledSteps, request: Request) -> None:
-        self._steps = steps
-        self._network = steps.network
-        self._request = request
-        self._step = self._network.load(request.start, self._network.packing.live_size)
-        self._counters = request.start.counters
-        self._weights = self._network.vectors.weights[: self._network.packing.live_size]
-        self.may_draw = self._network.graph.draws_globally or request.loss is not None or not steps.has_compiled_loss
-
-    def compute_gradient(self, parameters: Tensor, batch: Batch, number: int) -> GradResult:
-        network = self._network
-        network.packing.pack(parameters, self._weights)
-        counter_gains = self._steps.differentiate(self._request, self._step, batch, number)
-        if counter_gains.size:
-            self._counters = self._counters + torch.from_numpy(counter_gains)
-        loss = torch.scalar_tensor(self._step.loss, dtype=torch.float64)
-        return GradResult(network.take_gradient(), loss, len(batch), set())
-
-    def read_buffers(self) -> list[Tensor]:
-        return [self._network.statistics.clone(), self._counters]
-
-    def load_buffers(self, weights: Weights) -> None:
-        self._network.statistics.copy_(weights.statistics)
-        self._counters = weights.counters.clone()

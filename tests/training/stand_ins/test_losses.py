@@ -3,7 +3,6 @@
 import copy
 import itertools
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from raysim.config.schema import ResourcesConfig
 from raysim.core.environment import CPU, isolated, seed_globals
 from raysim.core.parts import Part
 from raysim.core.trees import tree_leaves
-from raysim.training.requests import Request, follow_direction
+from raysim.training.requests import DirectionSource, Request
 from raysim.training.stand_ins.module import find_backend
 from raysim.training.steps import LocalOptimizer
 from raysim.training.trainers.compiled import CompiledTrainer
@@ -240,7 +239,7 @@ def make_request(kind, model_cache, weights):
         "adam": {"optimizer": adam},
         "masked": {"optimizer": momentum, "mask": mask},
         "gradient": {"optimizer": None},
-        "direction": {"optimizer": momentum, "gradient_source": partial(follow_direction, sharpen)},
+        "direction": {"optimizer": momentum, "gradient_source": DirectionSource(sharpen)},
         "proximal": {"optimizer": replace(momentum, mu=0.3, anchor=0.5 * weights.parameters)},
     }
     return replace(request, **changes[kind])
