@@ -84,8 +84,9 @@ class LocalStep:
                 return self.gradient(at)
         oracle = self._oracle
         if self._first_result is None:
-            self._first_result = self._differentiate(at)
-            return self._first_result.gradient
+            result = self._differentiate(at)
+            self._first_result = result._replace(gradient=self.parameters)  # so as not to keep the gradient alive
+            return result.gradient
         if not self._has_buffers:
             return self._differentiate(at).gradient
         model_buffers = Weights(self.parameters, *oracle.read_buffers())
@@ -136,7 +137,7 @@ def evaluate_direction(
         vector = direction(step)
         if not (isinstance(vector, Tensor) and vector.shape == start.shape and step._first_result):
             raise ValueError(f"direction must call step.gradient, and return a vector of {len(start)} values")
-        vector = vector.detach()
+        vector = vector.detach()  # This also lets go of the tensor that the oracle has lent.
         if oracle.works_in_place:
             parameters.copy_(start)
             vector = vector.clone()

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from raysim.core.trees import tree_leaves
+from raysim.models.stand_ins import find_backend
 from raysim.training.batches import Batch
 from raysim.training.directions import Direction, LocalStep
-from raysim.training.stand_ins.module import find_backend
 from raysim.training.steps import Loss
 
 

@@ -14,12 +14,12 @@ from raysim.training.trainers.compiled import CompiledTrainer
 from raysim.training.trainers.plain import PlainTrainer
 from raysim.training.vectors import adapt_vector_direction
 from tests.training.compiled.networks import equipped
-from tests.training.stand_ins.test_losses import SHAPE, Net, make_request
+from tests.training.stand_ins.test_losses import SHAPE, Net, Skipping, make_request
 
 
-@pytest.fixture(scope="module")
-def net():
-    return equipped(Net, SHAPE)
+@pytest.fixture(scope="module", params=[Net, Skipping], ids=["with idle weights", "without"])
+def net(request):
+    return equipped(request.param, SHAPE)
 
 
 def use_every_operation(step):
@@ -51,6 +51,22 @@ def test_it_equals_the_direction_of_tensors_also_after_one_that_diverged(net, ki
     of_vectors = DirectionSource(adapt_vector_direction(use_every_operation), takes_any_order=True)
     for source in (DirectionSource(use_every_operation), of_vectors):
         torch.testing.assert_close(train(compiled, request, source), expected, rtol=1e-9, atol=1e-9)
+
+
+def test_a_gradient_that_is_returned_and_kept_stays_as_it_was(net):
+    def make_averaging_direction():
+        kept = []
+
+        def direction(step):
+            kept.append(step.gradient())
+            return kept[-1] if len(kept) < 3 else kept[0] + kept[1] + kept[2]
+
+        return direction
+
+    request = make_request("sgd", *net)
+    expected = train(PlainTrainer(net[0]), request, DirectionSource(make_averaging_direction()))
+    source = DirectionSource(adapt_vector_direction(make_averaging_direction()), takes_any_order=True)
+    torch.testing.assert_close(train(CompiledTrainer(net[0]), request, source), expected, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize("operation", [lambda v: v + torch.ones(3), lambda v: v * torch.ones(3), lambda v: v + 1])

@@ -21,6 +21,8 @@ class FedSAM(raysim.Algorithm):
         return raysim.ClientUpdate(client.train(vector_direction=direction))
 
     def _compute_uphill_gradient(self, step: raysim.VectorStep) -> raysim.Vector:
-        gradient = step.gradient()
+        return step.gradient(self._climb(step.parameters, step.gradient()))
+
+    def _climb(self, parameters: raysim.Vector, gradient: raysim.Vector) -> raysim.Vector:
         factor = gradient.norm().reciprocal().nan_to_num(posinf=0) * self.settings.rho
-        return step.gradient(step.parameters.add(gradient, alpha=factor))
+        return parameters.add(gradient, alpha=factor)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from raysim.models.introspection import list_layers_with_parameters
+from raysim.models.stand_ins import derive_stand_in_class
 from raysim.models.state.shared import SharedState
 from raysim.training.compiled.graph import FeatureMap, Graph, Input, count_parameter_uses
 from raysim.training.compiled.layers.convolution import Convolution
 from raysim.training.layers import guard_batch_norm, set_mode
-from raysim.training.stand_ins.module import derive_stand_in_class
 from raysim.training.torch_modes import default_modes
 
 _PROBE_EXAMPLES = 2

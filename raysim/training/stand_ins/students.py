@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raysim.core.weights import Weights
+from raysim.models.stand_ins import Backend
 from raysim.training.backward import run_backward
 from raysim.training.batches import Batch
 from raysim.training.compiled.network import CompiledNetwork, ExecutionPlan
@@ -15,7 +16,6 @@ from raysim.training.compiled.program import StepState
 from raysim.training.layers import may_be_recomputed
 from raysim.training.stand_ins.calls import ModuleCall, Operation, Tape, TrainedParameters
 from raysim.training.stand_ins.handovers import Handovers
-from raysim.training.stand_ins.module import Backend
 from raysim.training.stand_ins.profile import ModuleProfile
 from raysim.training.torch_modes import default_modes, has_unusual_modes
 from raysim.training.worker_model import WorkerModel

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from raysim.core.weights import Weights
+from raysim.models.stand_ins import Backend, make_stand_in
 from raysim.training.compiled.network import CompiledNetwork
 from raysim.training.stand_ins.calls import ModuleCall, Tape, TrainedParameters
-from raysim.training.stand_ins.module import Backend, make_stand_in
 from raysim.training.stand_ins.profile import ModuleProfile
 from raysim.training.torch_modes import default_modes, has_unusual_modes
 

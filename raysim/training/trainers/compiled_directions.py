@@ -1,5 +1,6 @@
 """Requests that make their own gradients, on the `compiled` path. The kernels differentiate, and PyTorch steps."""
 
+import weakref
 from dataclasses import replace
 
 import torch
@@ -76,6 +77,9 @@ class CompiledOracle:
 class PackedOracle(CompiledOracle):
     """The same with all vectors in the kernels' order, which saves two transposes for each gradient."""
 
+    _lent_gradient: weakref.ref[Tensor] | None = None
+    """The last gradient, while it is still the network's own memory."""
+
     def take_steps(self, preprocessor: Preprocessor) -> tuple[Tensor, StepsResult]:
         network = self._network
         request = self._request
@@ -89,6 +93,7 @@ class PackedOracle(CompiledOracle):
         try:
             result = follow_gradients(parameters, step_gradients, self._pack_optimizer(request.optimizer), moments)
         finally:
+            self._reclaim_gradient()
             self._weights.zero_()  # A factor that is not finite has also reached the lanes that must stay zero.
         return network.unpack(parameters), replace(result, moments=map_tensors(network.unpack, result.moments))
 
@@ -101,6 +106,7 @@ class PackedOracle(CompiledOracle):
         return packing.pack(vector, self._weights.new_zeros(packing.trained_size))
 
     def _load_parameters(self, parameters: Tensor) -> None:
+        self._reclaim_gradient()
         has_idle_weights = parameters.shape != self._weights.shape
         self._weights.copy_(parameters[: self._weights.shape[0]] if has_idle_weights else parameters)
 
@@ -108,6 +114,17 @@ class PackedOracle(CompiledOracle):
         packing = self._network.packing
         gradient = self._network.vectors.gradient
         idle_size = packing.trained_size - packing.live_size
-        copy = functional.pad(gradient, (0, idle_size)) if idle_size else gradient.clone()
+        result = functional.pad(gradient, (0, idle_size)) if idle_size else gradient.detach()
+        self._lent_gradient = weakref.ref(result)
+        return result
+
+    def _reclaim_gradient(self) -> None:
+        """Reset the network's gradient to zero. If the direction still holds it, that gets a copy first."""
+        if self._lent_gradient is None:
+            return
+        gradient = self._network.vectors.gradient
+        held = self._lent_gradient()
+        if held is not None and held.data_ptr() == gradient.data_ptr():
+            held.data = held.clone()
+        self._lent_gradient = None
         gradient.zero_()
-        return copy

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from raysim.core.weights import Moments, Weights
+from raysim.models.stand_ins import make_stand_in
 from raysim.training.batches import Batch
 from raysim.training.chunks import split_chunk
 from raysim.training.directions import GradResult, ModuleOracle
 from raysim.training.model_cache import ModelCache
 from raysim.training.requests import Request, Trained
-from raysim.training.stand_ins.module import make_stand_in
 from raysim.training.stand_ins.students import Student
 from raysim.training.steps import (
     BatchGradients,

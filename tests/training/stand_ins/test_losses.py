@@ -15,8 +15,8 @@ from raysim.config.schema import ResourcesConfig
 from raysim.core.environment import CPU, isolated, seed_globals
 from raysim.core.parts import Part
 from raysim.core.trees import tree_leaves
+from raysim.models.stand_ins import find_backend
 from raysim.training.requests import DirectionSource, Request
-from raysim.training.stand_ins.module import find_backend
 from raysim.training.steps import LocalOptimizer
 from raysim.training.trainers.compiled import CompiledTrainer
 from raysim.training.trainers.plain import PlainTrainer

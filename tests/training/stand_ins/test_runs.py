@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import raysim
-from raysim.training.stand_ins.module import find_backend
+from raysim.models.stand_ins import find_backend
 from tests.support import outcome
 from tests.training.equal_runs import UNEQUAL, assert_equal_runs
 from tests.training.test_any_method import convolutional

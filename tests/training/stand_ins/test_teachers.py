@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import raysim
+from raysim.models.stand_ins import find_backend
 from raysim.training.flat_model import FlatModel
 from raysim.training.passes import ForwardCounter
-from raysim.training.stand_ins.module import find_backend
 from tests.training.compiled.networks import equipped
 from tests.training.stand_ins.test_losses import SHAPE, Net
 

@@ -1,4 +1,4 @@
-"""The object that a user holds in place of a module."""
+"""An object that takes a module's place while it is only called, and becomes the real one on any other use."""
 
 import functools
 from abc import ABC, abstractmethod
