@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from raysim.core.weights import Weights
+from raysim.models.stand_ins import Backend, make_stand_in
 from raysim.training.compiled.network import CompiledNetwork
 from raysim.training.stand_ins.calls import ModuleCall, Tape, TrainedParameters
-from raysim.training.stand_ins.module import Backend, make_stand_in
 from raysim.training.stand_ins.profile import ModuleProfile
 from raysim.training.torch_modes import default_modes, has_unusual_modes
 
@@ -101,7 +101,8 @@ class _Teacher(Backend):
             return None
         outputs, features = network.evaluate(self._loaded.step, inputs, head.source if head else None)
         if head and features is not None:
-            features = features.view(-1, *head.input_shape)
+            # Autograd would not let the caller change an operation's result in place if that were a view.
+            features = features.view(-1, *head.input_shape).data
         if self._is_frozen or not has_gradients:
             return outputs, features
         call = ModuleCall(Tape(self.realize), self._get_parameters(), inputs)

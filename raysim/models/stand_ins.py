@@ -1,4 +1,4 @@
-"""The object that a user holds in place of a module."""
+"""An object that takes a module's place while it is only called, and becomes the real one on any other use."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -69,6 +69,12 @@ def find_backend(module: nn.Module) -> Backend | None:
     """Return the backend of a stand-in whose real module has not been needed, and None for any other module."""
     backend = _get_backend(module) if hasattr(type(module), FEATURES_METHOD) else None
     return backend if backend and backend.module is None else None
+
+
+def is_compiled_teacher(module: nn.Module) -> bool:
+    """Return whether this is a stand-in in eval mode, which neither changes its inputs nor needs them afterwards."""
+    backend = find_backend(module)
+    return bool(backend and not backend.is_training)
 
 
 def derive_stand_in_class(real_class: type[nn.Module]) -> type[nn.Module]:
