@@ -72,6 +72,8 @@ from .training.directions import LocalStep as LocalStep
 from .training.flat_model import weights_of as weights_of
 from .training.requests import Request as Request
 from .training.requests import Trained as Trained
+from .training.vectors import Vector as Vector
+from .training.vectors import VectorStep as VectorStep
 from .tuning.trainables import trainable as trainable
 from .updates.aggregators.base import Aggregator as Aggregator
 from .updates.aggregators.rows import Updates as Updates

@@ -21,6 +21,7 @@ from raysim.data.clients.skews import as_masks
 from raysim.data.description import Description
 from raysim.data.encoding.mask_classes import IGNORED
 from raysim.models.introspection import call_module
+from raysim.models.stand_ins import is_compiled_teacher
 from raysim.tasks.next_token import NO_TARGET
 from raysim.training.augmentation import Augmentation, Draws, Images, choose_augmentation, draw_augmentations
 from raysim.training.token_batches import split_token_rows
@@ -59,12 +60,17 @@ class Batch:
         """Return a copy of the inputs for a second pass, since a model may change its inputs in place."""
         return map_tensors(Tensor.clone, self.inputs)
 
+    def inputs_for(self, module: nn.Module) -> Any:
+        """Return the inputs for a second pass through a module. They are a copy unless it is known to keep off them."""
+        return self.inputs if is_compiled_teacher(module) else self.copied_inputs()
+
     def through(self, module: nn.Module) -> Any:
         """Return a module's outputs for a copy of the inputs, be they one or several."""
-        return call_module(module, self.copied_inputs())
+        return call_module(module, self.inputs_for(module))
 
+    @torch.no_grad()
     def per_example(self, function: Callable[["Batch"], Tensor]) -> Tensor:
-        """Return `function(self)`, which has a row for each example that depends on nothing but that example.
+        """Return `function(self)`, without gradients. It has a row for each example, which depends on that alone.
 
         A trainer may call the function once for the examples of several steps, which is faster for a teacher.
         """

@@ -8,8 +8,6 @@ Clients have equal weight. The personal model is x after one step at the learnin
 
 from typing import Annotated
 
-from torch import Tensor
-
 import raysim
 
 DELTA = 1e-3
@@ -37,8 +35,8 @@ class PerFedAvg(raysim.Algorithm):
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:
         inner_lr = self._get_inner_lr(client)
 
-        def direction(step: raysim.LocalStep) -> Tensor:
-            adapted = step.parameters - inner_lr * step.gradient()
+        def direction(step: raysim.VectorStep) -> raysim.Vector:
+            adapted = step.parameters.add(step.gradient(), alpha=-inner_lr)
             step.next_batch()
             meta_gradient = step.gradient(adapted)
             if not self.settings.hessian:
@@ -48,7 +46,7 @@ class PerFedAvg(raysim.Algorithm):
             behind = step.gradient(step.parameters - DELTA * meta_gradient)
             return meta_gradient - inner_lr * (ahead - behind) / (2 * DELTA)
 
-        return raysim.ClientUpdate(client.train(direction=direction), weight=1)
+        return raysim.ClientUpdate(client.train(vector_direction=direction), weight=1)
 
     def _get_inner_lr(self, client: raysim.Client) -> float:
         return client.lr if self.settings.inner_lr is None else float(self.settings.inner_lr)

@@ -120,6 +120,11 @@ class Trainer(ABC):
         return True
 
     @classmethod
+    def goes_first(cls, dry_run: DryRunRecord) -> bool:
+        """Return whether this trainer suits the method better than those that are usually tried before it."""
+        return False
+
+    @classmethod
     @abstractmethod
     def prepare(
         cls, model: ModelSpec, other_models: Mapping[str, ModelSpec], facts: TrainingFacts

@@ -38,7 +38,8 @@ def choose_trainer(model: ModelSpec, other_models: Mapping[str, ModelSpec], fact
     The clients train `model`. The number of workers plays no part, since the choice changes the rounding.
     """
     rejections: dict[str, Unsupported] = {}
-    for trainer in list_candidates(model, facts.config):
+    candidates = list_candidates(model, facts.config)
+    for trainer in sorted(candidates, key=lambda candidate: not candidate.goes_first(facts.dry_run)):
         with isolated(facts.config.resources):
             prepared = trainer.prepare(model, other_models, facts)
         if isinstance(prepared, Prepared):

@@ -27,7 +27,7 @@ from raysim.training.objective import Objective
 from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer, OutputLoss
 from raysim.training.trainers.compiled import CompiledTrainer
-from raysim.training.trainers.compiled_steps import CompiledOracle
+from raysim.training.trainers.compiled_directions import CompiledOracle
 from raysim.training.trainers.plain import PlainTrainer
 from raysim.training.trainers.vmapped import VmapTrainer
 from tests.training.compiled.families import build_network, list_networks
