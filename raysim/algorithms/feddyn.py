@@ -26,6 +26,7 @@ class FedDyn(raysim.Algorithm):
     Settings = FedDynSettings
     traits = FEDDYN
     settings: FedDynSettings
+    draws_globally = False
     fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> Drift:

@@ -32,6 +32,7 @@ class Scaffold(raysim.Algorithm):
         exact_mean=True,
         extras_follow_update=True,
     )
+    draws_globally = False
     fixed_work = True
 
     def __init__(self, settings: Settings, setup: raysim.Setup) -> None:

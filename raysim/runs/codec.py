@@ -10,30 +10,34 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from raysim.core.errors import ConfigError, DataError
 from raysim.core.trees import get_fields, is_dataclass_instance, replace_fields
 from raysim.core.weights import Moments, Weights
-from raysim.runs.tensor_bytes import DTYPE_NAMES, join_tensors, split_tensors
 
 # These need no template. Their tags are stored.
 _BUILT_IN_DATACLASSES: dict[str, type] = {"Weights": Weights, "Moments": Moments}
 _STORABLE = "tensors, numeric arrays, numbers, text, None, and lists, tuples, dicts and dataclasses of those"
+_HEADER_START = 8  # a safetensors file begins with the length of its header
 
 
 def encode(state: Any, template: Any, name: str) -> bytes:
     """Return the state as the bytes of a safetensors file. `name` is how an error refers to the state."""
     tensors: dict[str, Tensor] = {}
     tree = _encode_value(state, template, name, tensors)
-    return join_tensors(tensors, {"tree": json.dumps(tree)})
+    return safetensors.torch.save(tensors, {"tree": json.dumps(tree)})
 
 
-def decode(content: bytes | memoryview, template: Any) -> Any:
+def decode(content: bytes, template: Any) -> Any:
     """Return the state that `encode` stored."""
-    tensors, metadata = split_tensors(content)
-    return _decode_value(json.loads(metadata["tree"]), template, tensors)
+    header_size = int.from_bytes(content[:_HEADER_START], "little")
+    header = json.loads(content[_HEADER_START : _HEADER_START + header_size])
+    # Copies are writable and aligned like any other tensor; the bits of a matrix product can depend on that.
+    tensors = {key: tensor.clone() for key, tensor in safetensors.torch.load(content).items()}
+    return _decode_value(json.loads(header["__metadata__"]["tree"]), template, tensors)
 
 
 def _encode_value(value: Any, template: Any, path: str, tensors: dict[str, Tensor]) -> Any:
@@ -44,8 +48,8 @@ def _encode_value(value: Any, template: Any, path: str, tensors: dict[str, Tenso
         return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return {"array": _add_tensor(torch.from_numpy(value.copy()), tensors)}
-    if isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in DTYPE_NAMES:
-        return {"tensor": _add_tensor(value.detach().cpu().resolve_conj().resolve_neg().contiguous(), tensors)}
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return {"tensor": _add_tensor(value.detach().cpu().contiguous(), tensors)}
     if type(value) in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
         pairs = [
             [key, _encode_value(item, _get_child(template, key), f"{path}[{key!r}]", tensors)]
@@ -60,8 +64,7 @@ def _encode_value(value: Any, template: Any, path: str, tensors: dict[str, Tenso
         return {type(value).__name__: items}
     if is_dataclass_instance(value):
         return _encode_dataclass(value, template, path, tensors)
-    kind = value.type() if isinstance(value, Tensor) else type(value).__name__
-    raise ConfigError(f"{path} cannot be stored: it is of type {kind}. State may hold {_STORABLE}.")
+    raise ConfigError(f"{path} cannot be stored: it is of type {type(value).__name__}. State may hold {_STORABLE}.")
 
 
 def _encode_dataclass(value: Any, template: Any, path: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -80,9 +83,11 @@ def _encode_dataclass(value: Any, template: Any, path: str, tensors: dict[str, T
 
 
 def _add_tensor(tensor: Tensor, tensors: dict[str, Tensor]) -> str:
-    """Add a tensor, and return its key."""
+    """Add a tensor, and return its key. One that shares memory with another is copied, as safetensors demands."""
+    storage = tensor.untyped_storage().data_ptr()
+    is_shared = any(other.untyped_storage().data_ptr() == storage for other in tensors.values())
     key = str(len(tensors))
-    tensors[key] = tensor
+    tensors[key] = tensor.clone() if is_shared else tensor
     return key
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ _CHUNK_EXAMPLES = 256
 _COSTLY_CHUNK_EXAMPLES = 32
 # A whole group's inputs are normalised in pieces of so many values, which stay in the cache.
 _CACHED_VALUES = 1 << 17
+# Seeding a generator takes as long as a small client's step, and all the trials of a search draw the same orders.
+_LONGEST_REMEMBERED_ORDER = 512
 # Rounding these before the mean is subtracted would lose the differences between large numbers, such as times.
 _TOO_FINE_FOR_FLOAT32 = (torch.float64, torch.int64, torch.int32)
 
@@ -86,6 +89,13 @@ class Epoch(NamedTuple):
 
     def truncate(self, count: int) -> "Epoch":
         return Epoch(self.order[:count], None if self.augmentations is None else self.augmentations[:count])
+
+
+class Scales(NamedTuple):
+    """The mean and the standard deviation of each of an example's stored values."""
+
+    mean: Tensor
+    deviation: Tensor
 
 
 class Preprocessor:
@@ -210,6 +220,12 @@ class Preprocessor:
             raw = self._resize(raw)
         return self._standardise(raw).to(self._dtype)
 
+    def find_scale_of_each_value(self) -> Scales | None:
+        """Return the scales, if `normalize` does nothing else to bytes or floats that have the model's shape."""
+        if self._parts or self._takes_ids or self._framing or self._data.is_text or self._mean.dtype != self._dtype:
+            return None
+        return Scales(self._mean.expand(self._shape).contiguous(), self._std.expand(self._shape).contiguous())
+
     def split_inputs(self, inputs: Tensor) -> Any:
         """Split a row of several inputs into a tuple, and normalise each. A single input is returned as it is."""
         if not self._parts:
@@ -254,11 +270,27 @@ def find_chunk_size(batch_size: int, about: int = _CHUNK_EXAMPLES) -> int:
 def draw_epochs(examples: Examples, seed: int, augment: Augment) -> Iterator[Epoch]:
     """Yield the draws of one epoch after another over the examples, without end."""
     count = len(examples)
-    order_rng = make_generator(seed, "order")
     augment_rng = make_generator(seed, "augment") if augment or examples.is_random else None
-    while True:
+    for order in _draw_orders(seed, count):
         augmentations = draw_augmentations(examples, count, augment_rng, augment) if augment_rng else None
-        yield Epoch(order_rng.permutation(count), augmentations)
+        yield Epoch(order, augmentations)
+
+
+def _draw_orders(seed: int, count: int) -> Iterator[np.ndarray]:
+    """Yield one random order of so many examples after another."""
+    is_remembered = count <= _LONGEST_REMEMBERED_ORDER
+    if is_remembered:
+        yield _draw_first_order(seed, count).astype(np.int64)
+    rng = make_generator(seed, "order")
+    if is_remembered:
+        rng.permutation(count)
+    while True:
+        yield rng.permutation(count)
+
+
+@lru_cache(maxsize=8192)
+def _draw_first_order(seed: int, count: int) -> np.ndarray:
+    return make_generator(seed, "order").permutation(count).astype(np.int16)
 
 
 def _make_text_batch(examples: Examples, indices: np.ndarray, data: Description, device: torch.device) -> Batch:

@@ -27,6 +27,7 @@ class FedCM(raysim.Algorithm):
         features=(raysim.Effect.DERIVED,),
         search_ranges={"client.lr": (3e-3, 3)},
     )
+    draws_globally = False
     fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:

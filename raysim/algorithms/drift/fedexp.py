@@ -22,6 +22,7 @@ class FedExP(raysim.Algorithm):
         implies={"server.optimizer": "sgd", "server.lr": 1},
         features=(raysim.Effect.DERIVED,),
     )
+    draws_globally = False
     fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> Tensor:

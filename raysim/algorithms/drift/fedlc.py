@@ -18,6 +18,7 @@ class FedLC(raysim.Algorithm):
         """The strength of the calibration."""
 
     traits = raysim.Algorithm.traits.but(needs_classes=True, features=(raysim.Effect.READS_DATA,))
+    draws_globally = False
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

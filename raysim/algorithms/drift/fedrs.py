@@ -19,6 +19,7 @@ class FedRS(raysim.Algorithm):
         """The factor on the logits of missing classes."""
 
     traits = raysim.Algorithm.traits.but(needs_classes=True, features=(raysim.Effect.READS_DATA,))
+    draws_globally = False
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

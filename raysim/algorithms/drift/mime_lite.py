@@ -28,6 +28,7 @@ class MimeLite(raysim.Algorithm):
         features=(raysim.Effect.SUMS, raysim.Effect.OWN_GRADIENTS),
         search_ranges={"client.lr": (3e-3, 3)},
     )
+    draws_globally = False
     fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:

@@ -29,6 +29,7 @@ class AFL(raysim.Algorithm):
         implies={"server.weighting": "uniform"},
         features=(raysim.Effect.UPLOAD, raysim.Effect.READS_DATA),
     )
+    draws_globally = False
     fixed_work = True
 
     def init_server(self, weights: raysim.Weights) -> State:

@@ -21,6 +21,7 @@ class QFedAvg(raysim.Algorithm):
         implies={"server.optimizer": "sgd", "server.lr": 1, "server.weighting": "uniform"},
         features=(raysim.Effect.SUMS, raysim.Effect.READS_DATA, raysim.Effect.FREE_WEIGHTS),
     )
+    draws_globally = False
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

@@ -26,6 +26,7 @@ class APFL(raysim.Algorithm):
         """Whether each client learns its α."""
 
     traits = raysim.Algorithm.traits.but(client_optimizers=("sgd",), features=(raysim.Effect.OWN_GRADIENTS,))
+    draws_globally = False
     fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> State:

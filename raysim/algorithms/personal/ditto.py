@@ -17,6 +17,7 @@ class Ditto(raysim.Algorithm):
         personal_epochs: int = Field(default=1, ge=1, le=10**6)
         """The personal model's epochs a round. Under `client.steps`, multiples of those."""
 
+    draws_globally = False
     fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> raysim.Weights:

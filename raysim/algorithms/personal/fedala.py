@@ -36,6 +36,7 @@ class FedALA(raysim.Algorithm):
         """Every client fits its mix to the newest model to be scored. False is quicker, and keeps its last mix."""
 
     traits = raysim.Algorithm.traits.but(features=(raysim.Effect.READS_DATA,))
+    draws_globally = False
 
     def check_model(self, module: nn.Module) -> None:
         self._top = self.part(f"head:{self.settings.layers}")

@@ -14,6 +14,7 @@ class FedBABU(raysim.Algorithm):
         search_ranges={"client.lr": (0.01, 3), "evaluation.finetune.lr": (1e-3, 0.3)},
     )
     sends = "body"
+    draws_globally = False
     fixed_work = True
 
     def train_client(self, client: raysim.Client, state: None) -> raysim.ClientUpdate:

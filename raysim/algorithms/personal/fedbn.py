@@ -11,6 +11,7 @@ from raysim.algorithms.personal.fedper import FedPer
 
 class FedBN(FedPer):
     sends = "~batch_norm"
+    draws_globally = False
     fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:

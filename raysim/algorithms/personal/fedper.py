@@ -8,6 +8,7 @@ import raysim
 
 class FedPer(raysim.Algorithm):
     sends = "body"
+    draws_globally = False
     fixed_work = True
 
     def init_client(self, weights: raysim.Weights) -> raysim.Weights:

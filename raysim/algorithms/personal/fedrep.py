@@ -16,6 +16,7 @@ class FedRep(FedPer):
         head_epochs: Annotated[int, raysim.Range(1, 10)] = Field(default=5, ge=1, le=10**6)
         """The head's epochs, before the body's."""
 
+    draws_globally = False
     fixed_work = True
 
     def train(self, client: raysim.Client, start: raysim.Weights) -> raysim.Trained:

@@ -25,6 +25,7 @@ class IFCA(raysim.Algorithm):
         """How many models the server keeps."""
 
     traits = raysim.Algorithm.traits.but(global_model=False, sends_delta=False, features=(raysim.Effect.READS_DATA,))
+    draws_globally = False
     fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:

@@ -14,6 +14,7 @@ class LGFedAvg(FedPer):
         shared_layers: raysim.Count = 1
         """How many of the last layers with parameters are the shared head. The authors share 2 or 3 of 5."""
 
+    draws_globally = False
     fixed_work = True
 
     def __init__(self, settings: Settings, setup: raysim.Setup) -> None:

@@ -28,6 +28,7 @@ class PerFedAvg(raysim.Algorithm):
         implies={"server.weighting": "uniform"},
         features=(raysim.Effect.OWN_GRADIENTS,),
     )
+    draws_globally = False
 
     def personalize(self, client: raysim.Client, state: None) -> raysim.Weights:
         settings = self.setup.config.client

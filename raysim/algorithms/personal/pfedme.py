@@ -30,6 +30,7 @@ class PFedMe(raysim.Algorithm):
         features=(raysim.Effect.OWN_GRADIENTS,),
         search_ranges={"client.lr": (0.01, 0.3)},
     )
+    draws_globally = False
     fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:

@@ -30,6 +30,7 @@ class FedDF(raysim.Algorithm):
         extras_follow_update=True,
     )
     server_trains = True
+    draws_globally = False
     fixed_work = True
 
     def run_round(self, server: raysim.Server, moments: raysim.Moments) -> raysim.ServerUpdate:

@@ -33,6 +33,7 @@ class FedMD(raysim.Algorithm):
         needs_public_data=True,
         features=(raysim.Effect.GATHERS,),
     )
+    draws_globally = False
 
     def check_model(self, module: nn.Module) -> None:
         if self.settings.public_examples > self.setup.public:

@@ -40,6 +40,7 @@ class HeteroFL(raysim.Algorithm):
         features=(raysim.Effect.DERIVED,),
     )
     recalibrates = True
+    draws_globally = False
     fixed_work = True
 
     def check_model(self, module: nn.Module) -> None:

@@ -100,7 +100,7 @@ class GroupMember(NamedTuple):
     def load(self, kind: str, template: Any, device: torch.device) -> Any:
         """Return the client's stored value of this kind, or else a copy of `template`."""
         if kind in self.stored:
-            value = codec.decode(self.stored[kind].data, template)
+            value = codec.decode(self.stored[kind].tobytes(), template)
             return value if device.type == "cpu" else to_device(value, device)
         if template is None:
             return None
