@@ -21,7 +21,7 @@ from raysim.training.compiled.graph import (
     pad_to_blocks,
     require,
 )
-from raysim.training.compiled.program import Call, Program, StepState
+from raysim.training.compiled.program import Call, Program, SingleCall, StepState
 
 
 class _Transfer(IntEnum):
@@ -77,10 +77,13 @@ class Packing:
         entries = [self._make_entry(flat_offsets[name], self.live[name], shape) for name, shape in live_shapes.items()]
         entries += [self._make_entry(flat_offsets[name], self.idle[name], shape) for name, shape in idle_shapes.items()]
         self._entries = np.array(entries, np.int64)
+        self._entries_address = self._entries.ctypes.data
+        self._repack = SingleCall(library, "repack")
 
     def pack(self, flat: Tensor, packed: Tensor) -> Tensor:
         """Copy the flat parameters into `packed`, and return that."""
-        flat = flat.detach().to(self._dtype).broadcast_to(self.flat_size).contiguous()
+        if flat.dtype != self._dtype or flat.shape != (self.flat_size,) or not flat.is_contiguous():
+            flat = flat.detach().to(self._dtype).broadcast_to(self.flat_size).contiguous()
         self._transfer_trained(flat, packed, _Transfer.PACK)
         return packed
 
@@ -106,10 +109,11 @@ class Packing:
             self._run_repack(entries, values, packed, _Transfer.PACK)
 
     def _transfer_trained(self, flat: Tensor, packed: Tensor, transfer: _Transfer) -> None:
-        assert flat.shape == (self.flat_size,) and len(packed) >= self.live_size
-        has_idle_taps = len(packed) >= self.trained_size
-        entries = self._entries if has_idle_taps else self._entries[: len(self.live)]
-        self._run_repack(entries, flat, packed, transfer)
+        packed_size = packed.shape[0]
+        assert flat.shape == (self.flat_size,) and packed_size >= self.live_size
+        assert flat.dtype == packed.dtype == self._dtype and flat.is_contiguous() and packed.is_contiguous()
+        count = len(self._entries) if packed_size >= self.trained_size else len(self.live)
+        self._repack.run_with(self._entries_address, count, flat.data_ptr(), packed.data_ptr(), transfer)
 
     def _run_repack(self, entries: np.ndarray, flat: Tensor, packed: Tensor, transfer: _Transfer) -> None:
         assert flat.dtype == packed.dtype == self._dtype

@@ -107,6 +107,20 @@ class Program:
         return 0 if value is None else int(value)
 
 
+class SingleCall:
+    """A kernel that reads nothing of a step, for arguments that change with every call."""
+
+    def __init__(self, library: ctypes.CDLL, kernel: str) -> None:
+        self._program = Program(library, [Call(kernel, (0,) * _find_kernel(library, kernel).words)])
+        self._struct = memoryview(self._program._structs[0])
+        self._step = StepState()
+
+    def run_with(self, *words: int) -> None:
+        """Run the kernel on the words of its struct. The caller holds whatever they point to."""
+        self._struct[:] = array.array("q", words)
+        self._program.run(self._step)
+
+
 class _Kernel(NamedTuple):
     address: int
     words: int

@@ -23,6 +23,7 @@ from raysim.training.trainers.compiled_clipping import ClippedSteps
 from raysim.training.trainers.compiled_directions import train_by_oracle
 from raysim.training.trainers.compiled_losses import ModuleLossOracle, ModuleLossTraining
 from raysim.training.trainers.compiled_optimizer import OPTIMIZER_SETTINGS, PackedTraining
+from raysim.training.trainers.compiled_reading import StoredSteps
 from raysim.training.trainers.compiled_steps import CompiledSteps
 from raysim.training.trainers.kernels import KernelsTrainer
 from raysim.training.trainers.plain import train_module
@@ -52,6 +53,7 @@ class CompiledTrainer(FastTrainer):
         self._preprocessor = model_cache.preprocessor
         self._steps = CompiledSteps(self._network, model_cache.task, self._preprocessor)
         self._clipped_steps = ClippedSteps(self._steps, model_cache.task, self._preprocessor)
+        self._stored_steps = StoredSteps(self._network, self._preprocessor)
         self.may_draw = not self._steps.has_compiled_loss or self._network.graph.draws_globally
 
     @classmethod
@@ -152,8 +154,10 @@ class CompiledTrainer(FastTrainer):
         if request.gradient_source:
             return train_by_oracle(self._steps, request, self._preprocessor)
         training = PackedTraining(self._network, request)
+        reads_stored = self._steps.has_compiled_loss and self._stored_steps.accepts(request)
+        steps = self._stored_steps if reads_stored else self._steps
         try:
-            self._steps.run_batches(training)
+            steps.run_batches(training)
         except BaseException:
             self._network.vectors.gradient.zero_()
             raise

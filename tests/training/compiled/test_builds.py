@@ -23,6 +23,7 @@ from raysim.training.compiled.program import Call, Program, StepState
 from tests.training.compiled.families import build_network, list_networks
 from tests.training.compiled.networks import CLASSES, equipped, examples
 from tests.training.compiled.recording_clipping import record_a_clipped_sum
+from tests.training.compiled.test_reading import record_reading_and_losses
 from tests.training.compiled.test_task_losses import record_segmentation_losses
 from tests.training.test_low_rank_kernels import record_dense_clients
 
@@ -130,6 +131,7 @@ def recorded():
     record_a_step(recording, lambda: small.small_cnn((3, 20, 20), CLASSES), (3, 20, 20), 32, True)
     record_dense_clients(recording)
     record_segmentation_losses(recording)
+    record_reading_and_losses(recording)
     assert {KERNELS[call[0]] for call in recording.calls} == set(KERNELS)
     return recording
 

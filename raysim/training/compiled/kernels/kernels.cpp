@@ -22,6 +22,7 @@
 #include "optimizer.h"
 #include "packing.h"
 #include "pooling.h"
+#include "reading.h"
 #include "reordering.h"
 #include "segmentation_loss.h"
 #include "sparse_backward.h"

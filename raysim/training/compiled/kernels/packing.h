@@ -42,7 +42,7 @@ INLINE void transfer_value(Transfer transfer, real& flat, real& packed) {
 static void transfer_block(Transfer transfer, const PackingEntry& entry, real* flat, real* packed, Index outputs,
                            Index inputs) {
   const Index flat_stride = entry.inputs * entry.all_taps;
-  if (outputs < BLOCK || inputs < BLOCK || entry.tap_count < entry.all_taps) {
+  if (outputs < BLOCK / 4 || inputs < BLOCK || entry.tap_count < entry.all_taps) {
     for (Index tap = 0; tap < entry.tap_count; tap++) {
       for (Index out = 0; out < outputs; out++) {
         for (Index in = 0; in < inputs; in++) {
@@ -53,10 +53,14 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
     }
     return;
   }
-  // Whole blocks are transposed BLOCK columns of PyTorch's rows at a time, whichever inputs and taps those are.
+  // Whole blocks of inputs are transposed BLOCK columns of PyTorch's rows at a time, whichever inputs and taps those are.
   Index column = 0;
   Index input = 0;
   Index tap = 0;
+  real padded[SQUARE];  // PyTorch's rows, and zeros for those that the block lacks
+  if (outputs < BLOCK) {
+    fill_zeros(padded, SQUARE);
+  }
   for (; column < BLOCK * entry.all_taps; column += BLOCK) {
     real square[SQUARE];
     real addend[SQUARE];
@@ -66,8 +70,13 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
       __builtin_prefetch(flat + row * flat_stride + column + 8 * BLOCK, 0, 2);
       __builtin_prefetch(next_square + row * BLOCK, 0, 2);
     }
-    if (transfer == Transfer::pack) {
+    if (transfer == Transfer::pack && outputs == BLOCK) {
       transpose_square(flat + column, flat_stride, square, BLOCK);
+    } else if (transfer == Transfer::pack) {
+      for (Index out = 0; out < outputs; out++) {
+        copy_block(padded + out * BLOCK, flat + out * flat_stride + column);
+      }
+      transpose_square(padded, BLOCK, square, BLOCK);
     }
     for (real* square_row = square; square_row < square + SQUARE; square_row += BLOCK) {
       real* packed_row = packed + tap * entry.tap_stride + input * BLOCK;
@@ -83,11 +92,11 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
       }
     }
     if (transfer == Transfer::unpack) {
-      transpose_square(square, BLOCK, flat + column, flat_stride);
+      transpose_rows([&](int row) INLINE_LAMBDA { return square + row * BLOCK; }, flat + column, flat_stride, outputs);
     }
     if (transfer != Transfer::unpack_adding) continue;
     transpose_square(square, BLOCK, addend, BLOCK);
-    for (int offset = 0; offset < SQUARE; offset += LANES) {
+    for (int offset = 0; offset < outputs * BLOCK; offset += LANES) {
       real* target = flat + offset / BLOCK * flat_stride + column + offset % BLOCK;
       store(target, load(target) + load(addend + offset));
     }
