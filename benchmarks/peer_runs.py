@@ -3,8 +3,9 @@
 import inspect
 import json
 import os
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,8 +37,7 @@ def export(run: raysim.Run, experiment: Experiment, data: FederatedData, folder:
     np.save(folder / "labels.npy", labels)
     torch.save(run.model(0).state_dict(), folder / "initial.pt")
     spec = {
-        "builder": [_find_module_name(build.func), build.func.__name__],
-        "arguments": build.keywords | ({"configuration": build.args[0]} if build.args else {}),
+        **_describe_builder(build, run.data.is_text),
         "is_text": run.data.is_text,
         "cohorts": run.metrics.cohort[1:].tolist(),
         "offsets": data.clients.offsets.tolist(),
@@ -47,9 +47,15 @@ def export(run: raysim.Run, experiment: Experiment, data: FederatedData, folder:
     (folder / "workload.json").write_text(json.dumps(spec))
 
 
-def _find_module_name(function: Callable[..., object]) -> str:
-    """Return the name under which a peer can import a built-in model's module, or one of this folder."""
-    return function.__module__ if function.__module__.startswith("raysim.") else Path(inspect.getfile(function)).stem
+def _describe_builder(build: partial, is_text: bool) -> dict[str, Any]:
+    """Return the function by which a peer builds the model, and its arguments."""
+    if is_text:
+        return {"builder": ["workload", "build_language_model"], "arguments": build.args[0]}
+    function = build.func
+    is_built_in = function.__module__.startswith("raysim.")
+    module = function.__module__ if is_built_in else Path(inspect.getfile(function)).stem
+    arguments = inspect.signature(function).bind(*build.args, **build.keywords).arguments
+    return {"builder": [module, function.__name__], "arguments": arguments}
 
 
 def run_peer(name: str, python: Path, folder: Path) -> tuple[list[float], Measured]:

@@ -6,6 +6,7 @@ import sys
 import time
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,6 +69,12 @@ class Workload:
     def report(self, model: nn.Module, round_ends: list[float]) -> None:
         torch.save(model.state_dict(), self.folder / "final.pt")
         (self.folder / "seconds.json").write_text(json.dumps(np.diff(round_ends).tolist()))
+
+
+def build_language_model(**configuration: Any) -> nn.Module:
+    import transformers  # here, so that it does not slow the start of the other workloads
+
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**configuration))
 
 
 def _segmentation_loss(logits: Tensor, masks: Tensor) -> Tensor:
