@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import ObjectLostError
+from ray.exceptions import RayError
 
 from raysim.cluster.pickling import pickle_users_modules_by_value
 from raysim.config.schema import ResourcesConfig
@@ -153,7 +153,7 @@ def _fetch_payloads(references: list[ray.ObjectRef] | None) -> list[Any]:
     """Fetch earlier jobs' payloads. As bare arguments, Ray would put all the small ones into one message."""
     try:
         return [unpack(packed) for packed in ray.get(references)] if references else []
-    except ObjectLostError as error:
+    except RayError as error:
         raise ResultsLostError(str(error)) from None
 
 

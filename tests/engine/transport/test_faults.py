@@ -100,14 +100,15 @@ def test_a_round_whose_sums_are_lost_is_repeated_with_the_same_client_state(trai
 @pytest.mark.slow
 def test_a_lost_payload_has_the_round_repeated(warm_ray):
     class Owner:
-        def put(self):
-            return [ray.put(b"a payload")]
+        def promise(self):
+            return [ray.get_runtime_context().current_actor.hang.remote()]
+
+        def hang(self):
+            time.sleep(600)
 
     owner = ray.remote(num_cpus=0)(Owner).remote()
-    references = ray.get(owner.put.remote())
+    references = ray.get(owner.promise.remote())
     ray.kill(owner)
-    with pytest.raises(ray.exceptions.RayActorError):
-        ray.get(owner.put.remote())
     with pytest.raises(faults.ResultsLostError):
         hosts._fetch_payloads(references)
 

@@ -103,8 +103,8 @@ struct RowRange {
   Index last;
 };
 
-// Multiplies some rows of `left`, up to `depth`, by `right` as [block][depth][channel], for the first `blocks` blocks of
-// `result`. The caller sets in `gemm` how the sums begin and end.
+// Multiplies some rows of `left`, up to `depth`, by `right` as [block][depth][channel], for the first `blocks` blocks
+// of `result`. The caller sets in `gemm` how the sums begin and end.
 static void multiply_rows(const History& left, RowRange rows, Index depth, const real* right, Index right_stride,
                           const History& result, Index blocks, Gemm gemm) {
   gemm.left = left.row(0, rows.first);
