@@ -47,6 +47,10 @@ class Backend(ABC):
                 watcher.watch(self.module)
         return self.module
 
+    def has_mode(self, trains: bool) -> bool:
+        """Return whether `module.train(trains)` would change nothing."""
+        return trains is self.is_training
+
     def freeze(self) -> None:
         """Do as `module.requires_grad_(False)`."""
         self.realize().requires_grad_(False)
@@ -136,7 +140,7 @@ def _call_with_features(stand_in: nn.Module, inputs: Any) -> Any:
 
 def _train(stand_in: nn.Module, mode: bool = True) -> nn.Module:
     backend = find_backend(stand_in)
-    if backend and mode is False and not backend.is_training:
+    if backend and backend.has_mode(mode):
         return stand_in
     return _become_real(stand_in).train(mode)
 
@@ -149,7 +153,7 @@ def _require_gradients(stand_in: nn.Module, requires_grad: bool = True) -> nn.Mo
     return _become_real(stand_in).requires_grad_(requires_grad)
 
 
-# What is commonly done to a teacher, and needs no real module.
+# What is commonly done to a module, and needs no real module.
 _SHORTCUTS: dict[str, Any] = {
     "eval": lambda stand_in: stand_in.train(False),
     "train": _train,

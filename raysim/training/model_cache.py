@@ -140,7 +140,9 @@ class ModelCache:
         """What it takes for the compiled network to stand in for the module, if it can."""
         if not (self.graph and self.network):
             return None
-        return profile_module(partial(self._deep_copy_template, {}), self.graph, self.dtype, self.largest_batch)
+        return profile_module(
+            partial(self._deep_copy_template, {}), self.graph, self.network.input_type, self.largest_batch
+        )
 
     @cached_property
     def fastest(self) -> ModelRunner:

@@ -8,6 +8,7 @@ arrives, for the kernels. In any other, the call is replayed on the real module,
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -71,6 +72,16 @@ class _CompiledOperation(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.operation.differentiate(gradients[0], len(ctx.needs_input_grad) - 1)
 
+
+def _hook_real_node(node: Any, method: str, hook: Callable[..., Any]) -> Any:
+    """Put a hook on an operation's node. It must see the gradients that only a replay gives to autograd."""
+    if node.operation.call.tape.realize:
+        node.operation.call.tape.realize()
+    return getattr(torch._C._FunctionBase, method)(node, hook)
+
+
+for _method in ("register_hook", "register_prehook"):
+    setattr(vars(_CompiledOperation)["_backward_cls"], _method, partialmethod(_hook_real_node, _method))
 
 # `Function.apply` only adds what `torch.func` needs, and no call under that gets here.
 _apply_operation = super(torch.autograd.Function, _CompiledOperation).apply

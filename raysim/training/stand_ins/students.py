@@ -80,6 +80,10 @@ class Student(Backend):
         self._statistics: Tensor | None = None
         self._calls: list[tuple[_TrainingCall, list[Operation]]] = []
 
+    def has_mode(self, trains: bool) -> bool:
+        """Under a mask, some norm layers may be in eval mode."""
+        return trains is True and self._trained_names == self._network.all_names
+
     def begin_step(self, step: StepState, number: int, is_plain_sgd: bool) -> None:
         """With `is_plain_sgd`, the first call's backward pass may take some of the step itself."""
         self._tape = Tape(self.realize)

@@ -120,6 +120,12 @@ def hook_features(module, batch):
     return functional.cross_entropy(outputs, batch.targets)
 
 
+def hook_node(module, batch):
+    outputs, features = raysim.features(module, batch.inputs)
+    features.grad_fn.register_prehook(lambda gradients: (-2 * gradients[0],))
+    return functional.cross_entropy(outputs, batch.targets)
+
+
 def hook_parameter(module, batch):
     loss = penalise_features(module, batch)
     handle = module.head.weight.register_hook(lambda gradient: (handle.remove(), 3 * gradient)[1])
@@ -207,6 +213,7 @@ HANDED_OVER = [
     penalise_input_gradient,
     penalise_feature_gradient,
     hook_features,
+    hook_node,
     hook_parameter,
     hook_layer,
     hook_all_modules,
@@ -313,6 +320,14 @@ def test_a_random_network_gives_its_features_and_their_gradient(family, seed):
 
 def read_parameters(module, batch):
     return call_twice(module, batch) + next(module.parameters()).sin().mean()
+
+
+@pytest.mark.parametrize(("kind", "needs_module"), [("sgd", False), ("masked", True)])
+def test_train_mode_is_a_change_only_under_a_mask(net, kind, needs_module):
+    def loss(module, batch):
+        return fit(module.train(), batch)
+
+    assert compare_paths(net[0], make_request(kind, *net), lambda number: loss) == needs_module
 
 
 def test_another_module_in_the_loss_gets_its_gradient(net):
