@@ -10,6 +10,7 @@ from raysim.config.model_schema import ModelConfig
 from raysim.core.catalog import PUBLIC_START
 from raysim.core.environment import CPU
 from raysim.data.description import Description
+from raysim.models.building import load_some_tensors
 from raysim.models.freezing import get_frozen_tensors
 from raysim.models.introspection import is_hub_module
 from raysim.models.lora import is_adapter
@@ -80,5 +81,5 @@ def load_frozen_tensors(module: nn.Module, frozen: dict[str, Tensor], device: to
     for name in shareable.keys() & frozen.keys():
         value = frozen[name].to(device, shareable[name].dtype)
         torch.utils.swap_tensors(shareable[name], nn.Parameter(value, requires_grad=False))
-    module.load_state_dict({name: tensor for name, tensor in frozen.items() if name not in shareable}, strict=False)
+    load_some_tensors(module, {name: tensor for name, tensor in frozen.items() if name not in shareable})
     return module.to(device)

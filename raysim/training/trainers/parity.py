@@ -25,6 +25,8 @@ from raysim.training.trainers.chain import TrainerChain
 from raysim.training.trainers.plain import PlainTrainer
 
 _BATCH_SIZE = 3
+# Batch norm over three values, as on maps of one pixel, would magnify rounding beyond the tolerance in a deep network.
+_BATCH_NORM_BATCH_SIZE = 10
 # For large inputs: the fewest examples that show whether a trainer mixes them up.
 _SMALLEST_BATCH_SIZE = 2
 # The rows of the sample that each client gets. The second has a short batch, and matters only where clients step
@@ -113,7 +115,9 @@ class ParityCheck:
 
     @property
     def _batch_size(self) -> int:
-        return _BATCH_SIZE if self._has_small_inputs else _SMALLEST_BATCH_SIZE
+        if not self._has_small_inputs:
+            return _SMALLEST_BATCH_SIZE
+        return _BATCH_NORM_BATCH_SIZE if len(self.model.weights.statistics) else _BATCH_SIZE
 
     @cached_property
     def _reference(self) -> _Measurements | None:
@@ -170,8 +174,8 @@ class ParityCheck:
         if optimizer and optimizer.adam:  # Adam would make a whole step of a gradient that is only rounding.
             optimizer = replace(optimizer, momentum=_MOMENTUM_IN_PLACE_OF_ADAM, adam=None)
         client_rows = _CLIENT_ROWS if self.trainer.steps_together else _CLIENT_ROWS[:1]
-        for seed, rows in enumerate(client_rows):
-            examples = Examples([self.facts.sample.rows(*rows)])
+        for seed, (start_row, stop_row) in enumerate(client_rows):
+            examples = Examples([self.facts.sample.rows(start_row, max(stop_row, self._batch_size))])
             yield Request(
                 examples, seed, steps, self._batch_size, augment=False, base=start, start=start, optimizer=optimizer
             )

@@ -77,7 +77,11 @@ class EachToken(raysim.Task):
 
 @pytest.mark.parametrize(
     "overrides",
-    [{"model": Classifier}, {"model": Classifier, "algorithm": "moon"}, {"model": Tagger, "task": EachToken}],
+    [
+        {"model": Classifier},
+        pytest.param({"model": Classifier, "algorithm": "moon"}, marks=pytest.mark.slow),
+        pytest.param({"model": Tagger, "task": EachToken}, marks=pytest.mark.slow),
+    ],
     ids=["classes", "a loss on the features", "logits for each token"],
 )
 def test_a_model_of_ids_gets_the_path_and_ends_where_the_plain_one_does(train, tmp_path, overrides):

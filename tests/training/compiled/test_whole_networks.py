@@ -122,6 +122,8 @@ NETWORKS = {
     "efficientnet": efficientnet,
     "regnet": regnet,
     "mobilenet_v3": lambda classes: models.mobilenet_v3_small(num_classes=classes, width_mult=0.5),
+    "mobilenet_v2": lambda classes: models.mobilenet_v2(num_classes=classes),
+    "mnasnet": lambda classes: models.mnasnet0_5(num_classes=classes),
     "shufflenet": lambda classes: models.ShuffleNetV2([2, 1, 1], [24, 44, 64, 64, 32], classes),
     "densenet": lambda classes: models.DenseNet(12, (2, 2), 24, drop_rate=0.1, num_classes=classes),
     "timm_vit": timm_vit,
