@@ -64,6 +64,15 @@ def restore_complex_tensors(tensors: dict[str, Tensor], state: dict[str, Any]) -
     return restored
 
 
+def load_some_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Load these tensors into a module, and leave its others as they are."""
+    # The module's own dictionary carries its layers' versions, without which torchvision's MnasNet loads nothing.
+    state = module.state_dict()
+    state.clear()
+    state.update(tensors)
+    module.load_state_dict(state, strict=False)
+
+
 def load_tensors(module: nn.Module, tensors: dict[str, Tensor], left_out: Container[str] = ()) -> None:
     """Load what `export_tensors` returned into a module. The rest of its state stays as it was built."""
     layers = dict(module.named_modules())

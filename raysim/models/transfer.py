@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from raysim.core.errors import ConfigError
 from raysim.data.description import Description
-from raysim.models.building import is_storable, restore_complex_tensors
+from raysim.models.building import is_storable, load_some_tensors, restore_complex_tensors
 from raysim.models.freezing import find_head
 from raysim.models.hub import find_classifier_layers
 from raysim.models.introspection import get_layer_name, is_hub_module
@@ -56,7 +56,7 @@ def load_starting_weights(start: StartingWeights, module: nn.Module, data: Descr
     ]
     if problems:
         raise ConfigError(f"model.init: {start.origin} does not fit the model: {_join_problems(problems)}.")
-    module.load_state_dict(loaded, strict=False)
+    load_some_tensors(module, loaded)
     fingerprint = start.fingerprint or fingerprint_tensors(loaded)
     return TransferRecord(start.origin, fingerprint, [*not_loaded, *sorted(unstorable_names)])
 

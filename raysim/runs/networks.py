@@ -9,7 +9,7 @@ from torch import nn
 
 from raysim.core.errors import ConfigError, DataError
 from raysim.core.weights import Weights
-from raysim.models.building import build_seeded, load_tensors
+from raysim.models.building import build_seeded, load_some_tensors, load_tensors
 from raysim.models.freezing import get_frozen_tensors
 from raysim.models.frozen_base import describe_frozen_base
 from raysim.models.starts import StartingWeights, read_weights
@@ -65,7 +65,7 @@ def build_with_frozen_values(run: RunRecord, base_start: StartingWeights | None)
     # Without a start and a base, the seed alone gives the frozen values.
     has_start = run.record["init"] or run.record.get("module")
     if (has_start or base_names) and get_frozen_tensors(module).keys() - base_names:
-        module.load_state_dict(read_weights(run.directory.fetch_checked(run.directory.frozen_file)), strict=False)
+        load_some_tensors(module, read_weights(run.directory.fetch_checked(run.directory.frozen_file)))
     return module
 
 

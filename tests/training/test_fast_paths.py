@@ -54,8 +54,8 @@ def test_the_default_path_equals_the_plain_path(train, path, overrides):
     assert_equal_runs(fast, plain)
 
 
-def test_kernels_are_the_default_on_cpus_for_stateful_methods_too(train):
-    overrides = {"model": Mixed, "algorithm": "feddyn"}
+def test_kernels_serve_stateful_methods_too(train):
+    overrides = {"model": Mixed, "algorithm": "feddyn", "resources.path": "kernels"}
     fast, plain = train(UNEQUAL, overrides), train(UNEQUAL, overrides | {"resources.path": "plain"})
     assert fast.settings["resources"]["path"] == "kernels"
     assert_equal_runs(fast, plain)

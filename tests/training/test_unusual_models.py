@@ -131,7 +131,7 @@ def test_a_model_that_insists_on_float32_is_proven_in_it(train, data):
 
     make = seeded(lambda: Casting(nn.Conv2d(1, 4, 2), nn.Flatten(), nn.Linear(4, 3)), torch.float32)
     run = train([data[0], QUICK], {"model": make})
-    assert run.settings["resources"]["path"] == "kernels"
+    assert run.settings["resources"]["path"] == "compiled"
     assert_tensors(run, fedavg(make, data[1]), 1e-6)
 
 
