@@ -45,9 +45,6 @@ class LowRankTrainer(FastTrainer):
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._runner = model_cache.fastest
-        self._suits_kernels = model_cache.device.type == "cpu" and suits_kernels(
-            self._runner.model.module, model_cache.task
-        )
 
     @classmethod
     def list_variants(cls, model: ModelSpec, module: nn.Module, facts: TrainingFacts) -> list[ModelSpec] | Unsupported:
@@ -90,6 +87,11 @@ class LowRankTrainer(FastTrainer):
             return
         for _, neighbours in groupby(requests, lambda request: id(request.base.parameters)):
             yield from self._run_in_pytorch(list(neighbours))
+
+    @cached_property
+    def _suits_kernels(self) -> bool:
+        model = self._runner.model
+        return model.device.type == "cpu" and suits_kernels(model.module, self._runner.task)
 
     @cached_property
     def _kernels(self) -> DenseKernels:
