@@ -135,7 +135,7 @@ class Layer:
 
     @property
     def id_count(self) -> int | None:
-        """If its input is some of the model's input, taken as ids, the number of ids that it knows."""
+        """If it takes its input as ids, the number of ids that it knows."""
         return None
 
     def for_evaluation(self) -> Self | None:

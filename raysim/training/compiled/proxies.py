@@ -5,6 +5,7 @@ import operator
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,8 @@ class Tracer(fx.Tracer):
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *unused: Any, **options: Any) -> Any:
         name = _get_operation_name(target)
+        if _is_wrapped_helper(target):
+            return target(*args, **kwargs)  # `fx.wrap` has hidden its operations, which can be traced after all.
         arguments, keywords = self._begin_operation(args, kwargs)
         # A lowering may have put off its work, and returned an object that lowers what is done with it next.
         for argument in (*arguments, *keywords.values()):
@@ -147,7 +150,7 @@ class Tracer(fx.Tracer):
 
     def _trace_buffer(self, name: str, buffer: Tensor) -> TracedTensor:
         owner = self.builder.model.get_submodule(name.rpartition(".")[0])
-        is_readable = buffer.dtype in (self.builder.dtype, torch.bool)
+        is_readable = buffer.dtype in (self.builder.dtype, torch.bool, torch.int64)
         require(is_readable and not isinstance(owner, nn.modules.batchnorm._NormBase), f"uses its buffer {name}")
         indices = self.builder.number_values(buffer.shape, channel_dims=[])
         content = Stored(name, buffer.numel(), is_parameter=False)
@@ -277,12 +280,16 @@ class _Proxy(fx.Proxy):
 
 
 def _get_operation_name(target: Any) -> str:
-    """Return the name of a tensor's method, or of a function, which must be PyTorch's or torchvision's own."""
+    """Return the name of a tensor's method or of one of PyTorch's operations, and the full name of any other function."""
     if isinstance(target, str):
         return target
     name: str = target.__name__
-    if target.__module__ == _TRANSFORMS:
-        return f"{_TRANSFORMS}.{name}"
     is_standard = any(getattr(library, name, None) is target for library in _LIBRARIES)
-    require(is_standard or str(target.__module__).startswith("torchvision.ops."), f"calls {name}")
-    return name
+    if is_standard or str(target.__module__).startswith("torchvision.ops."):
+        return name
+    return f"{target.__module__}.{name}"
+
+
+def _is_wrapped_helper(target: Any) -> bool:
+    """Return whether this is a Python function of one of torchvision's models."""
+    return isinstance(target, FunctionType) and target.__module__.startswith("torchvision.models.")

@@ -11,7 +11,7 @@ import raysim
 from raysim.core.weights import Weights
 from raysim.training.compiled.tracing import trace_graph
 from raysim.training.requests import Request
-from raysim.training.steps import LocalOptimizer
+from raysim.training.steps import LocalOptimizer, OutputLoss
 from raysim.training.trainers.compiled import CompiledTrainer
 from raysim.training.trainers.plain import PlainTrainer
 from tests.training.compiled.families.views import Block, three_parts, tokens
@@ -51,6 +51,32 @@ def test_an_id_that_its_embedding_lacks_never_reaches_a_kernel(column, unknown_i
     request.data.views[0].inputs[2, column] = unknown_id
     with pytest.raises(IndexError, match=f"no row {unknown_id}"):
         next(CompiledTrainer(model_cache).run([request]))
+
+
+def test_ids_in_a_buffer_are_read_and_checked_whenever_weights_are_loaded():
+    members = {"table": nn.Parameter(torch.randn(3, CLASSES)), "buffers": {"rows": (torch.tensor([2, 0, 2, 1]), True)}}
+    network = Block(lambda m, x: (x[:, :, None] * m.table[m.rows]).sum(1), **members)
+    model_cache, weights = equipped(network.double, (4,))
+
+    def train(kind, rows):
+        start = Weights(weights.parameters, weights.statistics, torch.tensor(rows))
+        request = Request(examples((4,), 6), 0, 2, 3, False, start, start, LocalOptimizer(0.1))
+        return next(kind(model_cache).run([request])).delta
+
+    torch.testing.assert_close(
+        *(train(kind, [1, 1, 0, 2]) for kind in (CompiledTrainer, PlainTrainer)), rtol=0, atol=1e-9
+    )
+    with pytest.raises(IndexError, match="no row 3"):
+        train(CompiledTrainer, [0, 3, 0, 0])
+
+
+def test_a_last_log_softmax_over_the_channels_of_a_map():
+    network = nn.Sequential(nn.Conv2d(2, 3, 1), nn.LogSoftmax(dim=-3))
+    model_cache, weights = equipped(network.double, (2, 3, 4))
+    loss = OutputLoss(lambda outputs, batch: -outputs[:, 1].square().mean())
+    request = Request(examples((2, 3, 4), 6), 0, 2, 3, False, weights, weights, LocalOptimizer(0.1), loss=loss)
+    found, expected = (next(kind(model_cache).run([request])).delta for kind in (CompiledTrainer, PlainTrainer))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)
 
 
 class Tagger(nn.Module):

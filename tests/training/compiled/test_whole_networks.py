@@ -126,6 +126,7 @@ NETWORKS = {
     "mnasnet": lambda classes: models.mnasnet0_5(num_classes=classes),
     "shufflenet": lambda classes: models.ShuffleNetV2([2, 1, 1], [24, 44, 64, 64, 32], classes),
     "densenet": lambda classes: models.DenseNet(12, (2, 2), 24, drop_rate=0.1, num_classes=classes),
+    "swin": lambda classes: models.SwinTransformer([2, 2], 32, [2, 2], [2, 4], [4, 4], num_classes=classes),
     "timm_vit": timm_vit,
     "timm_mobilenet": lambda classes: timm.create_model("tf_mobilenetv3_small_minimal_100", num_classes=classes),
 }

@@ -1,7 +1,9 @@
-"""Embeddings: of the ids that are the model's input, and of constant ids, such as positions."""
+"""Embeddings: of ids that are the model's input or a buffer, and of constant ids, such as positions."""
 
 from collections import Counter
 from dataclasses import dataclass
+
+import torch
 
 from raysim.training.compiled.graph import Layer, PackedShape, require
 from raysim.training.compiled.layers.arithmetic import lower_div, lower_masked_fill, lower_ne, lower_not
@@ -10,7 +12,7 @@ from raysim.training.compiled.layers.reshaping import lower_to, lower_unsqueeze
 from raysim.training.compiled.lowering import FUNCTION_LOWERINGS, GraphBuilder, lowers
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.tensors import TracedParameter, TracedTensor
+from raysim.training.compiled.tensors import ModelInput, Stored, TracedParameter, TracedTensor
 
 # Ids lie in a feature map, and float32 holds every whole number up to this one.
 _MOST_ROWS = 1 << 24
@@ -19,7 +21,7 @@ _NO_PADDING = -1
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """Looks up a row of its weight for each pixel. Its input is an `Input` layer's map of one channel."""
+    """Looks up a row of its weight for each pixel. Its input has one channel, and comes from an `Input` or a `Load`."""
 
     weight: str
     rows: int
@@ -58,7 +60,8 @@ def lower_embedding(
         require(ids.min() >= 0 and ids.max() < rows, "embeds a position that its table does not have")
         require(padding_id not in ids, "embeds a constant padding_idx")
         return weight.view_with_batch(weight.indices[ids], input.batch_dim, input.batch_step).clone()
-    require(input.is_model_input and not input.dtype.is_floating_point, "embeds computed ids, or those of a buffer")
+    can_be_checked = isinstance(input.content, ModelInput | Stored)
+    require(can_be_checked and input.dtype in (torch.int32, torch.int64), "embeds computed ids")
     require(rows <= _MOST_ROWS, f"has an embedding of more than {_MOST_ROWS} rows")
     source = builder.read_as(input, channel_dims=[])
     sizes = (*input.sizes, channels)

@@ -8,9 +8,10 @@ import torch
 
 from raysim.training.compiled.graph import UnsupportedError, require
 from raysim.training.compiled.layers.arithmetic import lower_masked_fill
+from raysim.training.compiled.layers.embedding import lower_embedding
 from raysim.training.compiled.layers.reshaping import lower_unsqueeze, unpack_integers
 from raysim.training.compiled.lowering import GraphBuilder, lowers, repeat_for_axes
-from raysim.training.compiled.tensors import MIXES_EXAMPLES, ZERO, Constant, TracedTensor
+from raysim.training.compiled.tensors import MIXES_EXAMPLES, ZERO, Constant, TracedParameter, TracedTensor
 from raysim.training.compiled.windows import Axis, tabulate_windows
 
 # For each of PyTorch's modes of padding, NumPy's.
@@ -19,6 +20,8 @@ _PADDING_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "ci
 
 @lowers("getitem", "__getitem__")
 def lower_getitem(builder: GraphBuilder, input: TracedTensor, key: Any) -> TracedTensor:
+    if isinstance(key, TracedTensor):
+        return lower_index_select(builder, input, 0, key)
     items = key if isinstance(key, tuple) else (key,)
     require(sum(isinstance(item, list | TracedTensor) for item in items) <= 1, "indexes with several tensors")
     indexed_count = sum(item is not None and item is not Ellipsis for item in items)
@@ -54,6 +57,8 @@ def lower_select(builder: GraphBuilder, input: TracedTensor, dim: int, index: in
 def lower_index_select(builder: GraphBuilder, input: TracedTensor, dim: int, index: Any) -> TracedTensor:
     is_traced = isinstance(index, TracedTensor)
     positions = index.constant if is_traced else np.array(index)
+    if positions is None and isinstance(input, TracedParameter) and (input.rank, dim) == (2, 0):
+        return lower_embedding(builder, index, input)
     require(positions is not None and positions.dtype.kind == "i", "indexes with a mask, a buffer or computed values")
     require(not is_traced or index.batch_dim is None, "indexes with a tensor that has a batch")
     dim = input.resolve_dim(dim)

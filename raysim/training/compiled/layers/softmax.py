@@ -36,8 +36,10 @@ def lower_softmax(builder: GraphBuilder, input: TracedTensor, dim: int | None = 
 def lower_log_softmax(
     builder: GraphBuilder, input: TracedTensor, dim: int | None = None, **options: Any
 ) -> TracedTensor:
-    is_over_logits = len(input.shape) == 1 and dim in (None, 1, -1)
-    require(is_over_logits and not options.get("dtype"), "takes a log_softmax of more than its logits")
+    # Without a dimension, PyTorch takes the second one too, unless there are three.
+    is_over_classes = input.rank in (2, 4) if dim is None else input.resolve_dim(dim) == 1
+    require(input.is_batch_first and is_over_classes, "takes a log_softmax along another dimension than the second")
+    require(not options.get("dtype"), f"takes a log_softmax in {options.get('dtype')}")
     return replace(input.clone(), ending="log_softmax")
 
 
