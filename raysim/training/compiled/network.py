@@ -144,7 +144,8 @@ class CompiledNetwork:
         self.dtype = dtype
         self.all_names = frozenset(slot.name for slot in graph.slots)
         self.input_type = torch.int64 if graph.takes_ids else dtype
-        self._id_ranges = IdRanges(graph) if graph.takes_ids else None
+        self._id_ranges = IdRanges.of_input(graph) if graph.takes_ids else None
+        self._counter_ranges = IdRanges.of_counters(graph)
         self.example_bytes = graph.input_size * dtype.itemsize
         self.library = library.load_kernels(C_TYPES[dtype])
         self.packing = Packing(graph, self.library, dtype)
@@ -236,7 +237,7 @@ class CompiledNetwork:
         if self._statistics_size:
             self.statistics.copy_(weights.statistics)
         if self._counters is not None:
-            self._counters.copy_(weights.counters)
+            self._counters.copy_(self._counter_ranges.check(weights.counters))
         return StepState(statistics=self._all_statistics.data_ptr(), repeats=1, gradient_weight=1)
 
     def takes(self, inputs: Any) -> bool:
