@@ -51,20 +51,21 @@ class Part:
 
     def pick(self, whole: Tensor, vector: str = "parameters") -> Tensor:
         """Return a copy of this part's values in one flat vector of the whole model, such as a delta."""
-        model_size = sum(slot.size for slot in self.slots if slot.vector == vector)
-        if len(whole) != model_size:
+        model_size = self._model_sizes[vector]
+        if whole.shape[0] != model_size:
             raise ValueError(f"this part is of a model with {model_size} {vector}, and was given {len(whole)}")
         pieces = [whole[span] for span in self.runs[vector]]
-        return torch.cat([whole[:0], *pieces])  # the empty piece serves a part that has no values here
+        return torch.cat(pieces) if pieces else whole.new_empty((0, *whole.shape[1:]))
 
     def place(self, whole: Tensor, values: Tensor, vector: str = "parameters") -> Tensor:
         """Return a copy of one flat vector of the whole model, with `values` in this part's place."""
         spans = self.runs[vector]
         sizes = [span.stop - span.start for span in spans]
-        if len(values) != sum(sizes):
+        if values.shape[0] != sum(sizes):
             raise ValueError(f"this part has {sum(sizes)} {vector}, and was given {len(values)}")
         result = whole.clone()
-        for span, piece in zip(spans, values.split(sizes), strict=True):
+        pieces = [values] if len(spans) == 1 else values.split_with_sizes(sizes)
+        for span, piece in zip(spans, pieces, strict=True):
             result[span] = piece
         return result
 
@@ -78,6 +79,10 @@ class Part:
     def runs(self) -> dict[str, list[slice]]:
         """The ranges that this part covers in each vector. Neighbouring tensors share one range."""
         return {vector: self._find_ranges(vector) for vector in VECTORS}
+
+    @cached_property
+    def _model_sizes(self) -> dict[str, int]:
+        return {vector: sum(slot.size for slot in self.slots if slot.vector == vector) for vector in VECTORS}
 
     def _find_ranges(self, vector: str) -> list[slice]:
         ranges: list[slice] = []

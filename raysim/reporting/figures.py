@@ -205,7 +205,7 @@ def _fit_margins(figure: Figure) -> None:
     figure.set_layout_engine(None)
     axes.set_position(_USUAL_POSITION)  # so that the ticks are those of the final size
     plot = axes.get_position()
-    labelled = axes.get_tightbbox(bbox_extra_artists=[], for_layout_only=True)
+    labelled = axes.get_tightbbox(bbox_extra_artists=axes.child_axes, for_layout_only=True)
     assert labelled
     labelled = labelled.transformed(figure.transFigure.inverted())
     padding = _PADDING / figure.get_size_inches()

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from raysim.core.weights import Moments, Weights
 # These need no template. Their tags are stored.
 _BUILT_IN_DATACLASSES: dict[str, type] = {"Weights": Weights, "Moments": Moments}
 _STORABLE = "tensors, numeric arrays, numbers, text, None, and lists, tuples, dicts and dataclasses of those"
+_USUAL_TYPES = (torch.float32, torch.float64, torch.int64)
 _HEADER_START = 8  # a safetensors file begins with the length of its header
 
 
@@ -28,7 +30,10 @@ def encode(state: Any, template: Any, name: str) -> bytes:
     """Return the state as the bytes of a safetensors file. `name` is how an error refers to the state."""
     tensors: dict[str, Tensor] = {}
     tree = _encode_value(state, template, name, tensors)
-    return safetensors.torch.save(tensors, {"tree": json.dumps(tree)})
+    metadata = {"tree": json.dumps(tree)}
+    if all(tensor.dtype in _USUAL_TYPES for tensor in tensors.values()):  # the same bytes, in a third of the time
+        return safetensors.numpy.save({key: tensor.numpy(force=True) for key, tensor in tensors.items()}, metadata)
+    return safetensors.torch.save(tensors, metadata)
 
 
 def decode(content: bytes, template: Any) -> Any:

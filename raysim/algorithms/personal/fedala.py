@@ -70,12 +70,15 @@ class FedALA(raysim.Algorithm):
         generator = client.generator("sample")
         rows = torch.randperm(client.examples, generator=generator, device=generator.device)
         sample = rows[: max(1, round(self.settings.share * client.examples))]
-        difference = self._top.pick(client.weights.parameters) - local_top
+        shared = client.weights
+        shared_top = self._top.pick(shared.parameters)
+        difference = shared_top - local_top
+        batches = [client.subset(rows) for rows in sample.split(client.batch_size)]
         losses = []
         for _ in range(MOST_PASSES if rounds == 1 else 1):
-            for batch in sample.split(client.batch_size):
-                mixed = self._mix_models(client.weights, local_top, mix)
-                gradient = client.gradient(mixed, data=client.subset(batch))
+            for batch in batches:
+                mixed = shared.with_parameters(self._top.place(shared.parameters, local_top.lerp(shared_top, mix)))
+                gradient = client.gradient(mixed, data=batch)
                 mix = mix.sub(self._top.pick(gradient.delta) * difference, alpha=self.settings.lr).clamp_(0, 1)
             losses.append(gradient.loss)
             if len(losses) > WINDOW and statistics.pstdev(losses[-WINDOW:]) < SETTLED:

@@ -61,7 +61,7 @@ def draw_confusion_matrix(predictions: Predictions, classes: list[str], title: s
     if len(classes) <= _MAX_CLASSES_WITH_COUNTS:
         _write_counts(axes, counts, shares)
     else:
-        figure.colorbar(axes.images[0], format=PercentFormatter(1))
+        figure.colorbar(axes.images[0], axes.inset_axes((1.03, 0, 0.04, 1)), format=PercentFormatter(1))
     return figure
 
 

@@ -9,15 +9,18 @@ from torch import nn
 from torch.nn import functional
 
 from raysim.core.environment import CPU
+from raysim.core.parts import Part
 from raysim.data.clients.blocks import Examples
 from raysim.data.clients.layout import Block
 from raysim.data.description import Description
 from raysim.training.batches import Preprocessor
+from raysim.training.compiled.frozen_body import split_off_head
 from raysim.training.compiled.library import load_kernels
 from raysim.training.compiled.program import Call, Program, StepState
 from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer
 from raysim.training.trainers.compiled import CompiledTrainer
+from raysim.training.trainers.plain import PlainTrainer
 from tests.training.compiled.networks import CLASSES, equipped
 
 SHAPE = (3, 5, 7)
@@ -44,6 +47,34 @@ def test_reading_in_the_kernels_gives_the_bits_of_prepared_batches(stored_type, 
     assert read.delta.any() and read.delta.equal(prepared.delta)
     assert read.weights.statistics.equal(prepared.weights.statistics)
     assert (read.loss, read.steps, read.weights.counters) == (prepared.loss, prepared.steps, prepared.weights.counters)
+
+
+@pytest.mark.parametrize(
+    ("layer", "trained_layers", "runs_body_once"),
+    [
+        (nn.ReLU(), "4", True),
+        (nn.ReLU(), "04", False),
+        (nn.Dropout(), "4", False),
+        (nn.BatchNorm2d(4), "4", True),
+        (nn.GroupNorm(2, 4), "4", True),
+        (nn.BatchNorm2d(4, affine=False), "14", False),
+    ],
+)
+def test_epochs_of_the_head_on_kept_features_equal_autograd(layer, trained_layers, runs_body_once):
+    body = nn.Conv2d(3, 4, 3, padding=1), layer, nn.MaxPool2d(2), nn.Flatten()
+    model_cache, weights = equipped(nn.Sequential(*body, nn.Linear(24, CLASSES)).double, SHAPE)
+    model_cache = replace(model_cache, data=DATA)
+    slots = model_cache.graph.slots
+    mask = Part(frozenset(slot.name for slot in slots if slot.name[0] in trained_layers), slots)
+    assert bool(split_off_head(model_cache.graph, mask.names)) == runs_body_once
+    rng = np.random.default_rng(0)
+    data = Examples([Block(rng.integers(0, 256, (11, *SHAPE), np.uint8), rng.integers(0, CLASSES, 11))])
+    optimizer = LocalOptimizer(0.01, momentum=0.5, weight_decay=0.1)
+    request = Request(data, 1, 8, 4, False, weights, weights, optimizer, mask=mask)
+    (compiled,) = CompiledTrainer(model_cache).run([request])
+    (plain,) = PlainTrainer(model_cache).run([request])
+    torch.testing.assert_close(compiled.delta, plain.delta, rtol=0, atol=1e-12)
+    assert compiled.loss == pytest.approx(plain.loss, rel=1e-12) and compiled.delta.any()
 
 
 def plan_cross_entropy(logits):
