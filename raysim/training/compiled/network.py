@@ -37,9 +37,14 @@ class ExecutionPlan:
     """The programs for one mode. Its tensors are views of the arena, which the next plan to run overwrites."""
 
     @torch.inference_mode(False)  # It outlives its caller's mode.
-    def __init__(self, network: "CompiledNetwork", mode: Mode, arena_number: int = 0) -> None:
-        """Calls of the network whose backward passes are still to come need arenas of different numbers."""
-        graph = network.graph
+    def __init__(
+        self, network: "CompiledNetwork", mode: Mode, arena_number: int = 0, graph: Graph | None = None
+    ) -> None:
+        """Calls of the network whose backward passes are still to come need arenas of different numbers.
+
+        A `graph` of some of the network's layers runs in place of the whole.
+        """
+        graph = graph or network.graph
         self._ending = graph.ending
         vectors = network.vectors
         passes = PassBuilder(graph, vectors, mode)
