@@ -57,7 +57,6 @@ def profile_module(
         except Exception:  # The user's class may forbid copies or subclasses.
             return None
         guard_batch_norm(module)
-        input_type = torch.int64 if graph.takes_ids else input_type
         inputs = torch.zeros(int(min(_PROBE_EXAMPLES, largest_batch)), *graph.input_shape, dtype=input_type)
         version = inputs._version
         # Which client comes first differs from worker to worker, so that one must not notice these draws.

@@ -21,7 +21,7 @@ from raysim.training.steps import LocalOptimizer
 from raysim.training.trainers.compiled import CompiledTrainer
 from raysim.training.trainers.plain import PlainTrainer
 from tests.training.compiled.families import build_network, list_networks
-from tests.training.compiled.networks import CLASSES, equipped, examples
+from tests.training.compiled.networks import CLASSES, VOCABULARY, Ids, equipped, examples
 from tests.training.compiled.test_against_autograd import random_request
 
 SHAPE = (2, 3, 3)
@@ -428,3 +428,14 @@ def test_inputs_that_changed_since_the_call_are_refused_as_by_pytorch():
     for trainer in (PlainTrainer, CompiledTrainer):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             next(trainer(model_cache).run([replace(make_request("sgd", model_cache, weights), loss=loss)]))
+
+
+def test_a_model_of_ids_has_a_stand_in_that_checks_them():
+    module = nn.Sequential(nn.Embedding(VOCABULARY, 4), nn.Flatten(), nn.Linear(12, CLASSES)).double()
+    model_cache, weights = equipped(lambda: module, Ids((3,)))
+    request = replace(make_request("sgd", model_cache, weights), data=examples(Ids((3,)), 14))
+    assert not compare_paths(model_cache, request, lambda number: call_twice)
+    assert compare_paths(model_cache, request, lambda number: read_parameters if number else call_twice)
+    beyond = replace(request, loss=lambda module, batch: module(batch.inputs + VOCABULARY).sum())
+    with pytest.raises(IndexError, match="no row"):
+        next(CompiledTrainer(model_cache).run([beyond]))
