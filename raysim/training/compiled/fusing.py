@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from raysim.training.compiled.graph import FeatureMap, Layer, count_readers
 from raysim.training.compiled.layers.activations import Activate
+from raysim.training.compiled.layers.depthwise_block import fuse_depthwise_blocks
 from raysim.training.compiled.layers.elementwise import Add, Relu
 from raysim.training.compiled.layers.norms import Norm
 from raysim.training.compiled.layers.pooling import Pooling
@@ -31,7 +32,7 @@ def fuse_layers(layers: Sequence[Layer]) -> tuple[Layer, ...]:
             _append_max_pooling(fused, layer, producers[0])
         else:
             fused.append(layer)
-    return tuple(fused)
+    return tuple(fuse_depthwise_blocks(fused))
 
 
 def _append_add(fused: list[Layer], add: Add, producers: list[Layer]) -> None:
@@ -46,7 +47,7 @@ def _append_add(fused: list[Layer], add: Add, producers: list[Layer]) -> None:
 
 
 def _can_take_residual(layer: Layer, fused: list[Layer]) -> bool:
-    if not isinstance(layer, Norm) or layer.has_relu or layer.activation or len(layer.inputs) > 1:
+    if not isinstance(layer, Norm) or layer.has_relu or layer.activation or layer.has_residual:
         return False
     if not layer.is_batch_norm:
         return True

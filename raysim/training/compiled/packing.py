@@ -154,6 +154,11 @@ class Packing:
         ]
 
 
+def skip_values(packed: Tensor | None, count: int) -> Tensor | None:
+    """Return a packed parameter or gradient without its first values, or None if there is none."""
+    return None if packed is None else packed[count:]
+
+
 def _find_idle_taps(shapes: Mapping[str, PackedShape]) -> dict[str, PackedShape]:
     """Return the shape of the taps that are left out, for each weight that has any."""
     idle_shapes = {}

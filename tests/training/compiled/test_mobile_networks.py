@@ -7,6 +7,7 @@ from torchvision import models
 from torchvision.models.regnet import BlockParams
 
 from raysim.training.compiled.graph import UnsupportedError
+from raysim.training.compiled.passes import Mode
 from raysim.training.compiled.tracing import trace_graph
 from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer
@@ -45,21 +46,26 @@ def build_block(norm):
     return nn.Sequential(*layers, nn.ReLU6(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(96, CLASSES))
 
 
-NORMS = pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda width: nn.GroupNorm(2, width)], ids=["batch", "group"])
-
-
-@NORMS
-def test_activations_join_their_norms_over_many_tiles_and_examples(norm):
-    model_cache, weights = equipped(lambda: build_block(norm).double(), (3, 5, 7))
-    assert [type(layer).__name__ for layer in model_cache.graph.layers[2:6]] == [
-        *("Norm", "DepthwiseConvolution", "Norm", "Pooling")
-    ]
-    request = Request(examples((3, 5, 7), 37), 0, 2, 37, False, weights, weights, LocalOptimizer(0.1))
+@pytest.mark.parametrize(
+    ("norm", "layers", "recomputes"),
+    [
+        (nn.BatchNorm2d, ["DepthwiseBlock"], True),
+        (lambda width: nn.GroupNorm(2, width), ["Norm", "DepthwiseConvolution", "Norm"], False),
+    ],
+    ids=["batch", "group"],
+)
+def test_fused_layers_over_many_bands_tiles_and_examples(norm, layers, recomputes):
+    shape = (3, 9, 13)
+    model_cache, weights = equipped(lambda: build_block(norm).double(), shape)
+    assert [type(layer).__name__ for layer in model_cache.graph.layers[2:-2]] == layers
+    plan = model_cache.network.plan(Mode(37, model_cache.network.all_names))
+    assert any(call.kernel == "normalize_again" for call in plan.whole.calls) == recomputes
+    request = Request(examples(shape, 37), 0, 2, 37, False, weights, weights, LocalOptimizer(0.1))
     found, expected = (outcome(kind(model_cache), request) for kind in (CompiledTrainer, PlainTrainer))
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
 
 
-@NORMS
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda width: nn.GroupNorm(2, width)], ids=["batch", "group"])
 def test_in_float32_a_norm_keeps_its_digits_under_a_mean_far_above_the_spread(norm):
     def gradient(dtype, kind):
         module = build_block(norm)

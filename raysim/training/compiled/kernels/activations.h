@@ -112,7 +112,9 @@ INLINE void dispatch_activation(const Activation& activation, Body body) {
         return apply_gate(x, {numerator * reciprocal, 4 * power * reciprocal * (power + 1) * reciprocal});
       });
     case Activation::ABS:
-      return body([=](Vector x) INLINE_LAMBDA { return ValueAndSlope{absolute(x), x > 0 ? one : x < 0 ? -one : zero}; });
+      return body([=](Vector x) INLINE_LAMBDA {
+        return ValueAndSlope{absolute(x), x > 0 ? one : x < 0 ? -one : zero};
+      });
     case Activation::EXP:
       return body([](Vector x) INLINE_LAMBDA { return ValueAndSlope{exponential(x), exponential(x)}; });
     case Activation::ERF:

@@ -89,7 +89,7 @@ KERNEL(convolve_depthwise, ConvolveDepthwiseArguments) {
 }
 
 struct ConvolveDepthwiseBackwardArguments : DepthwiseArguments {
-  real* input_gradient;   // laid out like `input`; null where nothing before this layer trains
+  real* input_gradient;   // laid out like `input`, which it may be; null where nothing before this layer trains
   Index accumulates;      // whether `input_gradient` holds another layer's share already
   real* weight_gradient;  // null where the weights do not train
   real* tap_sums;         // scratch for one block of the weights' gradient

@@ -31,7 +31,7 @@ struct NormTile {
   Index pixels;
 };
 
-// The arguments that both kernels begin with.
+// The arguments that all the kernels begin with.
 struct NormArguments {
   Map input;
   Index channels;
@@ -42,13 +42,13 @@ struct NormArguments {
   Index measures;     // whether the statistics come from this batch, and are not the running ones
   // It keeps zeros. A ReLU is a hardtanh, and so is no activation at all, which has NaN for its bounds.
   Activation activation;
-  const real* weight;    // by channel
-  const real* bias;      // by channel
-  const real* residual;  // laid out like `input`; may be null
+  const real* weight;  // by channel
+  const real* bias;    // by channel
   // The forward pass writes these two by cell, and the backward pass reads them.
   real* means;
   real* inverse_stds;
-  real* scratch;  // for a tile, and for two matrices of a band's channels × BLOCK
+  real* scratch;         // for a tile, and for two matrices of a band's channels × BLOCK
+  const real* residual;  // laid out like `input`; may be null
 
   Index pixel_size() const { return input.examples * BLOCK; }
   Index cells_per_block() const { return ceil_div(input.examples, BLOCK) * SQUARE; }
@@ -198,8 +198,29 @@ static NOT_INLINED void measure_cells(const NormArguments& shared, Index block) 
   });
 }
 
-struct NormalizeArguments : NormArguments {
+struct NormOutputArguments : NormArguments {
   real* output;  // laid out like `input`
+};
+
+// Writes the blocks of the output from `first` up to `last`, whose statistics are known.
+static void write_output(const NormOutputArguments& args, Index first, Index last) {
+  for (Index block = first; block < last; block++) {
+    args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
+      real* output = args.output + tile.start;
+      normalize_tile(args, tile, output);
+      if (!args.only_clamps()) {
+        activate_values(args.activation, output, output, tile.pixels * args.pixel_size());
+      }
+    });
+  }
+}
+
+// Writes what `normalize` has written, from the statistics that it has left.
+KERNEL(normalize_again, NormOutputArguments) {
+  write_output(args, 0, args.input.blocks);
+}
+
+struct NormalizeArguments : NormOutputArguments {
   // Where the running mean and variance begin among the step's statistics, or -1 if there are none.
   Index running_mean;
   Index running_variance;
@@ -246,15 +267,7 @@ KERNEL(normalize, NormalizeArguments) {
       Vector inverse_std = 1 / square_root(load(args.inverse_stds + cell) + real(args.epsilon));
       store(args.inverse_stds + cell, clear_padding(inverse_std, channel, args.channels));
     });
-    for (Index block = first; block < last; block++) {
-      args.for_each_tile(block, [&](const NormTile& tile) INLINE_LAMBDA {
-        real* output = args.output + tile.start;
-        normalize_tile(args, tile, output);
-        if (!args.only_clamps()) {
-          activate_values(args.activation, output, output, tile.pixels * args.pixel_size());
-        }
-      });
-    }
+    write_output(args, first, last);
   }
 }
 

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from raysim.training.compiled.graph import BLOCK, Layer, PackedShape, pad_to_blocks
 from raysim.training.compiled.layers.convolution_algorithms import ConvolutionAlgorithm, choose_algorithm
 from raysim.training.compiled.memory import MapView, Pointer, allocate_scratch
+from raysim.training.compiled.packing import skip_values
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
 from raysim.training.compiled.windows import Axis, find_live_taps, tabulate_partners
 
@@ -61,35 +62,52 @@ class DepthwiseConvolution(GroupedConvolution):
     """A convolution with one input channel and one output channel in each group."""
 
 
-@emit_layer.register
-def emit_depthwise_convolution(layer: DepthwiseConvolution, builder: PassBuilder) -> EmitBackward:
-    source = builder.get_view(layer.inputs[0])
-    weight = builder.get_parameter(layer.weight)
-    taps = builder.vectors.packing.shapes[layer.weight].taps
-    builder.call(
-        "convolve_depthwise",
-        source,
-        builder.get_view(layer.output),
-        weight,
-        len(taps),
-        *tabulate_partners(layer.axes, taps, of_inputs=False),
-        builder.get_parameter(layer.bias) if layer.bias else None,
-        layer.has_relu,
-    )
+class DepthwiseCalls:
+    """Emits the calls of a depthwise convolution for maps that hold its channels from `first_channel` on."""
 
-    def emit_backward(gradient: MapView) -> None:
-        builder.emit_relu_backward(layer, gradient, layer.bias)
-        builder.call(
+    def __init__(self, layer: DepthwiseConvolution, builder: PassBuilder, first_channel: int = 0) -> None:
+        self._layer = layer
+        self._builder = builder
+        self._first_channel = first_channel
+        self._taps = builder.vectors.packing.shapes[layer.weight].taps
+        self._first_weight = first_channel * len(self._taps)
+
+    def emit_forward(self, source: MapView, output: MapView) -> None:
+        layer = self._layer
+        bias = self._builder.get_parameter(layer.bias)[self._first_channel :] if layer.bias else None
+        self._builder.call(
+            "convolve_depthwise", source, output, *self._describe_window(of_inputs=False), bias, layer.has_relu
+        )
+
+    def emit_backward(
+        self, source: MapView, gradient: MapView, input_gradient: Pointer | None, accumulates: bool = False
+    ) -> None:
+        """Emit the call for the gradients of the input and the weight, but not of the bias."""
+        self._builder.call(
             "convolve_depthwise_backward",
             source,
             gradient,
-            weight,
-            len(taps),
-            *tabulate_partners(layer.axes, taps, of_inputs=True),
-            *builder.claim_optional_gradient(layer.inputs[0]),
-            builder.get_parameter_gradient(layer.weight),
-            allocate_scratch(len(taps) * BLOCK),
+            *self._describe_window(of_inputs=True),
+            input_gradient,
+            accumulates,
+            skip_values(self._builder.get_parameter_gradient(self._layer.weight), self._first_weight),
+            allocate_scratch(len(self._taps) * BLOCK),
         )
+
+    def _describe_window(self, of_inputs: bool) -> tuple[Any, ...]:
+        weight = self._builder.get_parameter(self._layer.weight)[self._first_weight :]
+        return weight, len(self._taps), *tabulate_partners(self._layer.axes, self._taps, of_inputs)
+
+
+@emit_layer.register
+def emit_depthwise_convolution(layer: DepthwiseConvolution, builder: PassBuilder) -> EmitBackward:
+    source = builder.get_view(layer.inputs[0])
+    calls = DepthwiseCalls(layer, builder)
+    calls.emit_forward(source, builder.get_view(layer.output))
+
+    def emit_backward(gradient: MapView) -> None:
+        builder.emit_relu_backward(layer, gradient, layer.bias)
+        calls.emit_backward(source, gradient, *builder.claim_optional_gradient(layer.inputs[0]))
 
     return emit_backward
 
@@ -123,7 +141,7 @@ class _Bundle(NamedTuple):
         """Emit a call that moves values between the layer's grouped weights and the bundle's dense ones."""
         layer = self.layer
         tap_count = len(self.algorithm.taps)
-        own_part = None if grouped is None else grouped[self.first_output * tap_count * layer.group_inputs :]
+        own_part = skip_values(grouped, self.first_output * tap_count * layer.group_inputs)
         builder.call(kernel, own_part, dense, self.groups, layer.group_inputs, layer.group_outputs, tap_count)
 
 

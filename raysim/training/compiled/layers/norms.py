@@ -11,6 +11,7 @@ from raysim.training.compiled.graph import BLOCK, SQUARE, FeatureMap, Layer, pad
 from raysim.training.compiled.layers.activations import Activation, Kind
 from raysim.training.compiled.lowering import GraphBuilder, lowers, lowers_module
 from raysim.training.compiled.memory import MapView, Pointer, allocate_scratch
+from raysim.training.compiled.packing import skip_values
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
 from raysim.training.compiled.tensors import TracedParameter, TracedTensor
 
@@ -43,6 +44,10 @@ class Norm(Layer):
     @property
     def is_batch_norm(self) -> bool:
         return self.group_size == 0
+
+    @property
+    def has_residual(self) -> bool:
+        return len(self.inputs) > 1
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
@@ -127,85 +132,101 @@ def _add_norm(
     return builder.add_layer(Norm, [source], shape, weight=weight, bias=bias, epsilon=module.eps, **settings)
 
 
-@emit_layer.register
-def emit_norm(layer: Norm, builder: PassBuilder) -> EmitBackward:
-    source = builder.get_view(layer.inputs[0])
-    has_residual = len(layer.inputs) > 1
-    # As in `guard_batch_norm`, one value has no variance.
-    moves_statistics = (
-        layer.momentum is not None and source.rows > 1 and builder.trained_names.issuperset(layer.statistic_names)
-    )
-    if moves_statistics:
-        builder.measuring_norms.append(layer.module_name)
-    statistic_offsets = [-1, -1]
-    if layer.is_batch_norm:
-        statistic_offsets = [builder.vectors.statistic_offsets[name] for name in layer.statistic_names]
-        source = source._replace(pixels=source.rows, examples=1)
+def allocate_statistics(layer: Norm, examples: int) -> Pointer:
+    """Return the memory in which a norm's forward calls leave its means and deviations for the backward ones."""
+    return allocate_scratch(2 * layer.output.blocks * pad_to_blocks(1 if layer.is_batch_norm else examples) * BLOCK)
 
-    group_size = layer.group_size or 1
-    band_blocks = min(math.lcm(group_size, BLOCK) // BLOCK, source.blocks)
-    cells = source.blocks * pad_to_blocks(source.examples) * BLOCK
-    run_pixels, tile_pixels = _BATCH_NORM_TILING if layer.is_batch_norm else _GROUP_NORM_TILING
-    scratch_size = max(tile_pixels * source.examples * BLOCK, 2 * band_blocks * SQUARE)
-    shared_arguments = (
-        source,
-        layer.output.channels,
-        group_size,
-        band_blocks,
-        run_pixels,
-        tile_pixels,
-        moves_statistics or not layer.is_batch_norm,
-        *(layer.activation or (_RELU if layer.has_relu else _IDENTITY)),
-        _get_affine_vector(builder, layer, layer.weight, default=1),
-        _get_affine_vector(builder, layer, layer.bias, default=0),
-    )
-    residual = builder.get_view(layer.inputs[1]).values if has_residual else None
-    means = allocate_scratch(cells)
-    inverse_stds = allocate_scratch(cells)
-    builder.call(
-        "normalize",
-        *shared_arguments,
-        residual,
-        means,
-        inverse_stds,
-        allocate_scratch(scratch_size),
-        builder.get_view(layer.output).values,
-        *statistic_offsets,
-        float(layer.epsilon),
-        float(layer.momentum or 0),
-    )
 
-    def emit_backward(gradient: MapView) -> None:
-        input_gradient: Pointer | None
-        if not has_residual and builder.readers[layer.inputs[0]] == 1 and builder.needs_gradient(layer.inputs[0]):
-            builder.add_gradient(layer.inputs[0], gradient)
-            input_gradient = gradient.values
-            accumulates = False
-        else:
-            input_gradient, accumulates = builder.claim_optional_gradient(layer.inputs[0])
-        builder.call(
+class NormCalls:
+    """Emits the calls of a norm for a range of its channels. Only a batch norm's range may be less than all."""
+
+    def __init__(
+        self, layer: Norm, builder: PassBuilder, source: MapView, channels: range, statistics: Pointer
+    ) -> None:
+        """`source` and the methods' maps hold just those channels. `statistics` are from `allocate_statistics`."""
+        self._layer = layer
+        self._builder = builder
+        self._first_channel = channels.start
+        # As in `guard_batch_norm`, one value has no variance.
+        self._moves_statistics = (
+            layer.momentum is not None and source.rows > 1 and builder.trained_names.issuperset(layer.statistic_names)
+        )
+        if layer.is_batch_norm:
+            source = source._replace(pixels=source.rows, examples=1)
+        group_size = layer.group_size or 1
+        band_blocks = min(math.lcm(group_size, BLOCK) // BLOCK, source.blocks)
+        run_pixels, tile_pixels = _BATCH_NORM_TILING if layer.is_batch_norm else _GROUP_NORM_TILING
+        self._cells = source.blocks * pad_to_blocks(source.examples) * BLOCK
+        self._scratch_size = max(tile_pixels * source.examples * BLOCK, 2 * band_blocks * SQUARE)
+        self._residual = builder.get_view(layer.inputs[1]).values if layer.has_residual else None
+        first_cell = 2 * channels.start * pad_to_blocks(source.examples)
+        self._shared_arguments = (
+            source,
+            len(channels),
+            group_size,
+            band_blocks,
+            run_pixels,
+            tile_pixels,
+            self._moves_statistics or not layer.is_batch_norm,
+            *(layer.activation or (_RELU if layer.has_relu else _IDENTITY)),
+            self._get_affine_vector(layer.weight, default=1),
+            self._get_affine_vector(layer.bias, default=0),
+            statistics._replace(offset=first_cell),
+            statistics._replace(offset=first_cell + self._cells),
+        )
+
+    def emit_forward(self, output: MapView) -> None:
+        layer = self._layer
+        if self._moves_statistics and self._first_channel == 0:
+            self._builder.measuring_norms.append(layer.module_name)
+        offsets = [
+            self._builder.vectors.statistic_offsets[name] + self._first_channel for name in layer.statistic_names
+        ]
+        settings = (float(layer.epsilon), float(layer.momentum or 0))
+        self._call("normalize", self._residual, output.values, *(offsets or (-1, -1)), *settings)
+
+    def emit_again(self, output: MapView) -> None:
+        """Emit the call that writes the output once more, from the statistics that the forward call has left."""
+        self._call("normalize_again", self._residual, output.values)
+
+    def emit_backward(self, gradient: MapView, input_gradient: Pointer | None, accumulates: bool = False) -> None:
+        layer = self._layer
+        self._call(
             "normalize_backward",
-            *shared_arguments,
-            residual if layer.has_relu or layer.activation else None,  # otherwise its memory may be free by now
-            means,
-            inverse_stds,
-            allocate_scratch(scratch_size),
+            self._residual if layer.has_relu or layer.activation else None,  # otherwise its memory may be free by now
             gradient.values,
             input_gradient,
             accumulates,
-            builder.get_parameter_gradient(layer.weight),
-            builder.get_parameter_gradient(layer.bias),
-            allocate_scratch(cells),
-            allocate_scratch(cells),
+            skip_values(self._builder.get_parameter_gradient(layer.weight), self._first_channel),
+            skip_values(self._builder.get_parameter_gradient(layer.bias), self._first_channel),
+            allocate_scratch(self._cells),
+            allocate_scratch(self._cells),
         )
-        if has_residual:
+
+    def _call(self, kernel: str, *arguments: Any) -> None:
+        self._builder.call(kernel, *self._shared_arguments, allocate_scratch(self._scratch_size), *arguments)
+
+    def _get_affine_vector(self, name: str | None, default: float) -> Tensor:
+        """Return the norm's weight or bias, or a vector of the default if it has none."""
+        if name:
+            return self._builder.get_parameter(name)[self._first_channel :]
+        return self._builder.vectors.weights.new_full([pad_to_blocks(self._layer.output.channels)], default)
+
+
+@emit_layer.register
+def emit_norm(layer: Norm, builder: PassBuilder) -> EmitBackward:
+    source = layer.inputs[0]
+    view = builder.get_view(source)
+    calls = NormCalls(layer, builder, view, range(source.channels), allocate_statistics(layer, view.examples))
+    calls.emit_forward(builder.get_view(layer.output))
+
+    def emit_backward(gradient: MapView) -> None:
+        if not layer.has_residual and builder.readers[source] == 1 and builder.needs_gradient(source):
+            calls.emit_backward(gradient, gradient.values)
+            builder.add_gradient(source, gradient)
+            return
+        calls.emit_backward(gradient, *builder.claim_optional_gradient(source))
+        if layer.has_residual:
             builder.add_gradient(layer.inputs[1], gradient)
 
     return emit_backward
-
-
-def _get_affine_vector(builder: PassBuilder, layer: Norm, name: str | None, default: float) -> Tensor:
-    """Return a norm's weight or bias, or a vector of the default if it has none."""
-    if name:
-        return builder.get_parameter(name)
-    return builder.vectors.weights.new_full([pad_to_blocks(layer.output.channels)], default)

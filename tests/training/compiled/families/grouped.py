@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.training.compiled.networks import CLASSES, Joined, Residual
 
-SEEDS = 14
+SEEDS = 15
 # The number of groups, and the input and output channels of each.
 GROUPINGS = [(3, 1, 1), (32, 1, 1), (20, 1, 2), (40, 1, 1), (9, 4, 4), (3, 24, 8), (2, 16, 32), (24, 1, 1), (2, 19, 5)]
 
@@ -43,9 +43,20 @@ def _stage(rng, channels, lengths, grouping):
     return nn.Sequential(convolution(channels, inputs, 1), _norm(rng, inputs, rank), grouped, rng.choice(after))
 
 
+def _inverted_residual(rng, width):
+    """At the last seed's size, its depthwise convolution and both its norms run in several bands of channels."""
+    depthwise = nn.Conv2d(width, width, 3, rng.choice([1, 2]), 1, groups=width, bias=rng.random() < 0.5)
+    middle = [nn.BatchNorm2d(width, 0.1), rng.choice([nn.ReLU6, nn.SiLU])(), depthwise, nn.BatchNorm2d(width, 0.1)]
+    branches = [nn.Sequential(*middle, nn.Hardswish(), nn.AdaptiveAvgPool2d(2)), nn.AdaptiveAvgPool2d(2)]
+    joined = Joined(*rng.sample(branches, 2))
+    return nn.Sequential(nn.Conv2d(3, width, 1), joined, nn.Flatten(), nn.Linear(8 * width, CLASSES))
+
+
 def random_network(seed, dtype=torch.float64):
     rng = random.Random(seed)
     torch.manual_seed(seed)
+    if seed % 5 == 4:
+        return _inverted_residual(rng, 40).to(dtype), (3, min(seed, 12), 10)
     shape = (3, 11) if seed % 4 == 3 else (3, rng.choice([1, 4, 9]), rng.choice([2, 4, 10]))
     layers = [(nn.InstanceNorm1d, nn.InstanceNorm2d)[len(shape) - 2](3, 0.1, affine=seed % 4 == 0)] * (seed % 2 == 0)
     values = torch.randn(2, *shape)
