@@ -1,4 +1,4 @@
-"""The low-rank path's kernels against a plain PyTorch loop."""
+"""The compiled_low_rank path's kernels against a plain PyTorch loop."""
 
 import copy
 import itertools
@@ -18,7 +18,7 @@ from raysim.training.requests import Request
 from raysim.training.steps import LocalOptimizer
 from raysim.training.trainers import low_rank_kernels
 from raysim.training.trainers.low_rank_kernels import DenseKernels
-from tests.support import flat
+from tests.support import flat, vector_clients
 from tests.training.compiled.networks import CLASSES, equipped, examples
 
 # The widths of the inputs and the hidden layers, a client's examples, its batch size and its steps.
@@ -128,18 +128,44 @@ def test_a_label_that_is_no_class_is_refused(label):
         next(kernels.train([request]))
 
 
-def test_a_machine_without_the_kernels_never_takes_the_path(train, monkeypatch):
+def test_a_machine_without_the_kernels_takes_the_path_in_pytorch(train, monkeypatch):
     def refuse(*arguments):
         raise library.UnavailableError("there is no C++ compiler")
 
     monkeypatch.setattr(library, "load_kernels", refuse)
-    assert train("quickstart", {"rounds": 0}).config.resources.path not in ("low_rank", "compiled")
-    with pytest.raises(raysim.ConfigError, match="low_rank cannot run on this machine"):
-        train("quickstart", {"rounds": 0, "resources.path": "low_rank"})
+    assert train("quickstart", {"rounds": 0}).config.resources.path == "low_rank"
+    with pytest.raises(raysim.ConfigError, match="compiled_low_rank cannot run on this machine"):
+        train("quickstart", {"rounds": 0, "resources.path": "compiled_low_rank"})
 
 
-@pytest.mark.parametrize(("weight_decay", "path"), [(0, "low_rank"), (0.1, "compiled")])
+@pytest.mark.parametrize(("weight_decay", "path"), [(0, "compiled_low_rank"), (0.1, "compiled")])
 def test_stale_clients_take_the_path_only_in_the_kernels(train, weight_decay, path):
     overrides = {"asynchrony": {"kind": "fedbuff", "concurrency": 8, "buffer": 2}, "devices.seconds_per_example": 1}
     config = {"data": {"source": "digits", "limit": 100}, "partition.clients": 10, "model": "mlp", "rounds": 0}
     assert train(config, overrides | {"client.weight_decay": weight_decay}).config.resources.path == path
+
+
+def dense64(input_shape, num_classes):
+    return nn.Sequential(nn.Linear(input_shape[0], 20), nn.ReLU(), nn.Linear(20, num_classes)).double()
+
+
+class AlsoFromElsewhere(raysim.Algorithm):
+    """Its second request has a start of its own, and so goes to PyTorch."""
+
+    def train_client(self, client, state):
+        return raysim.ClientUpdate(client.train(client.train(mu=0.5).weights))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"algorithm": AlsoFromElsewhere, "server.cohort": 4},
+        {"asynchrony": {"kind": "fedbuff", "concurrency": 4, "buffer": 3}, "devices.seconds_per_example": 1},
+    ],
+)
+def test_a_run_equals_the_plain_path(train, tmp_path, overrides):
+    config, _ = vector_clients(tmp_path / "data", sizes=(3, 8, 13, 1, 5))
+    config |= {"rounds": 4, "model": dense64, "client": {"batch_size": 4, "lr": 0.1}}
+    fast, plain = train(config, overrides), train(config, overrides | {"resources.path": "plain"})
+    assert fast.config.resources.path == "compiled_low_rank"
+    torch.testing.assert_close(flat(fast.model()), flat(plain.model()), rtol=0, atol=1e-9)

@@ -1,23 +1,17 @@
 """The `low_rank` path: many small clients step together through one copy of a network's dense layers.
 
-`low_rank_group` has the arithmetic in PyTorch, and `low_rank_kernels` its commonest case in C++. The model and the
-requests decide between the two. This module says what the path takes, and hands out a group's results as lazy deltas.
+`low_rank_group` has the arithmetic. This module says what the path takes, and hands out its results as lazy deltas.
 """
 
-import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from raysim.core.deltas import Delta, DeltaSum, norm
-from raysim.core.errors import ConfigError
 from raysim.core.weights import Moments
-from raysim.training.compiled import library
 from raysim.training.model_cache import ModelCache
 from raysim.training.model_spec import ModelSpec
 from raysim.training.purity.hooks import is_altered
@@ -26,7 +20,6 @@ from raysim.training.trainers.base import GroupSize, TrainingFacts, Unsupported
 from raysim.training.trainers.dense_networks import is_dense
 from raysim.training.trainers.linear_terms import select_row
 from raysim.training.trainers.low_rank_group import LowRankGroup
-from raysim.training.trainers.low_rank_kernels import DenseKernels, load_dense_kernels, suits_kernels
 from raysim.training.trainers.suitability import FastTrainer
 
 # The settings of `LocalOptimizer` under which a step is linear in the gradients, as `linear_terms` needs.
@@ -41,7 +34,6 @@ class LowRankTrainer(FastTrainer):
     path = "low_rank"
     group_sizes: ClassVar = {"cpu": GroupSize(3072, 128), "cuda": GroupSize(65_536, 1024)}
     steps_together = True
-    mixes_versions = True
 
     def __init__(self, model_cache: ModelCache) -> None:
         self._runner = model_cache.fastest
@@ -50,29 +42,11 @@ class LowRankTrainer(FastTrainer):
     def list_variants(cls, model: ModelSpec, module: nn.Module, facts: TrainingFacts) -> list[ModelSpec] | Unsupported:
         if not is_dense(module, len(facts.data.input_shape)) or is_altered(module):
             return Unsupported("is for an nn.Sequential of linear layers, activations and dropout")
-        return cls.reject_if_impure(model, facts) or cls._reject_on_cpu(model, module, facts) or [model]
-
-    @classmethod
-    def _reject_on_cpu(cls, model: ModelSpec, module: nn.Module, facts: TrainingFacts) -> Unsupported | None:
-        """Return a refusal if the run needs kernels that cannot be had, or would be slow without any."""
         config = facts.config
-        if facts.device != "cpu":
-            return None
-        may_use_kernels = config.resources.threads == 1 and suits_kernels(module, facts.task)
-        requests = filter(cls.accepts, facts.dry_run.requests)
-        if not (may_use_kernels and any(map(DenseKernels.accepts, requests))):
-            clients = facts.clients
-            is_stale = config.asynchrony.kind and config.asynchrony.slots(clients) > config.cohort_size(clients)
-            if is_stale and not cls.is_named(facts):
-                return Unsupported("would gain nothing where few of a step's clients share a version of the model")
-            return None
-        try:
-            load_dense_kernels(model.weights.parameters.dtype)
-        except library.UnavailableError as error:
-            if cls.is_named(facts):
-                raise ConfigError(f"resources.path: low_rank cannot run on this machine: {error}.") from None
-            return Unsupported(f"cannot run on this machine: {error}", is_notable=True)
-        return None
+        is_stale = config.asynchrony.kind and config.asynchrony.slots(facts.clients) > config.cohort_size(facts.clients)
+        if is_stale and facts.device == "cpu" and not (cls.mixes_versions or cls.is_named(facts)):
+            return Unsupported("would gain nothing where few of a step's clients share a version of the model")
+        return cls.reject_if_impure(model, facts) or [model]
 
     @staticmethod
     def accepts(request: Request) -> bool:
@@ -81,29 +55,6 @@ class LowRankTrainer(FastTrainer):
         return request.steps * min(request.batch_size, len(request.data)) <= _MOST_EXAMPLES_SEEN
 
     def run(self, requests: Sequence[Request]) -> Iterator[Trained]:
-        # PyTorch's products use all of `resources.threads`, and the kernels only one.
-        if self._suits_kernels and torch.get_num_threads() == 1 and all(map(DenseKernels.accepts, requests)):
-            yield from self._kernels.train(requests)
-            return
-        for _, neighbours in groupby(requests, lambda request: id(request.base.parameters)):
-            yield from self._run_in_pytorch(list(neighbours))
-
-    @cached_property
-    def _suits_kernels(self) -> bool:
-        model = self._runner.model
-        return model.device.type == "cpu" and suits_kernels(model.module, self._runner.task)
-
-    @cached_property
-    def _kernels(self) -> DenseKernels:
-        try:
-            return DenseKernels(self._runner.model.module, self._runner.preprocessor)
-        except library.UnavailableError as error:
-            raise ConfigError(
-                f"resources.path: this run is on the low_rank path, which the node {platform.node()} cannot run: "
-                f"{error}. Mend that, or start a new run with resources.path=plain."
-            ) from None
-
-    def _run_in_pytorch(self, requests: Sequence[Request]) -> Iterator[Trained]:
         with self._runner.model.masked(requests[0].mask):
             group = LowRankGroup(self._runner, requests)
             losses = group.train()

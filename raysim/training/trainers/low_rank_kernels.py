@@ -1,4 +1,4 @@
-"""The `low_rank` path's commonest case in C++: a classifier of linear layers and ReLU, on one core of a CPU.
+"""Calling the C++ of the `compiled_low_rank` path, which trains a classifier of linear layers and ReLU.
 
 compiled/kernels/low_rank.h has the arithmetic. It takes one client after another, so they need not share a version of
 the model to be quick.
@@ -18,8 +18,6 @@ from torch import Tensor, nn
 
 from raysim.core.deltas import Delta, DeltaSum
 from raysim.core.weights import Moments
-from raysim.tasks.base import Task
-from raysim.tasks.supervised import Classification
 from raysim.training.batches import Preprocessor
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import pad_to_blocks
@@ -29,19 +27,11 @@ from raysim.training.requests import Request, Trained
 from raysim.training.trainers.dense_networks import list_dense_layers
 from raysim.training.trainers.group_batches import GroupBatches
 
-_OPTIMIZER_SETTINGS = frozenset({"lr", "mu", "anchor"})
 # With a stride of whole blocks of rows, the blocks of a history would compete for the same lines of the cache.
 _SPARE_ROWS = 4
 # The kernels drive Python out of the core's caches, and so train a chunk of clients at once, whose histories stay in
 # the last cache.
 _CHUNK_BYTES = 6 << 20
-
-
-def suits_kernels(module: nn.Module, task: Task) -> bool:
-    """Return whether the kernels can train this dense network."""
-    kinds = [type(layer) for layer in list_dense_layers(module)]
-    has_known_layers = set(kinds) <= {nn.Linear, nn.ReLU} and kinds[0] is kinds[-1] is nn.Linear
-    return has_known_layers and type(task) is Classification and not task.label_smoothing
 
 
 def load_dense_kernels(dtype: torch.dtype) -> ctypes.CDLL:
@@ -86,15 +76,6 @@ class DenseKernels:
         self._packed = allocate_zeros(packed_size, self._dtype)
         self._packed_source: tuple[weakref.ref[Tensor], int] | None = None
         self._row_size = sum(pad_to_blocks(layer.inputs) + pad_to_blocks(layer.outputs) for layer in self._layers)
-
-    @staticmethod
-    def accepts(request: Request) -> bool:
-        """Return whether a request of the `low_rank` path is for SGD on the server's whole model."""
-        optimizer = request.optimizer
-        assert optimizer
-        base = request.base.parameters
-        stays_at_base = request.start.parameters is base and (not optimizer.mu or optimizer.anchor is base)
-        return stays_at_base and not request.mask and optimizer.uses_only(_OPTIMIZER_SETTINGS)
 
     def train(self, requests: Sequence[Request]) -> Iterator[Trained]:
         """Yield the results of requests that have one learning rate."""
