@@ -131,7 +131,7 @@ class ResourcesConfig(Settings):
     """A GPU or a share of one; 0 trains on CPUs. `auto` is 1 where there are GPUs."""
     threads: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
     """PyTorch threads a process. `auto` is 1. Changes the rounding."""
-    path: Literal["auto", "plain", "compiled", "low_rank", "kernels", "stacked", "vmap"] = "auto"
+    path: Literal["auto", "plain", "compiled", "compiled_low_rank", "low_rank", "kernels", "stacked", "vmap"] = "auto"
     """How local steps run. `auto` takes a fast path that suits; one that is named and does not suit gives `plain`."""
     precision: Literal["float32", "tf32", "bf16"] = "float32"
     """Lower precision for local steps: `tf32` on GPUs, or `bf16` by autocast on the plain path. Changes results."""

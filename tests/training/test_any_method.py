@@ -124,7 +124,9 @@ def test_results_and_moments_outlive_the_stack(train, monkeypatch, optimizer):
     assert_equal_runs(fast, plain)
 
 
-@pytest.mark.parametrize(("model", "path"), [("mlp", "low_rank"), ("small_cnn", "compiled"), ("lenet_zhu", "kernels")])
+@pytest.mark.parametrize(
+    ("model", "path"), [("mlp", "compiled_low_rank"), ("small_cnn", "compiled"), ("lenet_zhu", "kernels")]
+)
 @pytest.mark.parametrize("privacy", [{}, {"privacy.noise_multiplier": 0.7, "privacy.seed": 1}], ids=["open", "private"])
 def test_an_own_fedavg_is_the_built_in_one_bit_for_bit(train, model, path, privacy):
     own, built_in = (train(UNEQUAL, privacy | {"model": model, "algorithm": name}) for name in (FedAvg, "fedopt"))
@@ -310,7 +312,7 @@ def test_the_trial_visit_neither_stops_a_run_nor_hangs(train):
     run = train(UNEQUAL, {"algorithm": NeedsARealRound})
     assert run.settings["resources"]["path"] == "plain"
     assert "ZeroDivisionError" in run.notices[0]
-    assert train(UNEQUAL, {"algorithm": UntilTheLossFalls}).settings["resources"]["path"] == "low_rank"
+    assert train(UNEQUAL, {"algorithm": UntilTheLossFalls}).settings["resources"]["path"] == "compiled_low_rank"
 
 
 def test_groups_are_smaller_where_waiting_clients_hold_large_vectors(train):

@@ -4,6 +4,7 @@ from raysim.training.model_cache import ModelCache
 from raysim.training.trainers.base import Trainer
 from raysim.training.trainers.chain import TrainerChain
 from raysim.training.trainers.compiled import CompiledTrainer
+from raysim.training.trainers.compiled_low_rank import CompiledLowRankTrainer
 from raysim.training.trainers.kernels import KernelsTrainer
 from raysim.training.trainers.low_rank import LowRankTrainer
 from raysim.training.trainers.plain import PlainTrainer
@@ -12,7 +13,7 @@ from raysim.training.trainers.vmapped import VmapTrainer
 
 # What `resources.path: auto` tries on each type of device, fastest first.
 PREFERRED: dict[str, tuple[type[Trainer], ...]] = {
-    "cpu": (LowRankTrainer, CompiledTrainer, VmapTrainer, KernelsTrainer),
+    "cpu": (CompiledLowRankTrainer, LowRankTrainer, CompiledTrainer, VmapTrainer, KernelsTrainer),
     "cuda": (VmapTrainer, LowRankTrainer, StackedTrainer),
 }
 # The fast trainer that most networks get on each type of device. A user whose model does not get it is told why.

@@ -3,7 +3,7 @@
 // Start with kernel.h, which says how a kernel is called and how feature maps are laid out.
 // A header with new kernels only has to be included here.
 #include "low_rank.h"
-// The low_rank path has a build of its own, which takes a small share of the time.
+// The compiled_low_rank path has a build of its own, which takes a small share of the time.
 #ifndef ONLY_LOW_RANK
 #include "activations.h"
 #include "arithmetic.h"
