@@ -31,8 +31,8 @@ def time_study(checkout: Path, overrides: list[str]) -> Timing:
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     raysim = [sys.executable, "-m", "raysim"]
     with tempfile.TemporaryDirectory() as folder:
-        warm_up = [overrides[0], "data.label=character", "data.client=writer_id", "data.max_clients=30"]
-        warm_up += ["model=tiny_cnn", "rounds=1", "resources.workers=0"]
+        warm_up = ["quickstart", overrides[0], "data.label=character", "data.client=writer_id", "data.max_clients=30"]
+        warm_up += ["partition.kind=natural", "model=tiny_cnn", "rounds=1", "resources.workers=0"]
         subprocess.run([*raysim, "run", *warm_up, "--out", f"{folder}/run"], cwd=checkout, env=environment, check=True)
         study = Path(folder, "study")
         began = time.perf_counter()
