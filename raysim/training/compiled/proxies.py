@@ -280,7 +280,7 @@ class _Proxy(fx.Proxy):
 
 
 def _get_operation_name(target: Any) -> str:
-    """Return the name of a tensor's method or of one of PyTorch's operations, and the full name of any other function."""
+    """Return the name of a method or of one of PyTorch's operations, and the full name of any other function."""
     if isinstance(target, str):
         return target
     name: str = target.__name__
