@@ -230,7 +230,7 @@ static double take_loss(const TrainDenseArguments& args, StepState step, const I
 }
 
 // Copies a client's batches into the first layer's history, without their padding, and returns the rows that they fill.
-static RowRange read_examples(const TrainDenseArguments& args, Index client, const History& history) {
+static RowRange read_client_examples(const TrainDenseArguments& args, Index client, const History& history) {
   Index row = 0;
   for (Index batch = client * args.steps; batch < (client + 1) * args.steps; batch++) {
     for (Index example = 0; example < args.lengths[batch]; example++, row++) {
@@ -262,7 +262,7 @@ static void train_dense_client(const TrainDenseArguments& args, const StepState&
   // The first layer's inputs are known in advance, so all steps share its product with the server's weights.
   const History examples = inputs_of(0);
   fill_zeros(histories, steps_of(last_layer).end() - histories);
-  const RowRange all_rows = read_examples(args, client, examples);
+  const RowRange all_rows = read_client_examples(args, client, examples);
   apply_server_layer(0, all_rows);
   transpose_rows(examples, all_rows, transpose_of(examples));
 
