@@ -53,7 +53,8 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
     }
     return;
   }
-  // Whole blocks of inputs are transposed BLOCK columns of PyTorch's rows at a time, whichever inputs and taps those are.
+  // Whole blocks of inputs are transposed BLOCK columns of PyTorch's rows at a time, whichever inputs and taps those
+  // are.
   Index column = 0;
   Index input = 0;
   Index tap = 0;
