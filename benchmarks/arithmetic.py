@@ -89,9 +89,8 @@ def operations_per_unit(experiment: Experiment, data: FederatedData) -> float:
     """In the products and convolutions that the run's path does, for each example or token of one typical client."""
     if experiment.model.graph:
         return _count_compiled_operations(experiment)
-    if (
-        experiment.config.resources.path == "compiled_low_rank"
-    ):  # Its kernels do about the plain path's products, unseen.
+    if experiment.config.resources.path == "compiled_low_rank":
+        # Its kernels do about the plain path's products, where PyTorch cannot count them.
         resources = experiment.config.resources.model_copy(update={"path": "plain"})
         experiment = experiment.with_config(experiment.config.model_copy(update={"resources": resources}))
     client = int(abs(data.clients.sizes - 16).argmin()) if experiment.setup.data.is_text else 0

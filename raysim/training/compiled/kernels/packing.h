@@ -13,7 +13,7 @@ struct PackingEntry {
   Index inputs;
   Index all_taps;
   Index tap_count;
-  const Index* taps;
+  const Index* taps;  // in rising order
   // In the packed vector, these lead to the square of the next tap, block of inputs, and block of outputs.
   Index tap_stride;
   Index input_stride;
@@ -42,7 +42,7 @@ INLINE void transfer_value(Transfer transfer, real& flat, real& packed) {
 static void transfer_block(Transfer transfer, const PackingEntry& entry, real* flat, real* packed, Index outputs,
                            Index inputs) {
   const Index flat_stride = entry.inputs * entry.all_taps;
-  if (outputs < BLOCK / 4 || inputs < BLOCK || entry.tap_count < entry.all_taps) {
+  if (outputs < BLOCK / 4 || inputs < BLOCK || entry.tap_count < entry.all_taps / 4) {
     for (Index tap = 0; tap < entry.tap_count; tap++) {
       for (Index out = 0; out < outputs; out++) {
         for (Index in = 0; in < inputs; in++) {
@@ -58,6 +58,10 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
   Index column = 0;
   Index input = 0;
   Index tap = 0;
+  Index packed_tap = 0;  // the number of the entry's taps before `tap`
+  // Unpacking must keep the values of the taps that the entry leaves out.
+  const bool reads_flat =
+      transfer == Transfer::pack || (transfer == Transfer::unpack && entry.tap_count < entry.all_taps);
   real padded[SQUARE];  // PyTorch's rows, and zeros for those that the block lacks
   if (outputs < BLOCK) {
     fill_zeros(padded, SQUARE);
@@ -71,24 +75,29 @@ static void transfer_block(Transfer transfer, const PackingEntry& entry, real* f
       __builtin_prefetch(flat + row * flat_stride + column + 8 * BLOCK, 0, 2);
       __builtin_prefetch(next_square + row * BLOCK, 0, 2);
     }
-    if (transfer == Transfer::pack && outputs == BLOCK) {
+    if (reads_flat && outputs == BLOCK) {
       transpose_square(flat + column, flat_stride, square, BLOCK);
-    } else if (transfer == Transfer::pack) {
+    } else if (reads_flat) {
       for (Index out = 0; out < outputs; out++) {
         copy_block(padded + out * BLOCK, flat + out * flat_stride + column);
       }
       transpose_square(padded, BLOCK, square, BLOCK);
     }
     for (real* square_row = square; square_row < square + SQUARE; square_row += BLOCK) {
-      real* packed_row = packed + tap * entry.tap_stride + input * BLOCK;
-      if (transfer == Transfer::pack) {
-        copy_block(packed_row, square_row);
-      } else {
-        copy_block(square_row, packed_row);
+      if (packed_tap < entry.tap_count && entry.taps[packed_tap] == tap) {
+        real* packed_row = packed + packed_tap++ * entry.tap_stride + input * BLOCK;
+        if (transfer == Transfer::pack) {
+          copy_block(packed_row, square_row);
+        } else {
+          copy_block(square_row, packed_row);
+        }
+      } else if (!reads_flat) {
+        fill_zeros(square_row, BLOCK);
       }
       tap++;
       if (tap == entry.all_taps) {
         tap = 0;
+        packed_tap = 0;
         input++;
       }
     }
