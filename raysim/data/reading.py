@@ -232,7 +232,7 @@ def _tell_of_guessed_kinds(decoded: Decoded, columns: Columns) -> None:
     if any(len(part["shape"]) > 1 or part["kind"] == "tokens" for part in decoded.parts):
         pairs = zip(columns.inputs, decoded.parts, strict=True)
         kinds = " and ".join(f"{name!r} as {KIND_NAMES[part['kind']]}" for name, part in pairs)
-        notify(f"The file does not say what its arrays are, so the run reads {kinds}. See data.kind.")
+        notify(f"The data does not say what its arrays are, so the run reads {kinds}. See data.kind.")
 
 
 def _record_choices(source: DataSource, recipe: Recipe, decoded: Decoded) -> dict[str, Any]:

@@ -53,8 +53,11 @@ def make_sample_input(module: nn.Module, data: Description) -> Any:
         ids = torch.full((_SAMPLE_EXAMPLES, min(_SAMPLE_TOKENS, *data.input_shape)), token, device=device)
         mask = torch.ones_like(ids)
         return {"word_tags": (ids, mask), "text": (ids, mask, ids)}.get(data.target_kind, ids)
-    dtype = torch.int64 if data.takes_ids else get_input_dtype(module)
-    return torch.zeros(_SAMPLE_EXAMPLES, *data.input_shape, dtype=dtype, device=device)
+    shape = (_SAMPLE_EXAMPLES, *data.input_shape)
+    if not data.takes_ids:
+        return torch.zeros(shape, dtype=get_input_dtype(module), device=device)
+    # Id 0 is usually padding, and PyTorch's encoder fails on a batch of nothing else.
+    return torch.full(shape, 0 if data.vocabulary == 1 else 1, device=device)
 
 
 @torch.no_grad()

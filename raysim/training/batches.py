@@ -14,6 +14,7 @@ from torch.nn import functional
 from raysim.config.augment_schema import Augment
 from raysim.config.schema import Config
 from raysim.core.environment import CPU
+from raysim.core.errors import ConfigError
 from raysim.core.randomness import make_generator
 from raysim.core.trees import map_tensors
 from raysim.data.clients.blocks import Examples
@@ -77,7 +78,10 @@ class Batch:
 
         A trainer may call the function once for the examples of several steps, which is faster for a teacher.
         """
-        return function(self)
+        rows = function(self)
+        if not (isinstance(rows, Tensor) and rows.shape[:1] == (len(self),)):
+            raise ConfigError("batch.per_example: the function must return one tensor, with a row for each example.")
+        return rows
 
     def rows(self, start: int, stop: int) -> "Batch":
         """Return the examples from `start` to `stop` as a batch that shares this one's memory."""

@@ -1,7 +1,7 @@
 """What raysim changes in the layers of a worker's model: seeded dropout, and BatchNorm on a single value."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -102,21 +102,25 @@ def set_mode(model: nn.Module, trains: bool) -> None:
         model.eval()
 
 
-def guard_batch_norm(model: nn.Module) -> None:
+def guard_batch_norm(model: nn.Module, masked_layers: Container[nn.Module] = ()) -> None:
     """Make norm layers use their running statistics where they are frozen, or get a single value for each channel.
 
-    A single value has no variance.
+    A single value has no variance. A layer is frozen too for as long as it is in `masked_layers`.
     """
     for layer in model.modules():
-        if isinstance(layer, _BatchNorm) or getattr(layer, FROZEN_MARK, False):
-            layer.forward = partial(_run_guarded_norm, layer, layer.forward)
+        has_statistics = isinstance(layer, _BatchNorm) or getattr(layer, "track_running_stats", False)
+        if has_statistics or getattr(layer, FROZEN_MARK, False):
+            layer.forward = partial(_run_guarded_norm, layer, layer.forward, masked_layers)
 
 
-def _run_guarded_norm(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_guarded_norm(
+    layer: Any, forward: Callable[..., Any], masked_layers: Container[nn.Module], /, *args: Any, **kwargs: Any
+) -> Any:
     inputs = args[0] if args else next(iter(kwargs.values()), None)
     has_single_value = isinstance(inputs, Tensor) and inputs.numel() <= getattr(layer, "num_features", 0)
     was_training = layer.training
-    layer.training = was_training and not has_single_value and not getattr(layer, FROZEN_MARK, False)
+    is_frozen = getattr(layer, FROZEN_MARK, False) or layer in masked_layers
+    layer.training = was_training and not has_single_value and not is_frozen
     try:
         return forward(*args, **kwargs)
     finally:

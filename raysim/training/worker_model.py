@@ -46,12 +46,12 @@ class WorkerModel(FlatModel):
         self.shared_state = SharedState(module)
         self.state_guard = ModuleStateGuard(module)
         self.dropout = DropoutMasks(module, device)
-        guard_batch_norm(module)
+        self._frozen_norm_layers: list[nn.Module] = []
+        guard_batch_norm(module, self._frozen_norm_layers)
         self.delta_views = DeltaViews()
         """The results that still point into `flat`."""
         self._kernels = FastLayers(module, layout) if layout else None
         self._micro_batch = micro_batch
-        self._frozen_norm_layers: list[nn.Module] = []
 
     def load(self, weights: Weights) -> None:
         self.delta_views.copy_on_write()
@@ -72,13 +72,13 @@ class WorkerModel(FlatModel):
     def masked(self, mask: Part | None) -> Iterator[None]:
         """Train only `mask` in this block. The rest takes no gradient, and its norm layers stay in eval mode."""
         if mask:
-            self._frozen_norm_layers = self._find_norm_layers_outside(mask)
+            self._frozen_norm_layers[:] = self._find_norm_layers_outside(mask)
             for parameter, slot in zip(self.parameters, self.slots, strict=False):  # The parameters' slots come first.
                 parameter.requires_grad_(slot.name in mask.names)
         try:
             yield
         finally:
-            self._frozen_norm_layers = []
+            self._frozen_norm_layers.clear()
             for parameter in self.parameters:  # A loss, too, may have frozen some.
                 if not parameter.requires_grad:
                     parameter.requires_grad_(True)

@@ -29,9 +29,10 @@ class FedNTD(raysim.Algorithm):
         if not self.settings.beta:
             return raysim.ClientUpdate(client.train())
         teacher = client.module(client.weights)
+        classes = self.setup.data.num_classes
 
         def list_not_true(batch: raysim.Batch) -> Tensor:
-            return _list_other_classes(batch.targets, self.setup.data.num_classes)
+            return _list_other_classes(batch.targets, classes)
 
         def teach(batch: raysim.Batch) -> Tensor:
             return raysim.logits_of(batch.through(teacher)).gather(1, list_not_true(batch))

@@ -42,11 +42,12 @@ class MOON(raysim.Algorithm):
             trained = client.train()
             return raysim.ClientUpdate(trained, (trained.weights, True))
         last_model = client.module(last_weights)
+        temperature = self.settings.temperature
 
         def compute_push(batch: raysim.Batch) -> Tensor:
             """Return the vector whose product with h/‖h‖ is b − a."""
             push = _compute_unit_features(last_model, batch)
-            return push.sub_(_compute_unit_features(server_model, batch)).div_(self.settings.temperature)
+            return push.sub_(_compute_unit_features(server_model, batch)).div_(temperature)
 
         def loss(module: nn.Module, batch: raysim.Batch) -> Tensor:
             push = batch.per_example(compute_push)

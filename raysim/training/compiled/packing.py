@@ -38,7 +38,7 @@ def find_packed_shapes(graph: Graph) -> dict[str, PackedShape]:
     shapes: dict[str, PackedShape] = {}
     for layer in graph.layers:
         for name, shape in layer.describe_parameters(uses):
-            require(shapes.setdefault(name, shape) == shape, f"uses {name} on maps of two kinds")
+            require(shapes.setdefault(name, shape) == shape, f"uses {name} twice, in ways that need two layouts of it")
     return shapes
 
 

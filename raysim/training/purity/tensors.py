@@ -82,6 +82,8 @@ class TensorWatch(TorchFunctionMode):
     def _check_writes(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         """Refuse an operation that writes to a tensor which outlives the model's call."""
         is_in_place = name.endswith("_") and not name.endswith("__")
+        if name == "requires_grad_" and args[1:] == (False,) and not args[0].requires_grad:
+            return
         is_assignment = name.startswith(("__i", "__set")) and name not in ("__invert__", "__iter__")
         written = [kwargs.get("out")]
         if is_in_place or is_assignment or kwargs.get("inplace"):

@@ -57,11 +57,15 @@ def profile_module(
         except Exception:  # The user's class may forbid copies or subclasses.
             return None
         guard_batch_norm(module)
-        inputs = torch.zeros(int(min(_PROBE_EXAMPLES, largest_batch)), *graph.input_shape, dtype=input_type)
+        # Among ids, zeros would be nothing but padding.
+        inputs = torch.ones(int(min(_PROBE_EXAMPLES, largest_batch)), *graph.input_shape, dtype=input_type)
         version = inputs._version
         # Which client comes first differs from worker to worker, so that one must not notice these draws.
-        with torch.random.fork_rng(devices=[]):
-            heads = {_find_head(module, graph, inputs, trains) for trains in (True, False)}
+        try:
+            with torch.random.fork_rng(devices=[]):
+                heads = {_find_head(module, graph, inputs, trains) for trains in (True, False)}
+        except (IndexError, RuntimeError):  # The made-up examples need not suit the model.
+            return None
     if inputs._version != version:  # The kernels would leave the caller's tensor as it is.
         return None
     shapes = {name: parameter.shape for name, parameter in module.named_parameters() if parameter.requires_grad}

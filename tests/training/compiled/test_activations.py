@@ -77,7 +77,7 @@ def test_a_nan_gets_through(activation):
 
 
 @pytest.mark.parametrize(
-    ("function", "reason"), [(lambda x: x**0.3, "power of 0.3"), (lambda x: x.clamp(min=x), "tensor as a setting")]
+    ("function", "reason"), [(lambda x: x**0.3, "power of 0.3"), (lambda x: x.clamp(min=x), "need a number")]
 )
 def test_settings_that_the_kernels_lack_are_refused(function, reason):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), Function(lambda x, _: function(x)))

@@ -118,3 +118,29 @@ def test_a_model_of_ids_gets_the_path_and_ends_where_the_plain_one_does(train, t
     fast, plain = (train(config, overrides | {"resources.path": path}) for path in ("auto", "plain"))
     assert fast.settings["resources"]["path"] == "compiled"
     assert_equal_runs(fast, plain)
+
+
+class Sentences(nn.Module):
+    """PyTorch's encoder with a padding mask, the Annotated Transformer's positions, and BERT's token types."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.types = nn.Embedding(11, 8, padding_idx=0), nn.Embedding(2, 8)
+        self.register_buffer("positions", torch.linspace(0, 1, 72).view(1, 9, 8))
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, ids):
+        x = self.words(ids) + self.types(torch.zeros_like(ids)) + self.positions[:, :5].requires_grad_(False)
+        return self.head(self.encoder(x, src_key_padding_mask=ids == 0)[:, 0])
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_with_a_padding_mask_gets_its_ids_and_the_path(train):
+    ids = torch.randint(1, 11, (40, 5), generator=torch.Generator().manual_seed(0))
+    ids[::2, 3:] = 0
+    data = torch.utils.data.TensorDataset(ids, torch.arange(40) % 3)
+    config = {"data.source": data, "partition.clients": 2, "rounds": 2, "algorithm": "fedntd", "model": Sentences}
+    fast, plain = (train(config, {"resources.path": path}) for path in ("auto", "plain"))
+    assert fast.settings["resources"]["path"] == "compiled"
+    torch.testing.assert_close(fast.model().state_dict(), plain.model().state_dict())

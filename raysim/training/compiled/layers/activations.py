@@ -83,7 +83,7 @@ def _lowers_activation(*names: str) -> Callable[[Callable[..., Activation]], Cal
             builder: GraphBuilder, input: TracedTensor, *settings: Any, inplace: bool = False, **keywords: Any
         ) -> TracedTensor:
             is_plain = all(isinstance(value, int | float | str | None) for value in (*settings, *keywords.values()))
-            require(is_plain, f"gives {names[0]} a tensor as a setting")
+            require(is_plain, f"gives {names[0]} a tensor where the kernels need a number")
             require(input.dtype == builder.dtype, f"applies {names[0]} to {input.dtype}")
             return _add_activation(builder, input, describe(*settings, **keywords), inplace)
 

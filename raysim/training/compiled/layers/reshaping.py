@@ -1,5 +1,6 @@
 """Operations that only change a tensor's shape, order or type. They make another view, and so become no layer."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -165,6 +166,22 @@ def lower_clone(builder: GraphBuilder, input: TracedTensor, memory_format: Any =
 def lower_detach(builder: GraphBuilder, input: TracedTensor) -> TracedTensor:
     require(not builder.depends_on_parameters(input), "calls detach")
     return input.view(input.indices)
+
+
+@lowers("requires_grad_")
+def lower_requires_grad(builder: GraphBuilder, input: TracedTensor, requires_grad: bool = True) -> TracedTensor:
+    require(not (requires_grad or builder.depends_on_parameters(input)), "calls requires_grad_")
+    return input
+
+
+@lowers("full_like")
+def lower_full_like(builder: GraphBuilder, input: TracedTensor, fill_value: float, **options: Any) -> torch.Tensor:
+    require(isinstance(fill_value, int | float), "gives full_like a tensor as its value")
+    return torch.full(input.get_full_shape(builder.batch_size), fill_value, dtype=options.get("dtype") or input.dtype)
+
+
+lowers("zeros_like")(functools.partial(lower_full_like, fill_value=0))
+lowers("ones_like")(functools.partial(lower_full_like, fill_value=1))
 
 
 @lowers("to", "type", "type_as", "cpu")
