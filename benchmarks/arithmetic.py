@@ -90,9 +90,10 @@ def operations_per_unit(experiment: Experiment, data: FederatedData) -> float:
     if experiment.model.graph:
         return _count_compiled_operations(experiment)
     if experiment.config.resources.path == "compiled_low_rank":
-        # Its kernels do about the plain path's products, where PyTorch cannot count them.
-        resources = experiment.config.resources.model_copy(update={"path": "plain"})
-        experiment = experiment.with_config(experiment.config.model_copy(update={"resources": resources}))
+        # About three products for each matrix, but for the first, whose input needs no gradient.
+        module = experiment.model.build()
+        sizes = [parameter.numel() for parameter in module.parameters() if parameter.ndim == 2]
+        return 2 * (3 * sum(sizes) - sizes[0])
     client = int(abs(data.clients.sizes - 16).argmin()) if experiment.setup.data.is_text else 0
     worker = Worker(experiment, BlockReader(LocalBlocks([data.clients]), 0))
     job = CallGroup([client], data.clients.index.client_spans([client]), [1.0], [0], [0], {}, 1)

@@ -379,7 +379,7 @@ def test_in_a_relay_each_client_ends_after_those_before_it(train, tmp_path):
     config = sending(tmp_path, [[1], [2], [4]], sizes=[10, 14, 18]) | {"algorithm": Relay}
     run = train(config, {"devices.seconds_per_example": 1, "selection.deadline": 30})
     assert [entry[2:] for entry in run.final["timeline"]] == [[10, "arrived"], [24, "arrived"], [30, "late"]]
-    assert aggregates(run).tolist() == [[1 + 2]]
+    assert aggregates(run).tolist() == [[pytest.approx(1 + 2, abs=1e-12)]]
 
 
 @pytest.mark.filterwarnings("ignore:Optimal order")

@@ -129,7 +129,8 @@ def test_results_and_moments_outlive_the_stack(train, monkeypatch, optimizer):
 )
 @pytest.mark.parametrize("privacy", [{}, {"privacy.noise_multiplier": 0.7, "privacy.seed": 1}], ids=["open", "private"])
 def test_an_own_fedavg_is_the_built_in_one_bit_for_bit(train, model, path, privacy):
-    own, built_in = (train(UNEQUAL, privacy | {"model": model, "algorithm": name}) for name in (FedAvg, "fedopt"))
+    config = privacy | {"model": model, "resources.path": path if path == "kernels" else "auto"}
+    own, built_in = (train(UNEQUAL, config | {"algorithm": name}) for name in (FedAvg, "fedopt"))
     assert own.settings["resources"]["path"] == path
     assert ("epsilon" in own.final) == bool(privacy)
     assert outcome(own) == outcome(built_in)
@@ -240,7 +241,9 @@ def weight_normed(input_shape, num_classes):
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
 @pytest.mark.parametrize("model", ["mlp", weight_normed])
 def test_what_is_done_to_a_lent_module_reaches_nothing_else(train, model):
-    assert outcome(train(UNEQUAL, {"algorithm": Vandal, "model": model})) == outcome(train(UNEQUAL, {"model": model}))
+    vandal = train(UNEQUAL, {"algorithm": Vandal, "model": model})
+    same_path = {"model": model, "resources.path": vandal.settings["resources"]["path"]}
+    assert outcome(vandal) == outcome(train(UNEQUAL, same_path))
 
 
 class Nested(raysim.Algorithm):
