@@ -169,3 +169,14 @@ def test_a_run_equals_the_plain_path(train, tmp_path, overrides):
     fast, plain = train(config, overrides), train(config, overrides | {"resources.path": "plain"})
     assert fast.config.resources.path == "compiled_low_rank"
     torch.testing.assert_close(flat(fast.model()), flat(plain.model()), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("augment", [False, True])
+def test_pixels_are_read_as_the_plain_path_reads_them(train, tmp_path, augment):
+    images = np.random.default_rng(0).integers(0, 256, (30, 3, 9, 9), np.uint8)
+    np.savez(tmp_path / "images.npz", x=images, y=np.arange(30) % 3)
+    config = {"data": {"source": tmp_path / "images.npz", "augment": augment}, "partition.clients": 3, "rounds": 2}
+    config |= {"model": "mlp", "client": {"batch_size": 3, "lr": 0.01}}
+    fast, plain = (train(config, {"resources.path": path}) for path in ("auto", "plain"))
+    assert fast.config.resources.path == "compiled_low_rank"
+    torch.testing.assert_close(flat(fast.model()), flat(plain.model()), rtol=0, atol=1e-6)

@@ -63,6 +63,16 @@ class GroupBatches:
         targets = self._preprocessor.resize_masks(targets)
         return inputs.unflatten(0, rows.shape), targets.unflatten(0, rows.shape)
 
+    def locate(self, clients: slice) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Return the stored inputs, the rows of some clients' batches among them, and their targets.
+
+        None means that an augmentation or a new draw comes in between.
+        """
+        if self._is_random or self._augmentation:
+            return None
+        rows = self._rows[clients]
+        return self._raw_inputs, rows, self._targets[rows]
+
     def compute_loss_shares(self, like: Tensor) -> Tensor:
         """Return each example's share of its batch's loss, as [clients, steps, batch]. Padding has none."""
         return torch.from_numpy(self._is_real / np.maximum(self.lengths[:, :, None], 1)).to(like)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from raysim.core.deltas import Delta, DeltaSum
 from raysim.core.weights import Moments
-from raysim.training.batches import Preprocessor
+from raysim.training.batches import Preprocessor, Scales
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import pad_to_blocks
 from raysim.training.compiled.network import C_TYPES
@@ -52,6 +52,15 @@ class _LayerEntry(NamedTuple):
     bias_offset: int
 
 
+class _Source(NamedTuple):
+    """The examples that some clients' steps read. `rows` and `labels` are [client, step, example]."""
+
+    inputs: Tensor
+    rows: Tensor
+    labels: Tensor
+    scales: Scales
+
+
 class _Chunk(NamedTuple):
     """What is left of some clients' training."""
 
@@ -68,6 +77,7 @@ class DenseKernels:
 
     def __init__(self, module: nn.Module, preprocessor: Preprocessor) -> None:
         self._preprocessor = preprocessor
+        self._scales = preprocessor.find_scale_of_each_value()
         self._dtype = next(module.parameters()).dtype
         self._size = sum(parameter.numel() for parameter in module.parameters())
         self._library = load_dense_kernels(self._dtype)
@@ -84,7 +94,9 @@ class DenseKernels:
         chunk_count = math.ceil(len(requests) / max(1, _CHUNK_BYTES // client_bytes))
         bounds = [len(requests) * number // chunk_count for number in range(chunk_count + 1)]
         for clients in map(slice, bounds, bounds[1:]):
-            chunk = self._train_chunk(requests[clients], batches.lengths[clients], *batches.take(clients))
+            chunk = self._train_chunk(
+                requests[clients], batches.lengths[clients], self._choose_source(batches, clients)
+            )
             results = zip(requests[clients], chunk.losses.tolist(), strict=True)
             for position, (request, loss) in enumerate(results):
                 delta = _HistoryDelta(self, chunk, position, request.base.parameters)
@@ -97,9 +109,23 @@ class DenseKernels:
         arguments = (*self._network, chunk.histories, chunk.rows, *terms, chunk.examples, total)
         Program(self._library, [Call("add_dense_deltas", arguments)]).run(StepState())
 
-    def _train_chunk(self, requests: Sequence[Request], lengths: np.ndarray, inputs: Tensor, labels: Tensor) -> _Chunk:
-        """Train these clients in one call of C++. `inputs` and `labels` begin with [client, step, example]."""
-        self._check_examples(inputs, labels, lengths)
+    def _choose_source(self, batches: GroupBatches, clients: slice) -> _Source:
+        """Return the stored examples if the kernels can standardise them, and otherwise the prepared batches."""
+        located = batches.locate(clients)
+        if located and self._scales:
+            stored = located[0]
+            if stored.dtype in (torch.uint8, self._dtype) and stored.shape[1:] == self._scales.mean.shape:
+                return _Source(*located, self._scales)
+        inputs, labels = batches.take(clients)
+        if inputs.dtype != self._dtype:
+            raise ValueError(f"the model takes values of {self._dtype}, and got {inputs.dtype}")
+        rows = torch.arange(math.prod(inputs.shape[:3])).view(inputs.shape[:3])
+        unscaled = Scales(inputs.new_zeros(inputs.shape[3:]), inputs.new_ones(inputs.shape[3:]))
+        return _Source(inputs.flatten(0, 2), rows, labels, unscaled)
+
+    def _train_chunk(self, requests: Sequence[Request], lengths: np.ndarray, source: _Source) -> _Chunk:
+        """Train these clients in one call of C++."""
+        self._check_examples(source, lengths)
         optimizers = [request.optimizer for request in requests if request.optimizer]
         mus = np.array([float(optimizer.mu) for optimizer in optimizers])
         rows = _count_rows(lengths)
@@ -107,7 +133,10 @@ class DenseKernels:
         histories = self._allocate(len(requests) * rows * self._row_size)
         chunk = _Chunk(histories, rows, lengths.sum(axis=1), np.empty(len(requests)))
         scratch = [self._allocate(rows * width) for width in (self._row_size, classes, rows, 2 * classes)]
-        arguments = (*labels.shape[1:], inputs.contiguous(), labels.contiguous(), lengths, mus, chunk.losses)
+        features = self._layers[0].inputs
+        stored = (source.inputs.contiguous(), source.inputs.dtype == torch.uint8, features)
+        reading = (*stored, source.rows.contiguous(), 1, *source.scales, self._allocate(features))
+        arguments = (*source.labels.shape[1:], *reading, source.labels.contiguous(), lengths, mus, chunk.losses)
         arguments += (histories, rows, *scratch)
 
         calls = []
@@ -130,14 +159,15 @@ class DenseKernels:
     def _allocate(self, size: int) -> Tensor:
         return torch.empty(size, dtype=self._dtype)
 
-    def _check_examples(self, inputs: Tensor, labels: Tensor, lengths: np.ndarray) -> None:
+    def _check_examples(self, source: _Source, lengths: np.ndarray) -> None:
         features = self._layers[0].inputs
-        if math.prod(inputs.shape[3:]) != features or inputs.dtype != self._dtype:
-            actual = f"{inputs.dtype} {tuple(inputs.shape[3:])}"
-            raise ValueError(f"the model takes {features} values of {self._dtype}, and got {actual}")
+        labels = source.labels
+        if math.prod(source.inputs.shape[1:]) != features:
+            raise ValueError(f"the model takes {features} values, and got {tuple(source.inputs.shape[1:])}")
         if labels.ndim != 3 or labels.dtype != torch.int64:
             raise ValueError(f"each example needs one class, and got {labels.dtype} {tuple(labels.shape[3:])}")
-        assert inputs.shape[:3] == labels.shape and labels.shape[:2] == lengths.shape
+        assert source.scales.mean.dtype == self._dtype
+        assert source.rows.shape == labels.shape and labels.shape[:2] == lengths.shape
         for label in map(int, torch.aminmax(labels)):
             if not 0 <= label < self._layers[-1].outputs:
                 raise IndexError(f"Target {label} is out of bounds.")

@@ -7,6 +7,7 @@
 #include "cross_entropy.h"
 #include "gemm.h"
 #include "kernel.h"
+#include "reading.h"
 
 // One linear layer, and where its values lie. `_LayerEntry` in low_rank_kernels.py mirrors it.
 struct DenseLayer {
@@ -194,7 +195,8 @@ struct TrainDenseArguments {
   Index last_client;
   Index steps;
   Index batch_size;
-  const real* inputs;      // [client][step][example][feature]
+  // Its `rows` are [client][step][example], and its `batch` is scratch for one example.
+  ReadExamplesArguments reading;
   const Index* labels;     // [client][step][example]
   const Index* lengths;    // [client][step]: the examples in each batch, or 0 once the client has finished
   const double* prox_mus;  // [client]
@@ -230,15 +232,23 @@ static double take_loss(const TrainDenseArguments& args, StepState step, const I
 }
 
 // Copies a client's batches into the first layer's history, without their padding, and returns the rows that they fill.
-static RowRange read_client_examples(const TrainDenseArguments& args, Index client, const History& history) {
+static RowRange read_client_examples(const TrainDenseArguments& args, StepState step, Index client,
+                                     const History& history) {
+  ReadExamplesArguments reading = args.reading;
+  const real* features = reading.batch;
+  fill_zeros(history.row(history.blocks() - 1, 0), history.stride());
   Index row = 0;
   for (Index batch = client * args.steps; batch < (client + 1) * args.steps; batch++) {
     for (Index example = 0; example < args.lengths[batch]; example++, row++) {
-      const real* features = args.inputs + (batch * args.batch_size + example) * history.channels;
+      reading.rows = args.reading.rows + batch * args.batch_size + example;
+      read_examples(reading, step);
       for (Index channel = 0; channel < history.channels; channel += BLOCK) {
         copy_up_to_block(history.row(channel / BLOCK, row), features + channel, history.channels - channel);
       }
     }
+  }
+  for (Index block = 0; block < history.blocks(); block++) {
+    fill_zeros(history.row(block, row), (history.rows - row) * BLOCK);
   }
   return {0, row};
 }
@@ -261,8 +271,8 @@ static void train_dense_client(const TrainDenseArguments& args, const StepState&
 
   // The first layer's inputs are known in advance, so all steps share its product with the server's weights.
   const History examples = inputs_of(0);
-  fill_zeros(histories, steps_of(last_layer).end() - histories);
-  const RowRange all_rows = read_client_examples(args, client, examples);
+  fill_zeros(examples.end(), steps_of(last_layer).end() - examples.end());
+  const RowRange all_rows = read_client_examples(args, step, client, examples);
   apply_server_layer(0, all_rows);
   transpose_rows(examples, all_rows, transpose_of(examples));
 

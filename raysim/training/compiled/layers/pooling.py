@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +23,8 @@ AxisWindows = tuple[tuple[int, ...], ...]
 
 # The settings with which a pooling leaves an axis of length 1 as it is.
 _NEUTRAL_SETTINGS = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1, "output_size": 1}
-# A sparse backward pass pays only if the windows hold at least this many pixels, on average.
-_MIN_SPARSE_WINDOW = 3
+# A sparse backward pass pays only if a pooling has at least so many input pixels for each of its output's.
+_MIN_SPARSE_SHRINKAGE = 3
 
 
 @dataclass(frozen=True)
@@ -206,9 +205,7 @@ def _suits_sparse_backward(layer: Pooling, builder: PassBuilder) -> bool:
     producer = builder.producers[source]
     if not isinstance(producer, Convolution) or producer.is_linear or producer.has_relu or builder.readers[source] > 1:
         return False
-    members = math.prod(sum(map(len, axis_windows)) for axis_windows in layer.windows)
-    # Where windows overlap, as in SqueezeNet, the sparse pass was measured to gain nothing.
-    return _MIN_SPARSE_WINDOW * layer.output.pixels <= members <= source.pixels
+    return _MIN_SPARSE_SHRINKAGE * layer.output.pixels <= source.pixels
 
 
 @functools.cache
