@@ -34,6 +34,8 @@ _PRIVATE_CLUSTER_VARIABLES = _NO_MONITORING | {
     "RAY_USAGE_STATS_ENABLED": "0",
     # A small model travels inside a call's message, at a third of the cost of an object in the store.
     MESSAGE_BYTES_VARIABLE: str(1 << 20),
+    # Ray would free objects once a second. Until then, a large model's sums would go into memory that is touched anew.
+    "RAY_free_objects_period_milliseconds": "0",
 }
 _WORKER_MODULES = ("ray._private.workers.default_worker", "raysim.engine.transport.hosts")
 

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from raysim.cluster.connection import MESSAGE_BYTES_VARIABLE
 from raysim.cluster.dataset_pickling import GlobalGeneratorPickler, pickle_datasets_code_by_value
+from raysim.core.allocation import allocate_empty
 from raysim.core.errors import ConfigError, DataError
 from raysim.core.weights import Weights
 from raysim.models.frozen_base import SharedTensors
@@ -246,7 +247,7 @@ def _make_empty_tensor(dtype: torch.dtype, *shape: int) -> Tensor:
 
 def _copy_to_tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
     """Copy bytes into a new tensor, since memory in the object store is read-only and tensors cannot be."""
-    tensor = torch.empty(shape, dtype=dtype)
+    tensor = allocate_empty(shape, dtype)
     tensor.view(-1).view(torch.uint8).numpy()[:] = data
     return tensor
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from raysim.algorithms.messages import Destination
+from raysim.core.allocation import allocate_zeros_like
 from raysim.core.deltas import DeltaSum, DenseDelta
 from raysim.core.weights import Weights, widen_half_precision
 from raysim.engine.work.partial_sums import PartialSum
@@ -46,7 +47,7 @@ class UpdateSum:
     @classmethod
     def zero(cls, like: Weights) -> "UpdateSum":
         return cls(
-            delta=DeltaSum(torch.zeros_like(like.parameters)),
+            delta=DeltaSum(allocate_zeros_like(like.parameters)),
             statistics=torch.zeros_like(like.statistics, dtype=torch.float64),
             counters=torch.full_like(like.counters, torch.iinfo(torch.int64).min),
             statistics_type=like.statistics.dtype,

@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from raysim.core.allocation import allocate_zeros
 from raysim.training.compiled import gram_norms  # noqa: F401  (It registers its rules.)
 from raysim.training.compiled.example_passes import ExamplePassBuilder, SingleExampleBuilder
 from raysim.training.compiled.memory import Buffer, Pointer, place_buffers
 from raysim.training.compiled.network import CompiledNetwork, tabulate_ranges
 from raysim.training.compiled.noise import NoiseVector
-from raysim.training.compiled.program import Call, Program, allocate_zeros
+from raysim.training.compiled.program import Call, Program
 
 # A larger batch goes through in pieces. That bounds the number of plans too, as a Poisson batch may have any size.
 _MOST_EXAMPLES = 32

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysim.core.allocation import allocate_zeros
 from raysim.core.randomness import derive_seed
 from raysim.core.weights import Weights
 from raysim.training.compiled import library
@@ -19,7 +20,7 @@ from raysim.training.compiled.graph import BLOCK, FeatureMap, Graph
 from raysim.training.compiled.memory import Pointer, place_buffers
 from raysim.training.compiled.packing import Packing
 from raysim.training.compiled.passes import Mode, PackedVectors, PassBuilder
-from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
+from raysim.training.compiled.program import Call, Program, StepState
 from raysim.training.compiled.token_ids import IdRanges
 from raysim.training.delta_views import DeltaViews
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raysim.core.allocation import allocate_zeros
 from raysim.core.secrecy import NoiseGenerator
-from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
+from raysim.training.compiled.program import Call, Program, StepState
 
 _STRIPS = 256
 _POSITIONS = 2.0**52

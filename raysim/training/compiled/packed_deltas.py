@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from raysim.core.allocation import allocate_zeros
 from raysim.core.deltas import Delta, DeltaSum
 from raysim.training.compiled.network import CompiledNetwork
-from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
+from raysim.training.compiled.program import Call, Program, StepState
 
 
 @dataclass(eq=False)

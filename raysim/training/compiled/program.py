@@ -7,13 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from raysim.training.compiled.graph import BLOCK
 from raysim.training.compiled.memory import Buffer, MapView, Pointer
-
-_CACHE_LINE_BYTES = 64
 
 
 class StepState(ctypes.Structure):
@@ -132,13 +128,3 @@ def _find_kernel(library: ctypes.CDLL, name: str) -> _Kernel:
     address = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
     assert address
     return _Kernel(address, ctypes.c_int64.in_dll(library, f"{name}_words").value)
-
-
-def allocate_zeros(size: int, dtype: torch.dtype) -> Tensor:
-    """Return a vector of zeros that begins a cache line.
-
-    It comes from NumPy, whose large arrays take memory only once they are written, and then in huge pages.
-    """
-    memory = torch.from_numpy(np.zeros((size + BLOCK) * dtype.itemsize, np.uint8))
-    start = -memory.data_ptr() % _CACHE_LINE_BYTES
-    return memory[start : start + size * dtype.itemsize].view(dtype)

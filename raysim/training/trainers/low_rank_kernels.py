@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raysim.core.allocation import allocate_zeros
 from raysim.core.deltas import Delta, DeltaSum
 from raysim.core.weights import Moments
 from raysim.training.batches import Preprocessor, Scales
 from raysim.training.compiled import library
 from raysim.training.compiled.graph import pad_to_blocks
 from raysim.training.compiled.network import C_TYPES
-from raysim.training.compiled.program import Call, Program, StepState, allocate_zeros
+from raysim.training.compiled.program import Call, Program, StepState
 from raysim.training.requests import Request, Trained
 from raysim.training.trainers.dense_networks import list_dense_layers
 from raysim.training.trainers.group_batches import GroupBatches
