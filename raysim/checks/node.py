@@ -21,7 +21,10 @@ from raysim.runs.directory import RunDirectory
 # How far a fast path may be from the plain one, as a share of the update's length. Rounding is a hundred times less.
 TOLERANCE = 1e-3
 # By device, each fast execution path with a model that takes it.
-_FAST_PATHS = {"cpu": {"compiled": "tiny_cnn_bn"}, "cuda": {"low_rank": "mlp", "stacked": "tiny_cnn_bn"}}
+_FAST_PATHS = {
+    "cpu": {"compiled": "tiny_cnn_bn", "compiled_low_rank": "mlp"},
+    "cuda": {"low_rank": "mlp", "stacked": "tiny_cnn_bn"},
+}
 # Clients take several steps, so that a GPU replays what it has recorded.
 _SMALL_RUN = {
     "rounds": 1,
