@@ -175,6 +175,7 @@ def test_what_a_method_cannot_do_is_refused(train, overrides, message):
         train({"rounds": 1}, overrides)
 
 
+@pytest.mark.slow
 def test_pfedme_warns_of_steps_that_grow(train):
     notices = [" ".join(train({"rounds": 0, "algorithm": "pfedme", "client.lr": lr}).notices) for lr in (0.1, 0.2)]
     assert ["client.lr times algorithm.pull" in text for text in notices] == [False, True]

@@ -33,6 +33,7 @@ def test_the_accountant_leaves_the_root_logger_alone(tmp_path):
     assert printed == "True [] 30\n"
 
 
+@pytest.mark.slow
 def test_a_trials_process_ends_without_a_traceback_wherever_the_signal_finds_it():
     done = subprocess.run([sys.executable, "-c", _SIGNALLED_TRIAL], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (-signal.SIGTERM, "")

@@ -36,6 +36,7 @@ def same_run(url, expected):
     return outcome(run) == outcome(expected)
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_the_bucket_after_its_machine_is_lost(train, bucket, lose_working_copies):
     expected = train(DYN)
     with pytest.raises(KeyboardInterrupt):

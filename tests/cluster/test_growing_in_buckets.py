@@ -68,6 +68,7 @@ def test_a_study_grows_from_another_machine_after_kills(warm_ray, bucket, lose_w
 
 
 @pytest.mark.parametrize("transfers", range(4))
+@pytest.mark.slow
 def test_a_superseded_run_is_whole_under_one_of_its_names(bucket, lose_working_copies, monkeypatch, transfers):
     remote = upload(STORED / "version-5/study/cells/000-0-1", bucket)
     remote.write("seed-0/attack/attack.json", b"{}")

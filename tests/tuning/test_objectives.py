@@ -6,6 +6,7 @@ import raysim
 from tests.hospitals import hospitals
 
 
+@pytest.mark.slow
 def test_a_search_tunes_for_auc_and_its_trials_may_stop(warm_ray, tmp_path):
     config = hospitals(tmp_path, **{"rounds": 30, "data.validation": 0.3, "stopping.patience": 1})[0]
     search = {"base": config, "trials": 2, "asha": False, "objective": {"metric": "auc"}, "concurrency": 1}

@@ -72,6 +72,7 @@ def test_a_trial_larger_than_the_cluster_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_studys_run_is_the_plain_run_at_the_rate_that_its_search_chose(tmp_path, train):
     search = {"sampler": "grid", "asha": False, "space": {"client.lr": {"choice": [1e-6, 0.3]}}}
     study = raysim.study({"base": TINY, "search": search, "seeds": [3]}, out=tmp_path / "study", progress=False)

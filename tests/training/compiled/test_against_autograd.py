@@ -81,7 +81,7 @@ def random_request(seed, model_cache, weights, shape):
     return replace(request, optimizer=optimizer)
 
 
-QUICK_SEEDS = 12
+QUICK_SEEDS = 5
 NETWORKS = [
     pytest.param(name, seed, marks=[pytest.mark.slow] * (seed >= QUICK_SEEDS)) for name, seed in list_networks()
 ]
