@@ -36,18 +36,26 @@ class PixelSums:
         self.by_input = _group_terms(inputs, input_pixels, outputs, torch.from_numpy(weights).to(dtype))
 
 
-def multiply_axes(matrices: Sequence[np.ndarray], dtype: torch.dtype) -> PixelSums:
-    """Return the sums whose weights are products, from a matrix [output position, input position] for each axis."""
+class AxisMatrix(NamedTuple):
+    """The entries of a sparse matrix [output position, input position] along one axis, row by row."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    shape: tuple[int, ...]
+
+
+def multiply_axes(matrices: Sequence[AxisMatrix], dtype: torch.dtype) -> PixelSums:
+    """Return the sums whose weights are products, from a matrix for each axis."""
     outputs = np.zeros(1, np.int64)
     inputs = np.zeros(1, np.int64)
     weights = np.ones(1)
     input_pixels = 1
     for matrix in matrices:
         output_length, input_length = matrix.shape
-        rows, columns = np.nonzero(matrix)
-        outputs = np.add.outer(outputs * output_length, rows).ravel()
-        inputs = np.add.outer(inputs * input_length, columns).ravel()
-        weights = np.multiply.outer(weights, matrix[rows, columns]).ravel()
+        outputs = np.add.outer(outputs * output_length, matrix.rows).ravel()
+        inputs = np.add.outer(inputs * input_length, matrix.columns).ravel()
+        weights = np.multiply.outer(weights, matrix.values).ravel()
         input_pixels *= input_length
     return PixelSums(outputs, inputs, weights, input_pixels, dtype)
 

@@ -194,3 +194,12 @@ def test_wrong_shapes_and_labels_never_reach_a_kernel():
     request.data.views[0].labels[0] = CLASSES
     with pytest.raises(IndexError, match="out of bounds"):
         next(CompiledTrainer(model_cache).run([request]))
+
+
+def test_the_tables_of_a_long_series_grow_only_with_its_length():
+    layers = [nn.Conv1d(1, 2, 1), nn.AvgPool1d(2), nn.AdaptiveMaxPool1d(1), nn.Flatten(), nn.Linear(2, CLASSES)]
+    module, shape = nn.Sequential(*layers).double(), (1, 200_000)
+    model_cache, weights = equipped(lambda: module, shape)
+    request = Request(examples(shape, 1), 0, 1, 1, False, weights, weights, LocalOptimizer(0.1))
+    found, expected = (outcome(kind(model_cache), request) for kind in (CompiledTrainer, PlainTrainer))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-9)

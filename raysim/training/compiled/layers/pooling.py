@@ -15,7 +15,7 @@ from raysim.training.compiled.layers.reshaping import lower_squeeze, lower_unsqu
 from raysim.training.compiled.lowering import GraphBuilder, Lowering, TracedTensor, lowers, repeat_for_axes
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.pixel_sums import PixelSums, emit_pixel_sums, multiply_axes
+from raysim.training.compiled.pixel_sums import AxisMatrix, PixelSums, emit_pixel_sums, multiply_axes
 from raysim.training.compiled.windows import Axis, tabulate_axis
 
 AxisWindows = tuple[tuple[int, ...], ...]
@@ -213,8 +213,8 @@ def _find_pixel_sums(layer: Pooling, dtype: torch.dtype) -> PixelSums:
     """Return the pixels of each window, with the weights of an average."""
     matrices = []
     for axis, axis_windows in enumerate(layer.windows):
-        matrix = np.zeros((len(axis_windows), layer.input_lengths[axis]))
-        for position, window in enumerate(axis_windows):
-            matrix[position, window] = 1 / layer.divisors[axis][position] if layer.divisors else 1
-        matrices.append(matrix)
+        rows = np.repeat(np.arange(len(axis_windows)), [len(window) for window in axis_windows])
+        values = 1 / np.array(layer.divisors[axis])[rows] if layer.divisors else np.ones(len(rows))
+        shape = (len(axis_windows), layer.input_lengths[axis])
+        matrices.append(AxisMatrix(rows, np.concatenate(axis_windows), values, shape))
     return multiply_axes(matrices, dtype)

@@ -12,9 +12,11 @@ from torch.nn import functional
 from raysim.training.compiled.graph import Layer, require
 from raysim.training.compiled.lowering import GraphBuilder, Shape, TracedTensor, lowers, repeat_for_axes
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.pixel_sums import PixelSums, emit_pixel_sums, multiply_axes
+from raysim.training.compiled.pixel_sums import AxisMatrix, PixelSums, emit_pixel_sums, multiply_axes
 
 _NEAREST_MODES = ("nearest", "nearest-exact")
+# `_probe_axis` holds a value for each pair of an input position and an input or output position.
+_LONGEST_PROBED_AXIS = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ def lower_interpolate(
         torch.zeros(1, 1, *input_lengths), size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     )
     output_lengths = tuple(resized.shape[2:])
+    can_be_probed = max(*input_lengths, *output_lengths) <= _LONGEST_PROBED_AXIS
+    require(mode in _NEAREST_MODES or can_be_probed, f"interpolates over {_LONGEST_PROBED_AXIS:,} values along an axis")
     follows_size = scale_factor is None or recompute_scale_factor
     return builder.add_layer(
         Interpolation,
@@ -78,7 +82,7 @@ def _find_pixel_sums(layer: Interpolation, dtype: torch.dtype) -> PixelSums:
     return PixelSums(np.arange(len(nearest)), nearest, np.ones(len(nearest)), pixel_count, dtype)
 
 
-def _probe_axis(layer: Interpolation, axis: int) -> np.ndarray:
+def _probe_axis(layer: Interpolation, axis: int) -> AxisMatrix:
     """Return the matrix [output position, input position] of one axis, by resizing an impulse at each position."""
     length = layer.input_lengths[axis]
     other_axes = (1,) * (len(layer.input_lengths) - 1)
@@ -88,4 +92,6 @@ def _probe_axis(layer: Interpolation, axis: int) -> np.ndarray:
     responses = functional.interpolate(
         impulses, size, scale_factor, layer.mode, layer.align_corners, antialias=layer.antialias
     )
-    return responses.reshape(length, -1).T.numpy()
+    matrix = responses.reshape(length, -1).T.numpy()
+    rows, columns = np.nonzero(matrix)
+    return AxisMatrix(rows, columns, matrix[rows, columns], matrix.shape)
