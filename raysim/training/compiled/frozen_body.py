@@ -17,14 +17,14 @@ from raysim.training.compiled.layers.pooling import Pooling
 _FIXED_LAYERS = (Input, Convolution, Norm, Pooling, Relu, Activate, Add, Concatenation)
 
 
-class Head(NamedTuple):
+class SeparateHead(NamedTuple):
     """A graph's last layer as a graph of its own, whose input is the values of `features`."""
 
     graph: Graph
     features: FeatureMap
 
 
-def split_off_head(graph: Graph, trained_names: frozenset[str]) -> Head | None:
+def split_off_head(graph: Graph, trained_names: frozenset[str]) -> SeparateHead | None:
     """Return the head, if it is a linear layer, nothing else trains, and the body's outputs stay the same."""
     *body, head = graph.layers
     if type(head) is not Convolution or len(head.inputs) != 1 or len(body) < 2:
@@ -36,4 +36,4 @@ def split_off_head(graph: Graph, trained_names: frozenset[str]) -> Head | None:
         return None
     (features,) = head.inputs
     reader = Input((), features, np.arange(features.size, dtype=np.int32).tobytes())
-    return Head(replace(graph, layers=(reader, head), input_shape=(features.size,)), features)
+    return SeparateHead(replace(graph, layers=(reader, head), input_shape=(features.size,)), features)

@@ -137,6 +137,11 @@ class TracedTensor:
             batch_dim += count
         return self.view_with_batch(indices, batch_dim, self.batch_step)
 
+    def add_leading_dims(self, rank: int) -> "TracedTensor":
+        """Return a view with at least so many dimensions, of which the new ones come first and have size 1."""
+        missing = max(0, rank - self.rank)
+        return self.splice(0, missing, self.indices.reshape((1,) * missing + self.sizes))
+
     def clone(self) -> "TracedTensor":
         """Return the same values in a memory of their own."""
         return replace(self.view(self.indices), memory=Memory(), version=0)
@@ -183,10 +188,7 @@ def recognize_batch(values: np.ndarray, batch_size: int) -> tuple[np.ndarray, in
 def align_batches(tensors: Sequence[TracedTensor], batch_size: int) -> list[TracedTensor]:
     """Return the tensors with one rank, and with the batch in one dimension, as PyTorch would broadcast them."""
     rank = max(tensor.rank for tensor in tensors)
-    aligned = []
-    for tensor in tensors:
-        missing = rank - tensor.rank
-        aligned.append(tensor.splice(0, missing, tensor.indices.reshape((1,) * missing + tensor.sizes)))
+    aligned = [tensor.add_leading_dims(rank) for tensor in tensors]
     leader = next((tensor for tensor in aligned if tensor.batch_dim is not None), None)
     return aligned if leader is None else [_follow_batch(tensor, leader, batch_size) for tensor in aligned]
 

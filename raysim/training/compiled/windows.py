@@ -115,3 +115,10 @@ def tabulate_tiles(axes: tuple[Axis, ...], side: int) -> np.ndarray:
     inputs = combine_axes(input_tables, [axis.length for axis in axes])
     outputs = combine_axes(output_tables, [axis.output_length for axis in axes])
     return np.hstack([inputs, outputs]).astype(np.int32, order="C")
+
+
+def index_patches(indices: np.ndarray, axes: tuple[Axis, ...]) -> np.ndarray:
+    """Return the im2col matrix [channel and tap, output pixel] of the indices [channel, input pixel]."""
+    pixels = tabulate_windows(axes).T
+    patches = np.where(pixels < 0, PADDING, indices[:, pixels])
+    return patches.reshape(-1, pixels.shape[1])

@@ -92,9 +92,9 @@ class _Teacher(Backend):
         assert self._loaded
         network = self._loaded.network
         head = self._profile.head if with_features else None
-        if not (network.takes(inputs) and inputs.shape[0] <= self._profile.largest_batch) or (
-            with_features and not head
-        ):
+        if with_features and not head:
+            return None
+        if not (network.takes(inputs) and inputs.shape[0] <= self._profile.largest_batch):
             return None
         has_gradients = torch.is_grad_enabled()
         if (has_gradients and inputs.requires_grad) or has_unusual_modes() or self._shared_state.has_changed():

@@ -1,20 +1,17 @@
 """Convolutions, and linear layers, which run as convolutions over one pixel."""
 
 import functools
-import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from raysim.training.compiled.graph import BLOCK, Layer, PackedShape, pad_to_blocks, require
+from raysim.training.compiled.graph import BLOCK, PackedShape, pad_to_blocks, require
 from raysim.training.compiled.layers.convolution_algorithms import (
     ConvolutionAlgorithm,
     DirectAlgorithm,
     choose_algorithm,
 )
 from raysim.training.compiled.layers.grouped import DepthwiseConvolution, GroupedConvolution
+from raysim.training.compiled.layers.sliding import SlidingLayer
 from raysim.training.compiled.lowering import (
     GraphBuilder,
     TracedParameter,
@@ -24,16 +21,12 @@ from raysim.training.compiled.lowering import (
 )
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.windows import PADDING, Axis, find_live_taps, tabulate_windows
+from raysim.training.compiled.windows import Axis, find_live_taps, index_patches
 
 
 @dataclass(frozen=True)
-class Convolution(Layer):
+class Convolution(SlidingLayer):
     """A convolution or, with no axes, a linear layer over all of its input."""
-
-    weight: str
-    bias: str | None
-    axes: tuple[Axis, ...]
 
     can_fuse_relu = True
 
@@ -43,25 +36,13 @@ class Convolution(Layer):
 
     @property
     def tap_count(self) -> int:
-        """The positions in its window. The window of a linear layer is its whole input."""
-        if self.is_linear:
-            return self.inputs[0].pixels
-        return math.prod(axis.kernel_size for axis in self.axes)
+        """The window of a linear layer is its whole input."""
+        return self.inputs[0].pixels if self.is_linear else super().tap_count
 
-    @property
-    def parameter_names(self) -> tuple[str, ...]:
-        return (self.weight, self.bias) if self.bias else (self.weight,)
-
-    def describe_parameters(self, uses: Counter[str]) -> list[tuple[str, PackedShape]]:
-        # A shared weight keeps all its taps, since another layer may meet real pixels with them.
-        keeps_all_taps = self.is_linear or uses[self.weight] > 1
-        taps = tuple(range(self.tap_count)) if keeps_all_taps else find_live_taps(self.axes)
+    def describe_weight(self, is_shared: bool) -> PackedShape:
+        taps = self.list_packed_taps(keeps_all=self.is_linear or is_shared)
         is_flattened = self.is_linear and self.tap_count > 1
-        weight_shape = PackedShape(self.output.channels, self.inputs[0].channels, self.tap_count, taps, is_flattened)
-        shapes = [(self.weight, weight_shape)]
-        if self.bias:
-            shapes.append((self.bias, PackedShape(self.output.channels)))
-        return shapes
+        return PackedShape(self.output.channels, self.inputs[0].channels, self.tap_count, taps, is_flattened)
 
     @property
     def multiplications(self) -> int:
@@ -99,7 +80,7 @@ def lower_convolution(
         return builder.add_layer(layer_class, [builder.read_map(input)], shape, axes=axes, groups=groups, **names)
     if input.is_model_input and 2 * input_channels <= BLOCK:
         # A block would be mostly padding. So the input is gathered as its im2col matrix, for a 1×1 convolution.
-        patches = _index_patches(input.indices.reshape(input_channels, -1), axes)
+        patches = index_patches(input.indices.reshape(input_channels, -1), axes)
         input = input.view(patches[None])
         axes = (Axis(length=patches.shape[1], kernel_size=1),)
     return builder.add_layer(Convolution, [builder.read_map(input)], shape, axes=axes, **names)
@@ -112,13 +93,6 @@ def _make_axis(length: int, kernel_size: int, stride: int, padding: int | str, d
         total_padding = 2 * padding
     padding_before = total_padding // 2
     return Axis(length, kernel_size, stride, padding_before, total_padding - padding_before, dilation)
-
-
-def _index_patches(indices: np.ndarray, axes: tuple[Axis, ...]) -> np.ndarray:
-    """Return the im2col matrix [channel and tap, output pixel] of the indices [channel, input pixel]."""
-    pixels = tabulate_windows(axes).T
-    patches = np.where(pixels < 0, PADDING, indices[:, pixels])
-    return patches.reshape(-1, pixels.shape[1])
 
 
 def _check_bias(bias: TracedParameter | None, output_channels: int) -> str | None:

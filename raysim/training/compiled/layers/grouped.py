@@ -1,28 +1,25 @@
 """Depthwise convolutions, and other convolutions whose channels fall into groups."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from raysim.training.compiled.graph import BLOCK, Layer, PackedShape, pad_to_blocks
+from raysim.training.compiled.graph import BLOCK, PackedShape, pad_to_blocks
 from raysim.training.compiled.layers.convolution_algorithms import ConvolutionAlgorithm, choose_algorithm
+from raysim.training.compiled.layers.sliding import SlidingLayer
 from raysim.training.compiled.memory import MapView, Pointer, allocate_scratch
 from raysim.training.compiled.packing import skip_values
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
-from raysim.training.compiled.windows import Axis, find_live_taps, tabulate_partners
+from raysim.training.compiled.windows import tabulate_partners
 
 
 @dataclass(frozen=True)
-class GroupedConvolution(Layer):
+class GroupedConvolution(SlidingLayer):
     """A convolution in which each group of output channels reads one group of input channels."""
 
-    weight: str
-    bias: str | None
-    axes: tuple[Axis, ...]
     groups: int
 
     can_fuse_relu = True
@@ -35,22 +32,9 @@ class GroupedConvolution(Layer):
     def group_outputs(self) -> int:
         return self.output.channels // self.groups
 
-    @property
-    def tap_count(self) -> int:
-        return math.prod(axis.kernel_size for axis in self.axes)
-
-    @property
-    def parameter_names(self) -> tuple[str, ...]:
-        return (self.weight, self.bias) if self.bias else (self.weight,)
-
-    def describe_parameters(self, uses: Counter[str]) -> list[tuple[str, PackedShape]]:
-        # A shared weight keeps all its taps, since another layer may meet real pixels with them.
-        taps = tuple(range(self.tap_count)) if uses[self.weight] > 1 else find_live_taps(self.axes)
-        weight_shape = PackedShape(self.output.channels, self.group_inputs, self.tap_count, taps, is_grouped=True)
-        shapes = [(self.weight, weight_shape)]
-        if self.bias:
-            shapes.append((self.bias, PackedShape(self.output.channels)))
-        return shapes
+    def describe_weight(self, is_shared: bool) -> PackedShape:
+        taps = self.list_packed_taps(keeps_all=is_shared)
+        return PackedShape(self.output.channels, self.group_inputs, self.tap_count, taps, is_grouped=True)
 
     @property
     def multiplications(self) -> int:

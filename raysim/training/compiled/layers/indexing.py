@@ -12,7 +12,7 @@ from raysim.training.compiled.layers.embedding import lower_embedding
 from raysim.training.compiled.layers.reshaping import lower_unsqueeze, unpack_integers
 from raysim.training.compiled.lowering import GraphBuilder, lowers, repeat_for_axes
 from raysim.training.compiled.tensors import MIXES_EXAMPLES, ZERO, Constant, TracedParameter, TracedTensor
-from raysim.training.compiled.windows import Axis, tabulate_windows
+from raysim.training.compiled.windows import Axis, index_patches
 
 # For each of PyTorch's modes of padding, NumPy's.
 _PADDING_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -112,9 +112,8 @@ def _unfold_windows(input: TracedTensor, dimension: int, size: int, step: int) -
 def _unfold_patches(input: TracedTensor, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> TracedTensor:
     channels, *lengths = input.shape
     settings = (repeat_for_axes(setting, 2) for setting in (kernel_size, stride, padding, padding, dilation))
-    pixels = tabulate_windows(tuple(Axis(*values) for values in zip(lengths, *settings, strict=True))).T
-    patches = np.where(pixels < 0, ZERO, input.indices.reshape(channels, -1)[:, pixels])
-    return input.view(patches.reshape(1, -1, pixels.shape[1])).clone()
+    axes = tuple(Axis(*values) for values in zip(lengths, *settings, strict=True))
+    return input.view(index_patches(input.indices.reshape(channels, -1), axes)[None]).clone()
 
 
 @lowers("torchvision.transforms.functional.center_crop")

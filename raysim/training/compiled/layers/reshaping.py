@@ -71,7 +71,7 @@ def lower_unsqueeze(builder: GraphBuilder, input: TracedTensor, dim: int) -> Tra
 @lowers("expand", "broadcast_to")
 def lower_expand(builder: GraphBuilder, input: TracedTensor, *sizes: Any) -> TracedTensor:
     new_sizes = unpack_integers(sizes)
-    input = _add_leading_dims(input, len(new_sizes))
+    input = input.add_leading_dims(len(new_sizes))
     shape = input.get_full_shape(builder.batch_size)
     new_sizes = [old if new == -1 else new for old, new in zip(shape, new_sizes, strict=True)]
     if input.batch_dim is not None:
@@ -88,7 +88,7 @@ def lower_expand_as(builder: GraphBuilder, input: TracedTensor, other: TracedTen
 @lowers("repeat", "tile")
 def lower_repeat(builder: GraphBuilder, input: TracedTensor, *repeats: Any) -> TracedTensor:
     counts = list(unpack_integers(repeats))
-    input = _add_leading_dims(input, len(counts))
+    input = input.add_leading_dims(len(counts))
     counts = [1] * (input.rank - len(counts)) + counts
     # Along the batch's dimension the copies follow each other, so each example keeps its `batch_step`.
     return _view_repeated(builder, input, np.tile(input.indices, counts)).clone()
@@ -214,11 +214,6 @@ _register_conversion("long", torch.int64)
 def unpack_integers(arguments: tuple[Any, ...]) -> Sequence[int]:
     """Return the integers of a call, which PyTorch takes both one by one and as a single sequence."""
     return arguments if isinstance(arguments[0], int | np.integer) else arguments[0]
-
-
-def _add_leading_dims(tensor: TracedTensor, rank: int) -> TracedTensor:
-    missing = max(0, rank - tensor.rank)
-    return tensor.splice(0, missing, tensor.indices.reshape((1,) * missing + tensor.sizes))
 
 
 def _view_repeated(builder: GraphBuilder, tensor: TracedTensor, indices: np.ndarray) -> TracedTensor:

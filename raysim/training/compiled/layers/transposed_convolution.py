@@ -1,12 +1,11 @@
 """Transposed convolutions, which are ordinary ones with the two passes swapped."""
 
-import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from raysim.training.compiled.graph import Layer, PackedShape, require
+from raysim.training.compiled.graph import PackedShape, require
 from raysim.training.compiled.layers.convolution_algorithms import choose_algorithm
+from raysim.training.compiled.layers.sliding import SlidingLayer
 from raysim.training.compiled.lowering import GraphBuilder, TracedParameter, TracedTensor, lowers, repeat_for_axes
 from raysim.training.compiled.memory import MapView
 from raysim.training.compiled.passes import EmitBackward, PassBuilder, emit_layer
@@ -14,28 +13,15 @@ from raysim.training.compiled.windows import Axis
 
 
 @dataclass(frozen=True)
-class TransposedConvolution(Layer):
-    """Computes the gradient that a convolution would give its input, and adds a bias."""
+class TransposedConvolution(SlidingLayer):
+    """Computes the gradient that a convolution would give its input, and adds a bias.
 
-    weight: str
-    bias: str | None
-    axes: tuple[Axis, ...]
-    """Those of that convolution, which leads from this layer's output to its input."""
+    Its axes are those of that convolution, which leads from this layer's output to its input.
+    """
 
-    @property
-    def tap_count(self) -> int:
-        return math.prod(axis.kernel_size for axis in self.axes)
-
-    @property
-    def parameter_names(self) -> tuple[str, ...]:
-        return (self.weight, self.bias) if self.bias else (self.weight,)
-
-    def describe_parameters(self, uses: Counter[str]) -> list[tuple[str, PackedShape]]:
-        taps = tuple(range(self.tap_count))
-        shapes = [(self.weight, PackedShape(self.inputs[0].channels, self.output.channels, self.tap_count, taps))]
-        if self.bias:
-            shapes.append((self.bias, PackedShape(self.output.channels)))
-        return shapes
+    def describe_weight(self, is_shared: bool) -> PackedShape:
+        taps = self.list_packed_taps(keeps_all=True)
+        return PackedShape(self.inputs[0].channels, self.output.channels, self.tap_count, taps)
 
     @property
     def multiplications(self) -> int:
