@@ -137,11 +137,11 @@ INLINE void transform_2d(Read read, Write write) {
   constexpr int READS = TRANSPOSED ? MATRIX.POINTS : MATRIX.TERMS;
   constexpr int WRITES = TRANSPOSED ? MATRIX.TERMS : MATRIX.POINTS;
   Vector halfway[WRITES][READS];
-  NOT_UNROLLED for (int j = 0; j < READS; j++) {
+  UNROLLED for (int j = 0; j < READS; j++) {
     transform_1d<MATRIX, TRANSPOSED>([&](int i) INLINE_LAMBDA { return read(i * READS + j); },
                                      [&](int i, Vector value) INLINE_LAMBDA { halfway[i][j] = value; });
   }
-  NOT_UNROLLED for (int i = 0; i < WRITES; i++) {
+  UNROLLED for (int i = 0; i < WRITES; i++) {
     transform_1d<MATRIX, TRANSPOSED>([&](int j) INLINE_LAMBDA { return halfway[i][j]; },
                                      [&](int j, Vector value) INLINE_LAMBDA { write(i * WRITES + j, value); });
   }
