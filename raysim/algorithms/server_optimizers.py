@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from raysim.config.server_schema import ServerConfig
+from raysim.core.allocation import allocate_empty
 from raysim.core.weights import Moments
 
 # A large model goes through in pieces, so that no temporary is of its size and each value is fetched once.
@@ -38,7 +39,15 @@ def step(
 
 def _step_whole(server: ServerConfig, parameters: Tensor, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
     direction, moments = _DIRECTIONS[server.optimizer](server, gradient, moments)
-    return parameters.add(direction, alpha=-server.lr), moments
+    return torch.add(parameters, direction, alpha=-server.lr, out=_allocate_result(parameters, direction)), moments
+
+
+def _allocate_result(parameters: Tensor, direction: Tensor) -> Tensor | None:
+    """Return memory for the new parameters that needs few page faults, or None where PyTorch is to allocate it."""
+    is_alike = (parameters.shape, parameters.dtype) == (direction.shape, direction.dtype)
+    if parameters.is_cpu and is_alike and not (parameters.requires_grad or direction.requires_grad):
+        return allocate_empty(parameters.shape, parameters.dtype)
+    return None
 
 
 def _step_in_pieces(

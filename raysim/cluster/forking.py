@@ -61,6 +61,7 @@ def serve() -> None:
         importlib.import_module(module)
     sys.modules["ray"]._raylet.setproctitle("raysim::ForkServer")
     gc.freeze()  # a collection would write to every object, and so copy its page
+    gc.set_threshold(20_000)  # as in raysim's other processes; a small client's round makes hundreds of objects
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # workers that end then leave no zombies
     while True:

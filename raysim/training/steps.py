@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -90,7 +91,7 @@ class LocalOptimizer:
 
     def uses_only(self, settings: frozenset[str]) -> bool:
         """Return whether every setting but these is off."""
-        for name in _ALL_SETTINGS - settings:
+        for name in _list_other_settings(settings):
             value = getattr(self, name)
             if value is not None and (name in _VECTOR_SETTINGS or value):
                 return False
@@ -107,6 +108,11 @@ _ALL_SETTINGS = frozenset(setting.name for setting in fields(LocalOptimizer))
 _VECTOR_SETTINGS = frozenset({"anchor", "shift"})
 _BARE_SGD_SETTINGS = frozenset({"lr", "lr_factors", "anchor"})  # Without `mu`, the anchor does nothing.
 _get_shared_settings = attrgetter(*sorted(_ALL_SETTINGS - _VECTOR_SETTINGS - {"mu"}))
+
+
+@cache
+def _list_other_settings(settings: frozenset[str]) -> frozenset[str]:
+    return _ALL_SETTINGS - settings
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,10 @@ class Examples:
         self._origin = origin
         self.is_public = is_public
         """Whether they come from `data.public`, and so are no client's own."""
-        self._starts = np.array([0, *accumulate(len(view.labels) for view in views)])
+        self._starts = [0, *accumulate(len(view.labels) for view in views)]
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     @property
     def tokens(self) -> int:
