@@ -41,6 +41,8 @@ from .core.errors import RaysimError as RaysimError
 from .core.errors import TrainingError as TrainingError
 from .core.notices import notify as notify
 from .core.parts import Part as Part
+from .core.timing import Cost as Cost
+from .core.timing import RoundTiming as RoundTiming
 from .core.weights import Moments as Moments
 from .core.weights import Weights as Weights
 from .data.clients.blocks import Examples as Examples
@@ -49,8 +51,11 @@ from .data.description import Federation as Federation
 from .engine.launch.sessions import session as session
 from .metrics.base import Metric as Metric
 from .metrics.base import RankedMetric as RankedMetric
+from .models.cutting import Cut as Cut
+from .models.cutting import find_cut as find_cut
 from .models.introspection import features as features
 from .models.outputs import logits_of as logits_of
+from .models.parties import PartyAlone as PartyAlone
 from .results.run import Run as Run
 from .results.search import Search as Search
 from .results.study import Study as Study

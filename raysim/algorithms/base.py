@@ -8,10 +8,11 @@ raysim stores, checkpoints and restores.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from raysim.algorithms import server_optimizers
@@ -19,13 +20,15 @@ from raysim.algorithms.messages import CLIENT_MODEL, GLOBAL_MODEL, SERVER, Candi
 from raysim.algorithms.recalibration import MeasuredStatistics, average_statistics, measure_statistics
 from raysim.algorithms.server import Server, ServerWorker
 from raysim.config.client_schema import ADAMS
-from raysim.config.effects import Effect
+from raysim.config.compatibility import check_compatibility
+from raysim.config.effects import Declaration, Effect
 from raysim.config.methods import SERVER_OPTIMIZERS, Traits
 from raysim.config.pluggable import Pluggable
 from raysim.config.schema import Config
 from raysim.core.errors import ConfigError, suggest_nearest
 from raysim.core.parts import Part
-from raysim.core.randomness import derive_seed
+from raysim.core.randomness import derive_seed, make_generator
+from raysim.core.timing import RoundTiming
 from raysim.core.trees import nbytes
 from raysim.core.weights import Moments, Weights
 from raysim.data.description import Description
@@ -52,10 +55,16 @@ class Setup:
     public: int = 0
     """The number of examples in `data.public`."""
     model_bytes: int = 0
+    update_bytes: int = 0
+    """The size of one update as it is sent, after any compression. The method's constructor cannot know it yet."""
     initial_weights: Mapping[str, Weights] = field(default_factory=dict)
     """The weights that each of `Algorithm.models` starts from."""
     client_code: ClientCode = field(default_factory=ClientCode)
     """The user's `client.optimizer` and `client.loss`, loaded."""
+
+    def has_effect(self, effect: Effect) -> bool:
+        """Return whether one of the run's parts declares an effect, such as `Effect.COMPRESSES`."""
+        return check_compatibility(self.config).has(effect)
 
     def count_optimizer_bytes(self) -> int:
         """Return the size of the state of one client's optimizer, once it has taken a step."""
@@ -91,6 +100,8 @@ class Algorithm(Pluggable, ABC):
     """True promises that every client makes the same calls and sends as much, so the clock need not measure each."""
     train_calls: int | None = None
     """For privacy: the most calls of `Server.train` a round that one client is in. By default the dry run counts."""
+    replays: ClassVar[bool] = False
+    """Its server has state that no checkpoint can hold, so a resume runs all the rounds again."""
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         self.settings = settings
@@ -120,6 +131,10 @@ class Algorithm(Pluggable, ABC):
         if self.server_trains:
             return server.on_worker(self._update_server_on_worker, results, state)
         return self.update_server(results, state)
+
+    def choose_cohort(self, round_number: int, weights: Weights) -> Iterable[int]:
+        """Override this to name a round's clients in place of `selection`. Those that are unavailable are left out."""
+        raise NotImplementedError
 
     def broadcast(self, state: Any) -> Any:
         """Return what the cohort receives besides the model, as `Client.message`."""
@@ -194,6 +209,10 @@ class Algorithm(Pluggable, ABC):
         assert self.setup.fresh is not None
         return weights_of(self.setup.fresh(derive_seed(self.setup.config.seed, "fresh", number)))
 
+    def rng(self, *purpose: int | str) -> np.random.Generator:
+        """Return a generator that depends only on the seed and `purpose`, such as a name and the round."""
+        return make_generator(self.setup.config.seed, "algorithm", *purpose)
+
     def part(self, name: str) -> Part:
         """Return `all`, `head`, `head:2`, `body`, `norm`, `batch_norm`, or a pattern such as `*.lora_*`.
 
@@ -254,6 +273,13 @@ class Algorithm(Pluggable, ABC):
         """Return a client's bytes down and up for the simulated clock, in place of those that raysim counts."""
         return None
 
+    def time_round(self, timing: RoundTiming) -> Mapping[int, float]:
+        """Override this to tell the simulated clock how many seconds into the round each client's work has arrived.
+
+        Without it, all clients work at once, and each call waits for the slowest client of the one before.
+        """
+        raise NotImplementedError
+
     def server_passes(self) -> int:
         """Return the passes over the cohort's examples that the clock charges the server, if it counts fewer itself."""
         return 0
@@ -285,6 +311,14 @@ class Algorithm(Pluggable, ABC):
         return cls.ask_client is not Algorithm.ask_client
 
     @classmethod
+    def chooses_cohort(cls) -> bool:
+        return cls.choose_cohort is not Algorithm.choose_cohort
+
+    @classmethod
+    def times_own_round(cls) -> bool:
+        return cls.time_round is not Algorithm.time_round
+
+    @classmethod
     def prepares_evaluation(cls) -> bool:
         return cls.recalibrates or cls.before_evaluation is not Algorithm.before_evaluation
 
@@ -297,6 +331,19 @@ class Algorithm(Pluggable, ABC):
         if cls.recalibrates:
             effects.append(Effect.POOLS_DATA)
         return effects
+
+    @classmethod
+    def declare_schedule_hooks(cls) -> Declaration:
+        """For raysim: return what follows from `choose_cohort` and `time_round`, which take a schedule's place."""
+        effects = {}
+        refuses = {}
+        if cls.times_own_round():
+            refuses[Effect.ASYNCHRONY] = f"{cls.__name__} times whole rounds, and {{}} has none."
+        if cls.chooses_cohort():
+            effects = dict.fromkeys((Effect.CHOSEN_COHORT, Effect.UNEVEN_TURNS, Effect.SEES_COHORT), cls.__name__)
+            reason = f"{cls.__name__} chooses its own clients, so it cannot follow {{}}."
+            refuses |= dict.fromkeys((Effect.CHOSEN_COHORT, Effect.OVER_SELECTION, Effect.ASYNCHRONY), reason)
+        return Declaration("algorithm.name", effects, refuses)
 
 
 def _refuse_missing_train_client(self: Algorithm, client: Client, state: Any) -> ClientUpdate:

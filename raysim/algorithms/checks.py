@@ -24,6 +24,8 @@ _HOOK_PARAMETERS = {
     "init_server": ("weights",),
     "init_client": ("weights",),
     "run_round": ("server", "state"),
+    "choose_cohort": ("round_number", "weights"),
+    "time_round": ("timing",),
     "broadcast": ("state",),
     "train_client": ("client", "state"),
     "update_server": ("round", "state"),
@@ -173,10 +175,9 @@ def check_settings_followed(algorithm: Algorithm, client: Client, update: Client
         raise ConfigError(f"client.optimizer: gd takes no steps, and {name} calls client.train(), which does.")
     if client.has_own_loop and (keys := _list_keys_that_loop_ignores(settings, client)):
         raise ConfigError(f"{keys[0]}: it would be ignored by the loop that {name} trains in. Use client.train.")
-    if client.has_skipped_mean_loss and settings.loss_keys:
-        raise ConfigError(
-            f"{settings.loss_keys[0]}: it would be ignored by {name}'s own loss. Build that on client.mean_loss."
-        )
+    if client.has_skipped_mean_loss and (settings.loss_keys or client.open_classes):
+        key = settings.loss_keys[0] if settings.loss_keys else "stream.kind"
+        raise ConfigError(f"{key}: it would be ignored by {name}'s own loss. Build that on client.mean_loss.")
 
 
 def _list_keys_that_loop_ignores(settings: ClientConfig, client: Client) -> list[str]:

@@ -82,6 +82,7 @@ class FedGKT(raysim.Algorithm):
         needs_classes=True,
         features=(raysim.Effect.READS_DATA,),
         sends_delta=False,
+        refuses={raysim.Effect.CHANGING_DATA: "the server's logits belong to single examples, which {} replaces."},
     )
     server_trains = True
     fixed_work = True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raysim.core.vector_file import FiledVector
 from raysim.core.weights import Weights
 from raysim.training.client import Client
 from raysim.training.requests import Trained
@@ -62,15 +63,34 @@ class ClientUpdate:
         return 1 if isinstance(self.to, Mapping) else client.mean_weight
 
 
+class _VectorField:
+    """A field that may hold a `FiledVector`, and maps that into memory whenever it is read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: Any, owner: type) -> Tensor:
+        if instance is None:
+            raise AttributeError(self._name)  # This tells `dataclass` that the field has no default.
+        vector: Tensor | FiledVector = vars(instance)[self._name]
+        return vector.open() if isinstance(vector, FiledVector) else vector
+
+    def __set__(self, instance: Any, vector: Tensor | FiledVector) -> None:
+        vars(instance)[self._name] = vector
+
+
 @dataclass(frozen=True)
 class Aggregate:
     """The updates that were sent to one destination, combined by the aggregation rule."""
 
-    delta: Tensor
-    """By default Σ weight·scale·delta / Σ weight. It is zero outside `Algorithm.sends`."""
-    weight: float
+    delta: _VectorField = _VectorField()
+    """By default Σ weight·scale·delta / Σ weight. It is zero outside `Algorithm.sends`.
+
+    Where a call has many destinations, it lies on disk, and takes memory only while it is held.
+    """
+    weight: float  # type: ignore[misc]
     """Σ weight."""
-    clients: list[int]
+    clients: list[int]  # type: ignore[misc]
     statistics: Tensor | None = None
     """The aggregate of the clients' floating-point buffers, or None where buffers are not combined."""
     counters: Tensor | None = None

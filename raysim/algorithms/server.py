@@ -78,6 +78,18 @@ class Server(ABC):
         """
 
     @abstractmethod
+    def reply(self, client: int, value: Any) -> None:
+        """Keep a value for a client, as `Client.reply` from now on. It goes to disk, so it need not stay in memory."""
+
+    @abstractmethod
+    def read_reply(self, client: int) -> Any:
+        """Return the value that was kept for a client when this round began, or None."""
+
+    @abstractmethod
+    def read_state(self, client: int) -> Any:
+        """Return a client's present state. This costs no bytes, and is refused under privacy."""
+
+    @abstractmethod
     def gather_pooled(self, function: Callable[[Client], Result]) -> list[Result]:
         """Deal all the clients' examples at random into equal shares, and return `function(share)` for each.
 

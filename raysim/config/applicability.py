@@ -12,6 +12,7 @@ from raysim.config.defaults import PRIVACY_SWITCHES, Values, is_private, is_watc
 from raysim.config.key_rules import Needs, NotWith, OnlyWith, is_among
 from raysim.config.methods import Traits
 from raysim.config.schema import KEY_RULES, list_keys
+from raysim.config.shape_schema import DEALS
 from raysim.config.source_facts import IMAGE_KEYS
 from raysim.config.tasks import find_task_traits
 from raysim.core.catalog import TEXT_MODELS, is_hub_model
@@ -65,6 +66,7 @@ def find_conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
     """Yield the keys that have no effect, given a value for every key. A key's first conflict is the one to report."""
     yield from _find_method_conflicts(values, traits)
     yield from _find_privacy_conflicts(values)
+    yield from _find_shape_conflicts(values)
     if is_among(values["client.optimizer"], tuple(_TORCH_CLASSES)):
         hint = f"These are a class's arguments: set client.optimizer={_TORCH_CLASSES[values['client.optimizer']]}."
         yield Conflict("client.optimizer_options", "client.optimizer", hint)
@@ -115,11 +117,15 @@ def _find_method_conflicts(values: Values, traits: Traits) -> Iterator[Conflict]
         unread += [key for key in list_keys("server") if key not in ("server.cohort", "server.weighting")]
     if not traits.federated:
         unread += [*list_keys("partition"), *list_keys("server"), *list_keys("heterogeneity"), *list_keys("devices")]
+        unread += list_keys("hierarchy")
     if not traits.global_model:
         unread += ["diagnostics.every", "diagnostics.distance"]
     if not (traits.federated and traits.sends_delta):
         unread.append("evaluation.finetune")
     yield from _blame(unread, "algorithm.name")
+    for key, required in traits.requires.items():
+        if repr(values[key]) != repr(required):  # a cohort of 1 is one client, and one of 1.0 is all
+            yield Conflict(key, "algorithm.name", f"It needs {required}.")
 
     optimizers = {"client.optimizer": traits.client_optimizers, "server.optimizer": traits.server_optimizers}
     for key, allowed in optimizers.items():
@@ -132,6 +138,16 @@ def _find_privacy_conflicts(values: Values) -> Iterator[Conflict]:
         return
     for switch in PRIVACY_SWITCHES:
         yield from _blame(list_keys("privacy"), switch, "Set that, or privacy.epsilon, to turn privacy on.")
+
+
+def _find_shape_conflicts(values: Values) -> Iterator[Conflict]:
+    """Yield the keys of `hierarchy` and `stream` where those are off, and the keys that do not suit them."""
+    if values["hierarchy.edges"] is None and values["hierarchy.assign"] in DEALS:
+        yield from _blame(list_keys("hierarchy"), "hierarchy.edges", "Set that to the number of edge servers.")
+    if not values["stream.kind"]:
+        yield from _blame(list_keys("stream"), "stream.kind", "Set that to classes or concept.")
+    if values["stream.kind"] == "classes":
+        yield Conflict("client.label_smoothing", "stream.kind", "It would give a share to the masked classes.")
 
 
 def _find_text_conflicts(values: Values) -> Iterator[Conflict]:
@@ -192,6 +208,7 @@ def _find_time_conflicts(values: Values, traits: Traits) -> Iterator[Conflict]:
     if all(values[key] is None for key in list_keys("devices")):
         hint = "It needs simulated time: set devices.seconds_per_example, or another key of devices."
         yield from _blame(("selection.over", "selection.deadline", "stopping.sim_seconds"), "devices.trace", hint)
+        yield from _blame(("hierarchy.edge_up", "hierarchy.edge_down"), "devices.trace", hint)
     if not values["asynchrony.kind"]:
         yield Conflict("asynchrony.kind", "asynchrony.kind")  # so that a config without it has no such section
     else:

@@ -10,9 +10,10 @@ from raysim.config.effects import (
     Effect,
     caused_by,
 )
-from raysim.config.methods import find_method
+from raysim.config.methods import find_flat_method, find_method
 from raysim.config.parts import find_part, import_built_in
 from raysim.config.schema import Config, find_class_key
+from raysim.config.shape_checks import declare_hierarchy, declare_stream
 from raysim.config.stage_list import ListedStage, list_stages
 
 
@@ -27,6 +28,10 @@ def check_compatibility(config: Config) -> Compatibility:
         declarations.append(_declare_part(config, "selection"))
     if config.asynchrony.kind:
         declarations.append(import_built_in("systems.asynchrony:Asynchronous").declare_clock(config.asynchrony))
+    if config.hierarchy.is_on:
+        declarations.append(declare_hierarchy(find_flat_method(config).load(), config.hierarchy))
+    if config.stream.kind:
+        declarations.append(declare_stream(config.stream))
     return Compatibility(
         [*declarations, _declare_method(config), _declare_settings(config), _declare_micro_batches(config)]
     )
@@ -46,7 +51,15 @@ def _declare_stage(stage: ListedStage, index: int) -> Declaration:
         for effect in REFUSED_BY_CHANGES_TO_THE_MEAN.keys() - REFUSED_BY_ATTACKS_ON_UPDATES.keys():
             refuses.pop(effect, None)
         refuses[Effect.NO_CLIENTS] = "{} has no clients to be malicious."
+    effects |= caused_by(stage.label, _infer_stage_effects(stage, Effect.COMPRESSES in effects))
     return replace(declaration, effects=effects, refuses=refuses, stage_index=index)
+
+
+def _infer_stage_effects(stage: ListedStage, compresses: bool) -> list[Effect]:
+    if compresses:
+        return [] if getattr(stage.settings, "error_feedback", False) else [Effect.NO_ERROR_FEEDBACK]
+    # The staleness discount stands by for any schedule of the user's, and changes nothing unless an update is stale.
+    return [Effect.ALTERS_UPDATES] if stage.stage_class.changes_updates() and stage.name != "staleness" else []
 
 
 def _declare_part(config: Config, name: str) -> Declaration:
@@ -76,7 +89,7 @@ def _declare_method(config: Config) -> Declaration:
     # Only asynchrony minds this, and finding it out imports the method's class.
     if config.asynchrony.kind and not traits.asynchronous and method.load().has_own_server():
         effects.append(Effect.OWN_SERVER_STEP)
-    return Declaration("algorithm.name", caused_by(method.name, effects))
+    return Declaration("algorithm.name", caused_by(method.name, effects), traits.refuses)
 
 
 def _declare_settings(config: Config) -> Declaration:

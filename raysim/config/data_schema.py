@@ -184,7 +184,9 @@ class LabelNoise(Settings):
 
 
 class PartitionConfig(Settings):
-    kind: Literal["iid", "dirichlet", "shards", "unbalanced_shards", "quantity", "classes", "natural", "file"] = "iid"
+    kind: Literal[
+        "iid", "dirichlet", "shards", "unbalanced_shards", "quantity", "classes", "natural", "file", "vertical"
+    ] = "iid"
     """How examples go to clients. With `data.client` the default is `natural`."""
     clients: Annotated[Count | None, _WITH_SYNTHETIC_CLIENTS] = None
     """The population. By default the number of natural clients, or else 10."""
@@ -215,6 +217,15 @@ class PartitionConfig(Settings):
     """Join this many natural clients at a time, in the order of their names."""
     path: Annotated[Annotated[str, Field(min_length=1)] | None, OnlyWith("partition.kind", ("file",))] = None
     """A table with the columns example and client, or JSON with each client's list of examples."""
+    parties: Annotated[
+        int, Field(ge=2, le=1000), OnlyWith("partition.kind", ("vertical",)), NotWith("partition.columns")
+    ] = 2
+    """Cut a table's columns, in order, into so many even runs; or images into so many upright strips."""
+    columns: Annotated[
+        Annotated[list[Annotated[list[str], Field(min_length=1)]], Field(min_length=2)] | None,
+        OnlyWith("partition.kind", ("vertical",)),
+    ] = None
+    """A list of columns for each party."""
     rotation: Annotated[int, Field(ge=2, le=360)] | None = None
     """With k here, client i's images are turned by 360° · (i mod k) / k."""
     feature_noise: NonNegative | None = None

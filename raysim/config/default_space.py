@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raysim.config.client_schema import ADAMS
+from raysim.config.compatibility import check_compatibility
 from raysim.config.layers import Layer, flatten_keys, list_stage_sections
 from raysim.config.lr_schedule import SCHEDULE_KEYS
 from raysim.config.methods import find_method
@@ -29,6 +30,7 @@ _SGD_LEARNING_RATES = Range(1e-3, 1)
 _ADAM_LEARNING_RATES = Range(1e-5, 0.1)
 _PRETRAINING_LEARNING_RATES = Range(2e-3, 0.2)
 _PROXIMAL_WEIGHTS = Range(1e-3, 1)
+_DISTILLATION_WEIGHTS = Range(0.3, 30)
 _NAMES_A_LEARNING_RATE = re.compile(r"(\w+_)?(lr|learning_rate)")
 _OPTIMIZER_SETTINGS = (
     *(f"client.{name}" for name in ("lr", "epochs", "steps", "batch_size", "momentum", "weight_decay", "clip", "mu")),
@@ -36,6 +38,7 @@ _OPTIMIZER_SETTINGS = (
     *(f"{key}.{name}" for key in SCHEDULE_KEYS for name in ("warmup", "floor")),
     *(f"server.{name}" for name in ("lr", "momentum", "beta1", "beta2", "eps")),
     *(f"{section}.{name}" for section in ("evaluation.finetune", "pretraining") for name in ("lr", "epochs")),
+    *(f"stream.lwf.{name}" for name in ("weight", "temperature")),
 )
 
 
@@ -47,6 +50,9 @@ def build_default_space(config: Config) -> Space:
         ranges |= _choose_ranges_of_part(part, section, values)
     for key, ends in find_method(config.algorithm.name).traits.search_ranges.items():
         ranges[key] = Range(*ends)
+    ranges = {
+        key: span for key, span in ranges.items() if not span.needs or check_compatibility(config).has(span.needs)
+    }
     return {key: Dimension(span.scale, (span.low, span.high), widens=True) for key, span in ranges.items()}
 
 
@@ -95,6 +101,8 @@ def choose_standard_ranges(config: Config) -> dict[str, Range]:
         ranges["client.mu"] = _PROXIMAL_WEIGHTS
     if config.evaluation.finetune:
         ranges["evaluation.finetune.lr"] = client_range
+    if config.stream.lwf:
+        ranges["stream.lwf.weight"] = _DISTILLATION_WEIGHTS
     if "pretraining.lr" in values:
         ranges["pretraining.lr"] = _PRETRAINING_LEARNING_RATES
     return ranges

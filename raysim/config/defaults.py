@@ -36,7 +36,8 @@ def fill_defaults(settings: Values, traits: Traits, facts: SourceFacts) -> dict[
     defaults |= _choose_data_defaults(settings, facts)
     defaults |= _choose_privacy_defaults(settings)
     defaults |= _choose_model_defaults(settings, facts)
-    return defaults | dict(settings)
+    defaults |= _choose_stream_defaults(settings)
+    return defaults | dict(traits.requires) | dict(settings)
 
 
 def is_private(values: Values) -> bool:
@@ -53,7 +54,11 @@ def _choose_method_defaults(traits: Traits) -> dict[str, Any]:
     defaults = {"client.optimizer": traits.client_optimizers[0]}
     if traits.server_optimizers:
         defaults["server.optimizer"] = traits.server_optimizers[0]
-    return defaults | dict(traits.defaults)
+    return defaults | {key: value for key, value in traits.defaults.items() if key in STANDARD_KEYS}
+
+
+def _choose_stream_defaults(settings: Values) -> dict[str, Any]:
+    return {"stream.loss_over": "seen"} if settings.get("stream.memory") else {}
 
 
 def _choose_data_defaults(settings: Values, facts: SourceFacts) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from raysim.config.schema import (
     PART_KEYS,
     SECTIONS,
     STANDARD_KEYS,
+    TOPOLOGY_KEY,
     Config,
     StageConfig,
     find_section,
     is_code_key,
     is_stage_key,
+    is_topology_file,
     list_keys,
 )
 from raysim.core.catalog import DATASETS, LANGUAGE_MODELS, MODELS
@@ -33,7 +35,15 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | list[Any]
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
 MAX_BASES = 16
-MAIN_KEYS = {"data": "source", "partition": "kind", "model": "name", "asynchrony": "kind", **PART_KEYS}
+MAIN_KEYS = {
+    "data": "source",
+    "partition": "kind",
+    "model": "name",
+    "hierarchy": "edges",
+    "stream": "kind",
+    "asynchrony": "kind",
+    **PART_KEYS,
+}
 """By section, the key that a bare value is for: `model: mlp` is short for `model: {name: mlp}`."""
 
 _KEYS_OF_PATHS_OR_IDS = ("model.name", "model.init", "data.tokenizer")
@@ -179,7 +189,9 @@ def _resolve_paths(key: str, value: Any, folder: Path) -> Any:
     """Return the value with its path made absolute, if it has one."""
     if key == "data.source":
         return _resolve_data_source(value, folder)
-    if key in ("partition.path", "devices.trace") and value and isinstance(value, str | os.PathLike):
+    is_topology_path = key == TOPOLOGY_KEY and (isinstance(value, os.PathLike) or is_topology_file(value))
+    is_table_path = key in ("partition.path", "devices.trace") and value and isinstance(value, str | os.PathLike)
+    if is_topology_path or is_table_path:
         return value if "://" in str(value) else _make_absolute(value, folder)
     if is_code_key(key) and usercode.is_reference(value):
         path, _, name = value.rpartition(":")

@@ -19,6 +19,7 @@ from raysim.config.part_settings import NamedClasses
 from raysim.config.parts import PART_SECTIONS
 from raysim.config.recipe_checks import check_recipe
 from raysim.config.schema import NESTED_KEYS, Config, find_class_key, find_section, is_stage_key, list_keys
+from raysim.config.shape_checks import check_shapes
 from raysim.config.source_facts import SourceFacts
 from raysim.config.tasks import find_task_traits
 from raysim.config.value_checks import check_cohort, check_values
@@ -47,6 +48,7 @@ def merge_layers(layers: Sequence[Layer], facts: SourceFacts) -> MergedLayers:
     values |= classes.validate_own_settings(values)
     with_all_defaults = validate_settings(Config, nest_keys(values))
     check_values(with_all_defaults)
+    check_shapes(with_all_defaults)
     check_method_suits_targets(method, values["task"], find_task_traits(values["task"]).target_kind)
     if not values["data.public"]:
         classes.refuse_lack_of_public_data()

@@ -8,7 +8,7 @@ from raysim.config import method_files
 from raysim.config.base import Positive, Settings
 from raysim.config.effects import Effect
 from raysim.config.key_rules import A_CLASS
-from raysim.config.parts import Choice, users_class
+from raysim.config.parts import Choice, import_built_in, users_class
 from raysim.config.ranges import Range
 from raysim.config.schema import Config
 from raysim.core.errors import ConfigError, suggest_nearest
@@ -29,8 +29,10 @@ class Traits:
     """Further keys that the method does not read."""
     implies: Mapping[str, Any] = field(default_factory=dict)
     """Values that the method has built in. A config may state them, but no others."""
+    requires: Mapping[str, Any] = field(default_factory=dict)
+    """Values that the run must have. They are the defaults, and a config may state no others."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Defaults that replace the schema's."""
+    """Defaults that replace the schema's, or those of a part that the config names."""
     search_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Log-scale ranges for standard keys such as `client.lr`. A setting of the method's own declares a `Range`."""
     exact_mean: bool = False
@@ -49,6 +51,8 @@ class Traits:
     """Its own `update_server` is right for a buffer of stale updates too."""
     features: tuple[Effect | str, ...] = ()
     """The effects of its clients' work, such as `Effect.SUMS`, so that a config is refused before any client runs."""
+    refuses: Mapping[Effect, str] = field(default_factory=dict)
+    """The effects that it cannot work with, each with the reason. `{}` there stands for the other part."""
     fixed_destinations: bool = False
     """A client's `ClientUpdate.to` follows from its number and the round, never from its data, as privacy needs."""
     extras_follow_update: bool = False
@@ -112,6 +116,7 @@ _DECLARED = {
     "local": Method("local", Settings, "algorithms.local:Local", LOCAL),
 }
 _FEDNOVA = replace(_DECLARED["fedopt"], source="algorithms.fednova:FedNova")
+_LWF = replace(_DECLARED["fedopt"], source="algorithms.lwf:LwF")
 # The methods whose files are directly in `raysim/algorithms`, in the order that lists show them.
 _GENERAL = ("fedopt", "feddyn", "scaffold", "fedgkt", "centralized", "local")
 
@@ -153,7 +158,17 @@ _RECIPES = {
 
 
 def find_configured_method(config: Config) -> Method:
-    """Return the method that a whole config asks for. FedNova is asked for as a client optimizer."""
+    """Return the method that a whole config asks for, with the edge servers of any `hierarchy`."""
+    method = find_flat_method(config)
+    if not config.hierarchy.is_on:
+        return method
+    return replace(method, source=import_built_in("algorithms.hierarchy:add_edge_servers")(method.load()))
+
+
+def find_flat_method(config: Config) -> Method:
+    """Return the method without any edge servers. FedNova is asked for as a client optimizer, and LwF by `stream`."""
+    if config.algorithm.name == "fedopt" and config.stream.lwf:
+        return _LWF
     if config.algorithm.name == "fedopt" and config.client.optimizer == "nova":
         return _FEDNOVA
     return find_method(config.algorithm.name)

@@ -9,7 +9,7 @@ from raysim.config.layers import Layer, list_stage_sections
 from raysim.config.messages import make_inapplicable_key_error, validate_settings
 from raysim.config.methods import BUILT_IN, Method
 from raysim.config.parts import PART_SECTIONS, Choice, built_in, find_part, find_stage
-from raysim.config.schema import STANDARD_KEYS, find_class_key, find_section, is_stage_key, list_keys
+from raysim.config.schema import STANDARD_KEYS, find_class_key, find_section, is_own_code, is_stage_key, list_keys
 from raysim.core.errors import ConfigError
 
 
@@ -81,10 +81,15 @@ class NamedClasses:
             prefix = f"{section}."
             standard_keys = _list_standard_keys(section)
             own_keys = [key for key in values if key.startswith(prefix) and key not in standard_keys]
-            settings = validate_settings(
-                choice.settings, {key.removeprefix(prefix): values[key] for key in own_keys}, prefix
-            )
-            own_values |= {prefix + name: value for name, value in settings.model_dump(mode="json").items()}
+            given = {key.removeprefix(prefix): values[key] for key in own_keys}
+            method_defaults = self.method.traits.defaults
+            for name in choice.settings.model_fields:
+                if prefix + name in method_defaults:
+                    given.setdefault(name, method_defaults[prefix + name])
+            settings = validate_settings(choice.settings, given, prefix)
+            code = {name: value for name, value in given.items() if is_own_code(prefix + name, value)}
+            dumped = settings.model_dump(mode="json", exclude=set(code)) | code
+            own_values |= {prefix + name: value for name, value in dumped.items()}
         return own_values
 
 

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, Literal, get_args
 
 from raysim.config.base import Settings
+from raysim.config.effects import Effect
 from raysim.core.errors import ConfigError
 
 
@@ -23,6 +24,8 @@ class Range:
     _: KW_ONLY
     scale: Literal["log", "uniform"] = "log"
     """Whether trials are spread evenly over the logarithm of the setting, or over the setting itself."""
+    needs: Effect | None = None
+    """The setting is tuned only if one of the run's parts has this effect, such as `Effect.COMPRESSES`."""
 
     def __post_init__(self) -> None:
         if self.scale not in ("log", "uniform"):

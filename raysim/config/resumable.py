@@ -40,6 +40,8 @@ _KEYS_OF_OPTIONAL_FEATURES = (
     "compression.kind",
     "adversary.kind",
     "asynchrony.kind",
+    "hierarchy.edges",
+    "stream.kind",
     "devices.",
 )
 
@@ -53,10 +55,12 @@ def add_stored_noise(stored: Layer, overrides: Overrides) -> Overrides:
 
 
 def fix_schedule_lengths(stored: Layer, overrides: Overrides) -> Layer:
-    """Return the stored settings, in which each learning rate schedule keeps its length if `rounds` is to change."""
+    """Return the stored settings, in which each schedule and any stream keep their length if `rounds` is to change."""
     changes = make_layer(parse_overrides(overrides), Path.cwd())
     if changes.get("rounds", stored["rounds"]) == stored["rounds"]:
         return stored
+    if stored.get("stream.kind") and stored.get("stream.rounds") is None:
+        stored = stored | {"stream.rounds": stored["rounds"] or None}
     open_ended = [key for key in SCHEDULE_KEYS if stored.get(key) is not None and stored[key].get("rounds") is None]
     return stored | {key: stored[key] | {"rounds": stored["rounds"]} for key in open_ended}
 

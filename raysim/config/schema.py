@@ -7,9 +7,10 @@ A marker such as `OnlyWith` says when its key applies. The conditions that invol
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
+from enum import Enum
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeGuard
 
 from pydantic import (
     BeforeValidator,
@@ -32,9 +33,11 @@ from raysim.config.model_schema import ModelConfig, PretrainingConfig
 from raysim.config.protection_schema import PrivacyConfig, SecureSettings
 from raysim.config.results_schema import EvaluationConfig, LoggingConfig, StoppingConfig, switch
 from raysim.config.server_schema import ServerConfig
+from raysim.config.shape_schema import HierarchyConfig, StreamConfig
 from raysim.config.time_schema import DEVICE_KEYS, AsynchronyConfig, DevicesConfig
 from raysim.core.addresses import mask_secrets_in
 from raysim.core.catalog import is_hub_model
+from raysim.core.errors import ConfigError
 from raysim.storage import usercode
 from raysim.storage.buckets import is_bucket_url
 
@@ -188,6 +191,8 @@ class Config(Settings):
     client: ClientConfig = Field(default_factory=ClientConfig)
     heterogeneity: HeterogeneityConfig = Field(default_factory=HeterogeneityConfig)
     server: ServerConfig = Field(default_factory=ServerConfig)
+    hierarchy: HierarchyConfig = Field(default_factory=HierarchyConfig)
+    stream: StreamConfig = Field(default_factory=StreamConfig)
     selection: SelectionConfig = Field(default_factory=SelectionConfig)
     devices: DevicesConfig = Field(default_factory=DevicesConfig)
     asynchrony: AsynchronyConfig = Field(default_factory=AsynchronyConfig)
@@ -227,6 +232,12 @@ class Config(Settings):
         """Whether the run has a simulated clock."""
         return self.devices.is_on or bool(self.asynchrony.kind)
 
+    @property
+    def topology_file(self) -> str | None:
+        """The file of pairs of clients that `algorithm.topology` names, if it names one."""
+        topology = (self.algorithm.model_extra or {}).get("topology")
+        return topology if is_topology_file(topology) else None
+
     def cohort_size(self, population: int) -> int:
         """Return how many updates a round takes."""
         if self.asynchrony.kind == "fedbuff":
@@ -253,7 +264,15 @@ class Config(Settings):
         """Return, by dotted key, the values that may be the user's code."""
         values = {key: attrgetter(key)(self) for key in CODE_KEYS}
         values |= {f"stages.{index}.kind": stage.kind for index, stage in enumerate(self.stages)}
+        own_settings = {f"algorithm.{name}": value for name, value in (self.algorithm.model_extra or {}).items()}
+        values |= {key: value for key, value in own_settings.items() if is_own_code(key, value)}
         return {key: value for key, value in values.items() if value is not None}
+
+    def load_code(self, key: str) -> Any:
+        """Return the object that a key gives, from Python or as file.py:name."""
+        if key not in self.code():
+            raise ConfigError(f"{key}: should be file.py:name, or an object from Python.")
+        return usercode.load_object(self.code()[key], key)
 
     def python_objects(self) -> dict[str, Any]:
         """Return the code that was given as Python objects, which a stored config only names."""
@@ -268,6 +287,7 @@ class Config(Settings):
             "model.init": self.model.init,
             "partition.path": self.partition.path,
             "devices.trace": self.devices.trace,
+            TOPOLOGY_KEY: self.topology_file,
         }
         return {
             key: place for key, place in places.items() if place and (is_bucket_url(place) or Path(place).is_absolute())
@@ -306,8 +326,13 @@ CODE_KEYS = (
     "client.loss",
     *(f"{section}.{key}" for section, key in PART_KEYS.items()),
 )
+OWN_CODE_KEYS = ("algorithm.strategy",)
+"""The keys that only some methods have, and that may be the user's code."""
+TOPOLOGY_KEY = "algorithm.topology"
 NESTED_KEYS = (
     "task_options",
+    "algorithm.options",
+    "stream.lwf",
     "attack",
     "secure",
     *(f"devices.{key}" for key in DEVICE_KEYS),
@@ -348,4 +373,15 @@ def find_class_key(section: str) -> str:
 
 def is_code_key(key: str) -> bool:
     """Tell whether a key's value may be the user's code."""
-    return key in CODE_KEYS or (is_stage_key(key) and key == find_class_key(find_section(key)))
+    return key in (*CODE_KEYS, *OWN_CODE_KEYS) or (is_stage_key(key) and key == find_class_key(find_section(key)))
+
+
+def is_own_code(key: str, value: Any) -> bool:
+    """Tell whether one of a method's own settings holds the user's code, and not a plain value."""
+    if key not in OWN_CODE_KEYS or isinstance(value, Enum | int | float | list | tuple | dict | None):
+        return False
+    return usercode.names_code(value) if isinstance(value, str) else True
+
+
+def is_topology_file(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and value.lower().endswith((".csv", ".tsv"))

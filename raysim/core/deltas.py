@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raysim.core.vector_file import FiledVector
+
 
 def norm(vector: Tensor) -> float:
     """Return the Euclidean norm, computed in float64."""
@@ -34,6 +36,18 @@ class DeltaSum:
             terms.add_to(self.vector)
         self.postponed.clear()
         return self.vector
+
+
+class FiledSum(DeltaSum):
+    """A sum that lies in a file, and is mapped into memory for each use."""
+
+    def __init__(self, filed: FiledVector) -> None:
+        self.filed = filed
+        self.postponed = {}
+
+    @property
+    def vector(self) -> Tensor:  # type: ignore[override]
+        return self.filed.open()
 
 
 class Delta(ABC):

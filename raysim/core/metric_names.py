@@ -6,10 +6,14 @@ BUILT_IN = ("auc", "average_precision", "f1", "balanced_accuracy", "ece", "top5"
 """All the metrics that `evaluation.metrics` can add."""
 ALWAYS_RECORDED = ("loss", "accuracy", "exact_match", "mae", "perplexity", "dice", "miou", "c_index", "entity_f1")
 """The metrics that the built-in tasks record without being asked."""
+OF_STREAMS = ("average_accuracy", "forgetting")
+"""The metrics that a stream of classes adds after each stage."""
+EDGE_BYTES = "edge_bytes"
+"""A method's metric for the traffic between edge servers and the server, in both directions. Reports count it."""
 CLIENT_STATISTICS = ("mean", "worst", "std", "min", "max", "within")
 """The summaries of a metric over the clients, as in `test_accuracy_worst`."""
 
-_LOWER_IS_BETTER = ("loss", "mae", "perplexity", "ece", "rmse")
+_LOWER_IS_BETTER = ("loss", "mae", "perplexity", "ece", "rmse", "forgetting")
 _STATISTIC_SUFFIX = re.compile(f"_({'|'.join(CLIENT_STATISTICS)})$")
 
 
@@ -23,7 +27,7 @@ def get_metric_mode(objective: str) -> str | None:
     if objective == "attack_success":
         return "min"
     metric = get_base_metric(objective)
-    if metric not in (*ALWAYS_RECORDED, *BUILT_IN):
+    if metric not in (*ALWAYS_RECORDED, *BUILT_IN, *OF_STREAMS):
         return None
     return "min" if metric in _LOWER_IS_BETTER or objective.endswith("_std") else "max"
 
@@ -34,6 +38,11 @@ def make_metric_key(objective: str, split: str, is_personal: bool) -> str:
     return f"{prefix}{split}_{objective}"
 
 
+def name_group_accuracy(group: int) -> str:
+    """Return the name of the accuracy on one group of a stream's classes. The first group, 0, is named 1."""
+    return f"group_{group + 1}_accuracy"
+
+
 def is_share(metric: str) -> bool:
     """Return whether a metric is a share, which is shown as a percentage."""
-    return "accuracy" in metric or metric.endswith("attack_success")
+    return "accuracy" in metric or metric.endswith(("attack_success", "forgetting"))

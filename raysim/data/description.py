@@ -13,6 +13,21 @@ from raysim.data.encoding.framing import Framing
 
 
 @dataclass(frozen=True)
+class Parties:
+    """The parties of a vertical partition."""
+
+    runs: list[list[list[int]]]
+    """For each party, the start and the stop of each run of the inputs that it holds, along their last axis."""
+    titles: list[str]
+    """What each party holds, in words."""
+    embedding: int
+    """How many values a party sends for an example."""
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+
+@dataclass(frozen=True)
 class Description:
     """The shape, the classes and the encoding of a run's data.
 
@@ -59,6 +74,8 @@ class Description:
     """The packed scales by client name, where each client is standardised by its own rows."""
     target_kind: TargetKind = "class"
     """What each example's target is, as `Task.target_kind` says."""
+    parties: Parties | None = None
+    """Who holds which inputs, under a vertical partition."""
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> "Description":
@@ -70,6 +87,8 @@ class Description:
             fields["parts"] = [cls.stored(part) for part in values["parts"]]
         if values.get("framing"):
             fields["framing"] = Framing(**values["framing"])
+        if values.get("parties"):
+            fields["parties"] = Parties(**values["parties"])
         return cls(**fields)
 
     def for_client(self, name: str | None) -> "Description":

@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from raysim.config.overriding import find_changes, override
 from raysim.config.schema import Config
 from raysim.config.stage_list import list_attacks
-from raysim.config.tasks import TaskTraits
+from raysim.config.tasks import TargetKind, TaskTraits
 from raysim.config.value_checks import check_cohort
 from raysim.core.notices import collect_notices
 from raysim.core.randomness import make_generator
 from raysim.data import federated_checks, fitting
 from raysim.data.caching.decoded import Decoded
+from raysim.data.client_links import read_links
 from raysim.data.client_scaling import apply_client_scales, fit_client_scales
 from raysim.data.clients import subsets
 from raysim.data.clients.blocks import ExampleSource
@@ -25,12 +27,15 @@ from raysim.data.description import Description, Trace
 from raysim.data.label_indices import keep_labels_as_indices
 from raysim.data.partition_files import FilePartition, read_partition_file
 from raysim.data.partitioning import Partitioner, choose_population, pool_with_sites, remove_clients_holding
+from raysim.data.periods import DataChanges
 from raysim.data.privacy_checks import check_splits_are_separate
 from raysim.data.reading import ChooseReading, Reading, read_source
 from raysim.data.reading_summary import summarize_reading
 from raysim.data.redrawing import make_example_sources, tell_of_datasets
 from raysim.data.replay import Replay
+from raysim.data.stream_building import build_stream, check_stage
 from raysim.data.traces import read_trace
+from raysim.data.vertical import cut_among_parties, read_trace_of_parties
 
 log = logging.getLogger("raysim")
 
@@ -59,9 +64,34 @@ class FederatedData:
     """By a layout's key, what draws its examples anew in every epoch, where the training Dataset is random."""
     is_replayed: bool = False
     """Whether it was read as a stored run had read it."""
+    changes: DataChanges | None = None
+    """How the data changes as the run goes on, if it does. The layouts above then hold that of all the periods."""
+
+    @cached_property
+    def periods(self) -> "list[FederatedData]":
+        """The data of each period. There are none if it never changes."""
+        changes = self.changes
+        if changes is None:
+            return []
+        return [self._select_period(changes, period) for period in range(len(changes.calendar.last_rounds))]
+
+    def in_round(self, round_number: int) -> "FederatedData":
+        """Return the data that a round trains and is evaluated on."""
+        return self.periods[self.changes.calendar.find_period(round_number)] if self.changes else self
+
+    def _select_period(self, changes: DataChanges, period: int) -> "FederatedData":
+        return replace(
+            self,
+            clients=changes.select_training(self.clients, period),
+            evaluation={split: changes.select_held_out(layout, period) for split, layout in self.evaluation.items()},
+            personal={split: changes.select_held_out(layout, period) for split, layout in self.personal.items()},
+            changes=None,
+        )
 
     @property
     def layouts(self) -> list[DataLayout]:
+        if self.changes:
+            return [layout for period in self.periods for layout in period.layouts]
         public = [self.public] if self.public else []
         return [self.clients, *self.evaluation.values(), *self.personal.values(), *public]
 
@@ -100,6 +130,8 @@ def build_federated_data(
     `standardise_per_client` standardises each by its own rows.
     """
     users_config = config
+    is_vertical = federated and config.partition.kind == "vertical"
+    federated = federated and not is_vertical  # every party has all the rows
     with collect_notices() as notices:
         config, decoded, columns, target_kind = _read_and_check(config, task, federated, choose, replay)
         rows, assignment = _split_by_use(decoded, config)
@@ -117,7 +149,10 @@ def build_federated_data(
             target_kind=target_kind,
             num_classes=task.num_outputs or description.num_classes,
         )
+        if is_vertical:
+            description = replace(description, parties=cut_among_parties(config, description))
 
+        partitioner = None
         if federated:
             config = override(config, choose_population(config, decoded, rows.training))
             partitioner = Partitioner(decoded, config, assignment, description.mask)
@@ -131,10 +166,13 @@ def build_federated_data(
             data = replace(data, description=fit_client_scales(description, data.clients))
         if data.description.by_client:
             data = _standardise_by_client(data)
-        trained = [data.clients, data.public] if data.public else [data.clients]
+        if config.stream.kind:
+            data = _add_stream(data, config, rows, partitioner)
+        trained = [period.clients for period in data.periods or [data]] + ([data.public] if data.public else [])
         data = replace(data, example_sources=make_example_sources(config.data, trained, data.description, columns))
         tell_of_datasets(config, decoded, rows)
-        trace = read_trace(config.devices, data.clients, columns.client) if config.devices.trace else None
+        trace = _read_any_trace(config, data, columns.client)
+        config = override(config, read_links(config, data.clients, columns, partial(_decode, target_kind, choose)))
     summary = summarize_reading(config, data.clients.data, data.description, columns, rows)
     log.info("%s", summary)
     inferred_settings = find_changes(users_config, config)
@@ -174,6 +212,25 @@ def _read_and_check(
     if decoded.vocabulary and not config.data.max_tokens:
         config = override(config, {"data.window": decoded.stored_shape[0]})
     return reading._replace(config=ensure_validation_data(config, decoded), decoded=decoded)
+
+
+def _decode(target_kind: TargetKind, choose: ChooseReading | None, config: Config) -> Decoded:
+    return read_source(config, target_kind, True, choose, None).decoded
+
+
+def _read_any_trace(config: Config, data: FederatedData, client_column: str | None) -> Trace | None:
+    if not config.devices.trace:
+        return None
+    if data.description.parties:
+        return read_trace_of_parties(config, data.clients, len(data.description.parties))
+    return read_trace(config.devices, data.clients, client_column)
+
+
+def _add_stream(data: FederatedData, config: Config, rows: SplitRows, partitioner: Partitioner | None) -> FederatedData:
+    data = replace(data, changes=build_stream(config, data.description, data.clients, rows.held_out, partitioner))
+    for stage, period in enumerate(data.periods):
+        check_stage(config, stage, period.clients, period.evaluation, list(period.personal.values()))
+    return data
 
 
 def _split_by_use(decoded: Decoded, config: Config) -> tuple[SplitRows, FilePartition | None]:

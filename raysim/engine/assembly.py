@@ -29,6 +29,8 @@ from raysim.engine.model_checks import check_frozen_batch_norm
 from raysim.engine.model_specs import build_model_spec
 from raysim.engine.parts import Parts, build_parts
 from raysim.engine.recipe import check_recipe_suits
+from raysim.engine.work.messages import ModelVersion
+from raysim.engine.work.traffic import Traffic
 from raysim.metrics.base import Metrics
 from raysim.models.building import build_redrawn, build_seeded
 from raysim.models.starts import StartingWeights
@@ -82,6 +84,8 @@ def assemble(
         check_recipe_suits(algorithm.setup)
 
         parts = build_parts(method, algorithm, module, data.trace, secret)
+        traffic = Traffic.of(parts, parts.sent(trained_model.weights), ModelVersion(None), {}, asked=1)
+        algorithm.setup = replace(algorithm.setup, update_bytes=traffic.update)
         if parts.sends and algorithm.is_personal():
             notify(f"Under {method.name}, part of the global model never trains. Judge it by its personal_… metrics.")
         _check_server_state(method, algorithm, parts, model, trained_model)

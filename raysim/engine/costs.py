@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from raysim.algorithms.base import Algorithm
-from raysim.systems.schedule import Cost, Visit
+from raysim.core.timing import Cost
+from raysim.systems.schedule import Visit
 from raysim.training.compute_cost import ComputeCost
 from raysim.training.workload import Workload
 

@@ -25,6 +25,7 @@ from raysim.data.description import Description, Federation, Trace
 from raysim.models.freezing import FROZEN_MARK
 from raysim.models.introspection import is_batch_norm
 from raysim.systems.building import build_schedule, is_sampled_in_secret
+from raysim.systems.method_hooks import MethodHooks
 from raysim.systems.schedule import Schedule
 from raysim.training.buffers import as_real
 from raysim.updates.aggregators.base import Aggregator
@@ -119,7 +120,9 @@ def build_parts(method: Method, algorithm: Algorithm, module: nn.Module, trace: 
     setup = algorithm.setup
     config = setup.config
     sends = _find_sent_part(algorithm)
-    compatibility = check_compatibility(config).including(_declare_facts(method, algorithm, module, sends, trace))
+    compatibility = check_compatibility(config).including(
+        _declare_facts(method, algorithm, module, sends, trace), algorithm.declare_schedule_hooks()
+    )
     federation = describe_federation(config, setup.clients, setup.data, _list_shapes(module, sends))
 
     facts = RunFacts(federation, config, method.traits, compatibility, secret)
@@ -127,7 +130,7 @@ def build_parts(method: Method, algorithm: Algorithm, module: nn.Module, trace: 
     for listed in list_stages(config):
         with listed.naming_its_keys():
             stages[listed.name] = listed.stage_class.build(listed.settings, facts)
-    schedule = build_schedule(config, federation, trace, secret, algorithm.server_trains)
+    schedule = build_schedule(config, federation, trace, secret, _collect_hooks(algorithm))
     aggregator = _build_aggregator(config, federation)
     if aggregator.needs_public_data and sends:
         raise ConfigError(
@@ -135,6 +138,14 @@ def build_parts(method: Method, algorithm: Algorithm, module: nn.Module, trace: 
         )
     variances = None if aggregator.adds else _mask_variances(sends or algorithm.part("all"))
     return Parts(schedule, stages, aggregator, sends, compatibility, secret, variances)
+
+
+def _collect_hooks(algorithm: Algorithm) -> MethodHooks:
+    return MethodHooks(
+        server_trains=algorithm.server_trains,
+        choose_cohort=algorithm.choose_cohort if algorithm.chooses_cohort() else None,
+        time_round=algorithm.time_round if algorithm.times_own_round() else None,
+    )
 
 
 def _build_aggregator(config: Config, federation: Federation) -> Aggregator:

@@ -128,10 +128,11 @@ class StoredRound:
             stage_messages = parts.broadcast(self._read_part_states(parts, server_state, message))
             contexts = builder.make_contexts(key, parts.sent(self._weights), stage_messages)
 
+        data = self._rebuilt.data.in_round(self._round)
         stored_reply = client_store.read("reply", client)
         self._seed_globals("globals", *key)
         return builder.build(
-            gather_examples(self._rebuilt.data.clients, client, self._rebuilt.data.example_sources),
+            gather_examples(data.clients, client, data.example_sources),
             key,
             self._weights,
             contexts=contexts,

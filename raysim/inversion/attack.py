@@ -239,6 +239,8 @@ def _refuse_unsuitable_data(data: FederatedData) -> None:
 
 
 def _check_method_sends_update(experiment: Experiment) -> None:
+    if experiment.setup.data.parties:
+        raise ConfigError("This run cannot be attacked: its parties send embeddings, and no weight update to invert.")
     if experiment.has_client_model or not experiment.algorithm.traits.global_model:
         raise ConfigError(
             "This run cannot be attacked: as in FedGKT and `local`, its clients send no weight update of one "

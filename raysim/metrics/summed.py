@@ -54,6 +54,20 @@ class F1(Metric):
         return _average_defined(by_label)
 
 
+class GroupAccuracy(Metric):
+    """The accuracy on the examples of some classes. The model is not told that an example is of those."""
+
+    def __init__(self, classes: range) -> None:
+        self._classes = classes
+
+    def tally(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        is_member = (targets >= self._classes.start) & (targets < self._classes.stop)
+        return {"correct": is_member & (logits_of(outputs).argmax(dim=1) == targets), "members": is_member}
+
+    def value(self, sums: Values) -> np.ndarray:
+        return np.asarray(sums["correct"] / sums["members"])
+
+
 class BalancedAccuracy(Metric):
     """The mean recall of the classes that occur."""
 

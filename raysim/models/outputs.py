@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 from raysim.core.errors import ConfigError
+from raysim.core.trees import map_tensors
+
+# Its exponential is 0 in every type. With minus infinity, a product with a zero weight would not be a number.
+_MASKED_LOGIT = -1e4
 
 
 def logits_of(outputs: Any) -> Tensor:
@@ -23,6 +27,16 @@ def logits_of(outputs: Any) -> Tensor:
             "client.loss gets that whole dict. A task of your own gets the outputs in any form."
         )
     return logits
+
+
+def mask_classes(outputs: Any, open_classes: range | None) -> Any:
+    """Return a model's outputs, in which the classes outside a range have no probability. None masks nothing."""
+    if open_classes is None:
+        return outputs
+    logits = logits_of(outputs)
+    classes = torch.arange(logits.shape[1], device=logits.device)
+    masked = logits.masked_fill((classes < open_classes.start) | (classes >= open_classes.stop), _MASKED_LOGIT)
+    return map_tensors(lambda tensor: masked if tensor is logits else tensor, outputs)
 
 
 def main_logits_of(outputs: Any) -> Tensor:

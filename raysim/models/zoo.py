@@ -17,8 +17,10 @@ from raysim.models.constructors import bind_users_model
 from raysim.models.freezing import build_with_float32_training, build_with_frozen_batch_norm, build_with_frozen_body
 from raysim.models.hub import build_hub_model
 from raysim.models.lora import build_with_lora
+from raysim.models.parties import PartyAlone, build_joined_network, describe_party
 from raysim.models.state_mutations import StateMutations, build_with_mutations
 from raysim.storage.hub_models import fetch_configuration
+from raysim.storage.module_copies import ModuleCopy
 
 Builder = Callable[[], nn.Module]
 
@@ -48,7 +50,9 @@ def make_model_builder(
     """
     tuning = tuning or ModelConfig()
     build: Builder
-    if configuration:
+    if data.parties:
+        build = _bind_parties(name, norm, data)
+    elif configuration:
         build = partial(build_hub_model, configuration, data, tuning.frozen_dtype, tuning.gradient_checkpointing)
     else:
         build = _bind_constructor(name, norm, data)
@@ -68,6 +72,20 @@ def make_model_builder(
 def load_hub_configuration(name: Any) -> dict[str, Any] | None:
     """Return the `config.json` of a Hugging Face model, or None for any other model."""
     return fetch_configuration(name) if is_hub_model(name) else None
+
+
+def _bind_parties(name: Any, norm: str, data: Description) -> Builder:
+    """Return a builder of the joined network of all the parties, or of the one that `name` picks out."""
+    assert data.parties
+    parties = [name.party] if isinstance(name, PartyAlone) else range(len(data.parties))
+    name = name.name if isinstance(name, PartyAlone) else name
+    if is_hub_model(name) or isinstance(name, ModuleCopy):
+        raise ConfigError(
+            "model.name: each party needs a network that is built for its own inputs. Give a name from the zoo, or a "
+            "class or a function that takes input_shape and num_classes."
+        )
+    builders = {party: _bind_constructor(name, norm, describe_party(data, party)) for party in parties}
+    return partial(build_joined_network, builders, data)
 
 
 def _bind_constructor(name: Any, norm: str, data: Description) -> Builder:

@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from raysim.core.metric_names import EDGE_BYTES
 from raysim.reporting.figures import GREY, label_round_axes, label_time_axes, label_traffic_axes, new_axes
 from raysim.reporting.formatting import title_metric
 from raysim.runs.metrics_log import Row
@@ -47,8 +48,8 @@ def is_spread_key(key: str, keys: Collection[str]) -> bool:
 
 
 def accumulate_traffic(rows: list[Row]) -> list[int]:
-    """Return the bytes that had been sent, up and down, by the end of each round."""
-    return list(accumulate(row["bytes_up"] + row["bytes_down"] for row in rows))
+    """Return the bytes that had been sent, up and down on all links, by the end of each round."""
+    return list(accumulate(row["bytes_up"] + row["bytes_down"] + row.get(EDGE_BYTES, 0) for row in rows))
 
 
 def draw_learning_curves(rows: list[Row], main_metric: str) -> list[Figure]:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from raysim.core.addresses import mask_secrets
 from raysim.core.files import format_size
+from raysim.core.metric_names import EDGE_BYTES
 from raysim.data.clients.summary import PartitionSummary
 from raysim.reporting.clients.bootstrap import MAX_LISTED_CLIENTS
 from raysim.reporting.clients.example_figures import draw_client_spread, draw_confusion_matrix, draw_roc_curves
 from raysim.reporting.clients.mask_figures import draw_masks
+from raysim.reporting.clients.party_report import build_parties_section
 from raysim.reporting.figures import embed_figure, encode_data_url, figure_style
 from raysim.reporting.formatting import format_number, spell_metric
 from raysim.reporting.metric_titles import read_diagnostic_titles
@@ -50,6 +52,7 @@ def write_run_report(run: RunRecord, path: Path | None = None) -> None:
             ),
             _build_time_section(rows, run.main_metric),
             _build_clients_section(run, last_evaluated),
+            build_parties_section(run),
             _build_examples_section(run),
             Section("Diagnostics", privacy_note, [embed_figure(figure) for figure in diagnostics]),
             _build_data_section(run),
@@ -118,6 +121,8 @@ def _list_costs(run: RunRecord, rows: list[Row]) -> dict[str, str]:
         "sent up": format_size(sum(row["bytes_up"] for row in rows)),
         "sent down": format_size(sum(row["bytes_down"] for row in rows)),
     }
+    if edge_bytes := sum(row.get(EDGE_BYTES, 0) for row in rows):
+        facts["sent above the edges"] = format_size(edge_bytes)
     if _has_simulated_time(rows):
         facts["simulated"] = f"{rows[-1]['sim_seconds']:,.4g} s"
     return facts

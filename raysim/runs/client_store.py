@@ -69,6 +69,11 @@ class ClientStore:
             return None
         return self._read_version(key, version)
 
+    def read_committed(self, kind: ValueKind, client: int) -> bytes | None:
+        """Return a client's committed value, or None if it has none."""
+        version = self._committed.get((kind, client))
+        return None if version is None else self._read_version((kind, client), version)
+
     def write(self, kind: ValueKind, client: int, round_number: int, content: bytes) -> None:
         """Stage a value. The committed one stays, so that the round can be repeated after `discard_staged`."""
         key = (kind, client)

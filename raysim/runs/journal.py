@@ -38,12 +38,14 @@ class Journal:
             checkpoint, problems = self._load_newest_intact(template)
             if problems and not checkpoint:
                 raise DataError(f"no checkpoint can be resumed: {' '.join(problems)}")
-            last_round = checkpoint.round if checkpoint else -1
-            self._clients.drop_unused()
-            self._checkpoints.drop_after(last_round)
-            self._best_state.drop_after(last_round)
-            self._metrics.keep_first(last_round + 1)
+            self._drop_after(checkpoint.round if checkpoint else -1)
         return checkpoint, problems
+
+    def start_over(self) -> None:
+        """Delete all that the rounds have stored, so that they can run again."""
+        with self._writing():
+            self._clients.open_at(-1)
+            self._drop_after(-1)
 
     def read_client_values(
         self, clients: list[int], kinds: tuple[ValueKind, ...] = VALUE_KINDS
@@ -55,6 +57,10 @@ class Journal:
             if content is not None:
                 values.setdefault(client, {})[kind] = np.frombuffer(content, np.uint8)
         return values
+
+    def read_committed_value(self, kind: ValueKind, client: int) -> bytes | None:
+        """Return a client's encoded value as the last complete round left it, or None if it has none."""
+        return self._clients.read_committed(kind, client)
 
     def write_pending_client_values(self, kind: ValueKind, round_number: int, values: dict[int, Any]) -> None:
         """Stage encoded values, by client. They count once `commit_clients` is called."""
@@ -137,6 +143,12 @@ class Journal:
             self._clients.drop_replaced()
             if isinstance(keep, int):
                 self._checkpoints.keep_newest(keep)
+
+    def _drop_after(self, last_round: int) -> None:
+        self._checkpoints.drop_after(last_round)
+        self._clients.drop_unused()
+        self._best_state.drop_after(last_round)
+        self._metrics.keep_first(last_round + 1)
 
     def _load_newest_intact(self, template: Checkpoint) -> tuple[Checkpoint | None, list[str]]:
         problems: list[str] = []

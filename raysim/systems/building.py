@@ -1,4 +1,4 @@
-"""Building a run's schedule: the client selection that the config names, inside a simulated clock if it has one."""
+"""Building a run's schedule: its client selection, inside a simulated clock if it has one."""
 
 from raysim.config.parts import find_part
 from raysim.config.schema import Config
@@ -7,6 +7,7 @@ from raysim.core.secrecy import Secret
 from raysim.data.description import Federation, Trace
 from raysim.systems.asynchrony import Asynchronous
 from raysim.systems.devices import Devices
+from raysim.systems.method_hooks import MethodHooks, MethodsChoice
 from raysim.systems.schedule import Schedule
 from raysim.systems.timed import Synchronous
 from raysim.systems.uniform import PoissonSampling, draw_fixed, draw_poisson
@@ -16,15 +17,18 @@ _CHANCE_OF_MORE_VISITS = 1e-6
 
 
 def build_schedule(
-    config: Config, federation: Federation, trace: Trace | None, secret: Secret, clients_wait_for_server: bool
+    config: Config, federation: Federation, trace: Trace | None, secret: Secret, hooks: MethodHooks
 ) -> Schedule:
     """Return the schedule that the engine asks for each round's plan."""
-    selection = _build_selection(config, federation, secret)
+    if hooks.choose_cohort:
+        selection: Schedule = MethodsChoice(hooks.choose_cohort, federation)
+    else:
+        selection = _build_selection(config, federation, secret)
     devices = Devices(config.devices, trace, config.seed)
     if config.asynchrony.kind:
-        return Asynchronous(selection, devices, config, clients_wait_for_server)
+        return Asynchronous(selection, devices, config, hooks.server_trains)
     if config.is_timed:
-        return Synchronous(selection, devices, config)
+        return Synchronous(selection, devices, config, hooks.time_round)
     return selection
 
 

@@ -41,7 +41,7 @@ class Devices:
             return setting.low + (setting.high - setting.low) * self._draw_uniform(key, client)
         return _IDEAL_DEVICE[key] if setting is None else float(setting)
 
-    def time(self, client: int, bytes_down: int, examples: int, bytes_up: int) -> int:
+    def time(self, client: int, bytes_down: int, examples: float, bytes_up: int) -> int:
         """Return the nanoseconds that a client takes to download, process and upload so much."""
         transfer_seconds = bytes_down / self.value("down", client) + bytes_up / self.value("up", client)
         return nanoseconds(transfer_seconds + examples * self.value("seconds_per_example", client))

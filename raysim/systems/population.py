@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raysim.data.clients.layout import LayoutIndex
+
 _MOST_BATCHES = 50
 # Where candidates may be turned down, each batch has so many more than are wanted.
 _SPARE_CANDIDATES = 200
@@ -18,6 +20,14 @@ class Population:
     """Where each client's examples start, followed by the number of all examples."""
     free_filter: Callable[[int], bool] | None = None
     """Says whether a client is free. It is None where everyone is."""
+
+    @classmethod
+    def of(cls, index: LayoutIndex) -> "Population":
+        """Return the population in which a client is free if it has any examples."""
+        offsets = index.offsets
+        if not index.has_empty_clients:
+            return cls(offsets)
+        return cls(offsets, lambda client: bool(offsets[client + 1] > offsets[client]))
 
     def is_free(self, client: int) -> bool:
         return self.free_filter is None or self.free_filter(client)
@@ -58,5 +68,5 @@ class Population:
         """Return all the clients. Sorting exponential keys is the same as drawing them one by one."""
         keys = rng.exponential(size=self._size)
         if by_size:
-            keys /= np.diff(self.offsets)
+            keys /= np.diff(self.offsets).clip(min=1)  # a client without examples is not free anyway
         return keys.argsort()

@@ -12,6 +12,7 @@ from raysim.config.effects import INEXACT_MEAN, Declaration, Effect
 from raysim.config.pluggable import DeclaresEffects
 from raysim.core.errors import ConfigError
 from raysim.core.randomness import make_generator
+from raysim.core.timing import Cost
 from raysim.core.weights import Weights
 from raysim.data.description import Federation
 from raysim.systems.population import Population
@@ -34,19 +35,6 @@ class Visit:
     """The version of the model that it starts from: the newest, or one that the last plan kept."""
     discount: float = 1.0
     """The factor on its delta."""
-
-
-class Cost(NamedTuple):
-    """What a visit, or one phase of it, takes of a client's device."""
-
-    bytes_down: int
-    examples: int
-    """Each example counts once for every pass that it takes part in."""
-    bytes_up: int
-
-    def plus_bytes(self, down: int, up: int) -> "Cost":
-        """Return this cost with further traffic."""
-        return Cost(self.bytes_down + down, self.examples, self.bytes_up + up)
 
 
 class TimelineEntry(NamedTuple):
@@ -210,6 +198,7 @@ class Schedule(DeclaresEffects, ABC):
             raise ConfigError(f"{self.name}.plan must return raysim.Plan([raysim.Visit(client), ...]) and a state.")
         plan, state = result
         _check_clients(plan, self.federation.clients, self.name)
+        _check_clients_have_examples(plan, outlook, self.name)
         visits = [_fill_in_version(visit, outlook.round - 1) for visit in plan.visits]
         _check_versions({visit.version for visit in visits} | set(plan.keep), outlook, self.name)
         return replace(plan, visits=visits, keep=sorted(set(map(int, plan.keep)))), state
@@ -230,6 +219,18 @@ def _check_clients(plan: Plan, population: int, schedule_name: str) -> None:
         if not (isinstance(client, int | np.integer) and 0 <= int(client) < population):
             raise ConfigError(
                 f"{schedule_name}.plan names client {client!r}, and the clients are 0 to {population - 1}."
+            )
+
+
+def _check_clients_have_examples(plan: Plan, outlook: Outlook, schedule_name: str) -> None:
+    if outlook.population.free_filter is None:
+        return
+    clients = [visit.client for visit in plan.visits]
+    for client, size in zip(clients, outlook.sizes(clients), strict=True):
+        if not size:
+            raise ConfigError(
+                f"{schedule_name}.plan names client {client}, which has no examples in round {outlook.round}. "
+                "See outlook.population."
             )
 
 

@@ -15,8 +15,10 @@ from torch import Tensor
 from raysim.config.base import multiply_exactly
 from raysim.config.schema import Config
 from raysim.core.errors import ConfigError
+from raysim.core.timing import Cost, RoundTiming
 from raysim.systems.devices import SECOND, Devices, nanoseconds
-from raysim.systems.schedule import Cost, Outlook, Plan, Schedule, TimelineEntry, Visit
+from raysim.systems.method_hooks import TimeRound
+from raysim.systems.schedule import Outlook, Plan, Schedule, TimelineEntry, Visit
 
 ARRIVED = "arrived"
 DROPPED = "dropped"
@@ -50,8 +52,11 @@ def make_timeline_entry(client: int, start: int, end: int, outcome: str) -> Time
 class Timed(Schedule):
     """A simulated clock around `chooser`, the schedule that chooses the clients. Subclasses say when a round ends."""
 
-    def __init__(self, chooser: Schedule, devices: Devices, config: Config) -> None:
+    def __init__(
+        self, chooser: Schedule, devices: Devices, config: Config, time_round: TimeRound | None = None
+    ) -> None:
         super().__init__(config.selection, chooser.federation)
+        self._time_round = time_round
         self.chooser = chooser
         self._devices = devices
         self._server_seconds_per_example = devices.server_seconds_per_example()
@@ -74,7 +79,8 @@ class Timed(Schedule):
         polled: list[int] = []
 
         def is_free(client: int) -> bool:
-            return client not in busy and self._devices.is_free(client, turn, clock.now)
+            is_ready = client not in busy and outlook.population.is_free(client)
+            return is_ready and self._devices.is_free(client, turn, clock.now)
 
         def record_polls(evaluate: Callable[[list[int]], Any]) -> Callable[[list[int]], Any]:
             def poll(clients: list[int]) -> Any:
@@ -83,7 +89,7 @@ class Timed(Schedule):
 
             return poll
 
-        is_everyone_free = not busy and self._devices.are_always_free
+        is_everyone_free = not (busy or outlook.population.free_filter) and self._devices.are_always_free
         chooser_outlook = replace(
             self._add_device_times(outlook),
             wanted=wanted,
@@ -113,6 +119,9 @@ class Timed(Schedule):
 
         # The server waits for the slowest answer to its poll, and then to each call before it makes the next.
         call_start = self._time_poll(outlook, list(plan.polled))
+        if self._time_round and plan.visits:
+            seconds = self._ask_method_for_times(self._time_round, outlook.round, costs)
+            return {client: call_start + nanoseconds(seconds[client]) for client in costs}
         call_times = {
             visit.client: self._time_calls(visit.client, costs[visit.client], has_model=visit.client in plan.polled)
             for visit in plan.visits
@@ -124,6 +133,17 @@ class Timed(Schedule):
                     ends[client] = call_start + time
             call_start += max(times)
         return ends
+
+    def _ask_method_for_times(
+        self, time_round: TimeRound, round_number: int, costs: Mapping[int, list[Cost]]
+    ) -> Mapping[int, float]:
+        timing = RoundTiming(round_number, costs, lambda client, cost: self._devices.time(client, *cost) / SECOND)
+        seconds = time_round(timing)
+        if not (isinstance(seconds, Mapping) and all(0 <= seconds.get(client, -1) < math.inf for client in costs)):
+            raise ConfigError(
+                "algorithm.name: time_round must return a dict with seconds for each client of its costs."
+            )
+        return seconds
 
     def _time_poll(self, outlook: Outlook, clients: list[int]) -> int:
         """Return how long the slowest of these clients takes to download the model and evaluate it."""

@@ -44,6 +44,9 @@ def choose_metrics(config: Config, task: Task, data: Description, most_examples:
     if data.has_classes and ("f1" in names or "average_precision" in names):
         _notify_of_positive_class(config, data)
     metrics: Metrics = {name: make_built_in_metric(name, are_tags=data.target_kind == "tags") for name in names}
+    if config.stream.kind == "classes":
+        for number, classes in enumerate(config.stream.group_classes(data.num_classes)):
+            metrics[metric_names.name_group_accuracy(number)] = summed.GroupAccuracy(classes)
     return metrics | task_metrics
 
 

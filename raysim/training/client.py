@@ -95,6 +95,8 @@ class Client:
         weight_by_size = self.size if workload.weighs_tokens else self.examples
         self.mean_weight = 1 if workload.equal_weights else weight_by_size
         """Its weight in the cohort's mean, under `server.weighting`."""
+        self.open_classes = data.open_classes
+        """Under a `stream` of classes, those that `mean_loss` chooses among. None stands for all."""
         self.message = message
         """What `Algorithm.broadcast` returned."""
         self.reply = reply
@@ -287,7 +289,7 @@ class Client:
     def mean_loss(self, outputs: Any, batch: Batch) -> Tensor:
         """Return the task's mean loss as the `client` section changes it. A loss of the method's own builds on this.
 
-        It follows `client.loss`, `class_weights`, `label_smoothing`, `mixup` and `cutmix`.
+        It follows `client.loss`, `class_weights`, `label_smoothing`, `mixup`, `cutmix` and `open_classes`.
         """
         if self._trains_on_public or not self._changes_loss:
             return self._model_cache.compute_mean_loss(outputs, batch.targets)
@@ -433,7 +435,7 @@ class Client:
 
     @cached_property
     def _changes_loss(self) -> bool:
-        return bool(self._workload.client.loss_keys)
+        return bool(self._workload.client.loss_keys or self.open_classes)
 
     @cached_property
     def _objective(self) -> Objective:
@@ -444,6 +446,7 @@ class Client:
             label_smoothing=settings.label_smoothing,
             class_counts=self.class_counts if settings.class_weights else None,
             loss_shapes=self._workload.code.loss_shapes,
+            open_classes=self.open_classes,
         )
 
     def _iterate_for_evaluation(self, examples: Examples, size: int) -> Iterator[Batch]:

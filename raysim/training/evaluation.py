@@ -13,7 +13,7 @@ from raysim.core.trees import map_tensors, tree_leaves
 from raysim.data.clients.blocks import Examples
 from raysim.metrics.base import Metric, Metrics, RankedMetric, Values, sum_tallies_by_group
 from raysim.metrics.scores import SHOWN_MASKS, TOKENS, Tally
-from raysim.models.outputs import logits_of, pixel_logits_of
+from raysim.models.outputs import logits_of, mask_classes, pixel_logits_of
 from raysim.tasks.base import Task
 from raysim.tasks.next_token import NO_TARGET
 from raysim.training.batches import Batch
@@ -136,7 +136,7 @@ class _MetricCollector:
 def _run_batches(evaluator: Evaluator, examples: Examples, batch_size: int) -> Iterator[_ForwardPass]:
     for batch in evaluator.preprocessor.batches(examples, np.arange(len(examples)), batch_size):
         outputs, targets = evaluator.run_in_eval_mode(batch)
-        yield _ForwardPass(outputs, targets, batch)
+        yield _ForwardPass(mask_classes(outputs, examples.open_classes), targets, batch)
 
 
 def _join_passes(passes: Iterable[_ForwardPass]) -> _ForwardPass:

@@ -12,7 +12,7 @@ from raysim.core.errors import ConfigError
 from raysim.core.trees import replace_fields, tree_leaves
 from raysim.core.weights import widen_half_precision
 from raysim.data.encoding.labels import IGNORED_LABEL
-from raysim.models.outputs import main_logits_of
+from raysim.models.outputs import main_logits_of, mask_classes
 from raysim.tasks.base import Task, has_own_forward
 from raysim.training.batches import Batch
 from raysim.training.client_code import LossShapes
@@ -20,7 +20,6 @@ from raysim.training.mixing import MixedBatch
 from raysim.training.steps import ForwardLoss, Loss, OutputLoss
 
 MeanLoss = Callable[[Any, Tensor], Tensor]
-# Targets that do not count have this value, which is PyTorch's default `ignore_index`.
 
 
 class Objective:
@@ -33,14 +32,17 @@ class Objective:
         label_smoothing: float = 0.0,
         class_counts: Tensor | None = None,
         loss_shapes: LossShapes | None = None,
+        open_classes: range | None = None,
     ) -> None:
         """With `class_counts`, each example is weighted so that all of the client's classes count the same."""
         self._task: Task = replace_fields(task, {"label_smoothing": label_smoothing}) if label_smoothing else task
         self._users_loss = None if users_loss is None else UsersLoss(users_loss, loss_shapes)
+        self._open_classes = open_classes
         self._class_weights = None if class_counts is None else _compute_balanced_weights(class_counts)
 
     def of_targets(self, outputs: Any, targets: Tensor) -> Tensor:
         """Return the mean loss of outputs and targets, as the task's `run_model` gives them."""
+        outputs = mask_classes(outputs, self._open_classes)
         if self._users_loss:
             return self._users_loss(outputs, targets)
         if self._class_weights is None:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from raysim.config.schema import Config
+from raysim.config.schema import TOPOLOGY_KEY, Config
 from raysim.core.errors import ConfigError, TrainingError
 from raysim.data.federated import FederatedData
 from raysim.data.redrawing import check_datasets_are_at_hand
@@ -49,6 +49,7 @@ class LoadedInputs:
             "data.source": _fingerprint_as_used(reading_config, data, record),
             "partition.path": data.assignment,
             "devices.trace": data.trace.fingerprint if data.trace else None,
+            TOPOLOGY_KEY: repr(data.inferred_settings[TOPOLOGY_KEY]) if config.topology_file else None,
         }
         if config.inputs().keys() & {"model.init", "model.name"}:
             fingerprints["model.init"] = self._weights_fingerprints[_make_model_key(config)]
@@ -98,6 +99,11 @@ def _make_data_key(config: Config) -> str:
         config.model.name,
         config.model.init,
         config.client.loss is None,
+        config.hierarchy.column,
+        config.topology_file,
+        config.stream,
+        config.rounds if config.stream.kind else None,
+        config.algorithm if config.partition.kind == "vertical" else None,
     ]
     return repr([*settings, *_list_privacy_settings(config)])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from raysim.config.layers import make_layer
-from raysim.config.schema import Config
+from raysim.config.schema import TOPOLOGY_KEY, Config
 from raysim.config.space import Parameters
 from raysim.config.study_schema import StudySpec
 from raysim.core.errors import RaysimError
@@ -228,7 +228,8 @@ def _list_changes_on_resuming(directory: RunDirectory, config: Config) -> dict[s
     has_failed = directory.record()["status"] == "failed"
     code = {key: value for key, value in config.code().items() if has_failed or stored.get(key, value) != value}
     changes = {"data.source": config.data.source, "resources.workers": config.resources.workers}
-    return changes | config.inputs() | code | {"rounds": config.rounds}
+    inputs = {key: place for key, place in config.inputs().items() if key != TOPOLOGY_KEY}  # a run stores its graph
+    return changes | inputs | code | {"rounds": config.rounds}
 
 
 def _has_other_values(directory: RunDirectory, config: Config, parameters: Parameters) -> bool:

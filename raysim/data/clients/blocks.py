@@ -69,6 +69,8 @@ class Examples:
         self._origin = origin
         self.is_public = is_public
         """Whether they come from `data.public`, and so are no client's own."""
+        self.open_classes: range | None = None
+        """The classes that a model chooses among for them, where its other outputs are masked."""
         self._starts = [0, *accumulate(len(view.labels) for view in views)]
 
     def __len__(self) -> int:
@@ -109,8 +111,12 @@ class Examples:
 
     def adopt_changes(self, changed: "Examples", stage_name: str) -> "Examples":
         """Return what a stage has made of these examples, in such a way that it holds for every draw."""
-        if self._origin is None or changed.is_random:
-            return changed
+        adopted = changed if self._origin is None or changed.is_random else self._keep_drawing(changed, stage_name)
+        adopted.open_classes = self.open_classes
+        return adopted
+
+    def _keep_drawing(self, changed: "Examples", stage_name: str) -> "Examples":
+        assert self._origin is not None
         before = self.take(np.arange(len(self)))
         after = changed.take(np.arange(len(changed)))
         labels_hold = self._origin.source.keeps_changed_labels or np.array_equal(before.labels, after.labels)
@@ -188,13 +194,10 @@ class BlockReader:
 
     def examples_by_span(self, spans: Sequence[ExampleSpan]) -> list[Examples]:
         """Return the examples of each span. The spans must be of one layout."""
-        cached = self._read_spans(spans)
         source = self.example_sources.get(spans[0].layout)
-        if source is None:
-            return cached
-        return [_attach_source(examples.views, span, source) for examples, span in zip(cached, spans, strict=True)]
+        return [_make_examples(views, span, source) for views, span in zip(self._read_spans(spans), spans, strict=True)]
 
-    def _read_spans(self, spans: Sequence[ExampleSpan]) -> list[Examples]:
+    def _read_spans(self, spans: Sequence[ExampleSpan]) -> list[list[Block]]:
         layout = spans[0].layout
         numbers = {number for span in spans for number in span.blocks}
         blocks = self._find_cached(layout, numbers)
@@ -221,27 +224,27 @@ class BlockReader:
             self._cache.put((layout, number), block, block.nbytes)
         return blocks
 
-    def _fetch_examples(self, spans: Sequence[ExampleSpan]) -> list[Examples]:
+    def _fetch_examples(self, spans: Sequence[ExampleSpan]) -> list[list[Block]]:
         block = self._source.gather_spans(spans)
         offsets = accumulate(map(len, spans), initial=0)
-        return [Examples([block.rows(start, stop)]) for start, stop in pairwise(offsets)]
+        return [[block.rows(start, stop)] for start, stop in pairwise(offsets)]
 
 
 def gather_examples(layout: DataLayout, client: int, example_sources: Mapping[str, ExampleSource]) -> Examples:
     """Return all examples of one client, straight from this machine's disk."""
     span = layout.index.client_span(client)
-    views = [layout.gather_spans([span])]
-    source = example_sources.get(span.layout)
-    return _attach_source(views, span, source) if source else Examples(views)
+    return _make_examples([layout.gather_spans([span])], span, example_sources.get(span.layout))
 
 
-def _attach_source(views: Sequence[Block], span: ExampleSpan, source: ExampleSource) -> Examples:
-    return Examples(views, origin=Origin(source, np.arange(span.start, span.stop)))
+def _make_examples(views: Sequence[Block], span: ExampleSpan, source: ExampleSource | None) -> Examples:
+    examples = Examples(views, origin=Origin(source, np.arange(span.start, span.stop)) if source else None)
+    examples.open_classes = span.open_classes
+    return examples
 
 
-def _view_span(span: ExampleSpan, blocks: dict[int, Block]) -> Examples:
+def _view_span(span: ExampleSpan, blocks: dict[int, Block]) -> list[Block]:
     views = []
     for number in span.blocks:
         block_start = number * span.block_rows
         views.append(blocks[number].rows(max(span.start - block_start, 0), span.stop - block_start))
-    return Examples(views)
+    return views

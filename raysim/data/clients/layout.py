@@ -42,6 +42,8 @@ class ExampleSpan:
     """How many examples each of its blocks has."""
     start: int
     stop: int
+    open_classes: range | None = None
+    """As in `DataLayout`."""
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -60,9 +62,11 @@ class ExampleSpans:
     block_rows: int
     starts: list[int]
     stops: list[int]
+    open_classes: range | None = None
 
     def __iter__(self) -> Iterator[ExampleSpan]:
-        return (ExampleSpan(self.layout, self.block_rows, *ends) for ends in zip(self.starts, self.stops, strict=True))
+        for start, stop in zip(self.starts, self.stops, strict=True):
+            yield ExampleSpan(self.layout, self.block_rows, start, stop, self.open_classes)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ class LayoutIndex:
     offsets: np.ndarray
     holders: np.ndarray | None = None
     owners: np.ndarray | None = None
-    """These three are as in `DataLayout`."""
+    open_classes: range | None = None
+    """These four are as in `DataLayout`."""
 
     @property
     def clients(self) -> int:
@@ -85,8 +90,12 @@ class LayoutIndex:
     def examples(self) -> int:
         return int(self.offsets[-1])
 
+    @cached_property
+    def has_empty_clients(self) -> bool:
+        return not np.diff(self.offsets).all()
+
     def span(self, start: int, stop: int) -> ExampleSpan:
-        return ExampleSpan(self.layout, self.block_rows, start, stop)
+        return ExampleSpan(self.layout, self.block_rows, start, stop, self.open_classes)
 
     def find_holders(self, span: ExampleSpan) -> np.ndarray | None:
         """Return the client that holds each of the span's examples, or None where there is only one client."""
@@ -102,9 +111,8 @@ class LayoutIndex:
 
     def client_spans(self, clients: list[int]) -> ExampleSpans:
         numbers = np.array(clients, np.int64)
-        return ExampleSpans(
-            self.layout, self.block_rows, self.offsets[numbers].tolist(), self.offsets[numbers + 1].tolist()
-        )
+        starts = self.offsets[numbers].tolist()
+        return ExampleSpans(self.layout, self.block_rows, starts, self.offsets[numbers + 1].tolist(), self.open_classes)
 
     def client_span(self, client: int) -> ExampleSpan:
         return self.span(int(self.offsets[client]), int(self.offsets[client + 1]))
@@ -129,9 +137,11 @@ class DataLayout:
     """The clients' names, where the data does not name them."""
     skew: InputSkew | None = None
     noisy_labels: np.ndarray | None = None
-    """The labels after `partition.label_noise`, in the order of `rows`."""
+    """The labels after `partition.label_noise` or a change of concept, in the order of `rows`."""
     mask: str | None = None
     """Whether the channels come `first` or `last`, where the targets are masks, which a skew rotates too."""
+    open_classes: range | None = None
+    """The classes that a model chooses among for these examples, where its other outputs are masked."""
 
     @classmethod
     def pooled(cls, data: Decoded, rows: np.ndarray) -> "DataLayout":
@@ -179,10 +189,19 @@ class DataLayout:
 
     def without_clients(self, clients: list[int]) -> "DataLayout":
         """Return the layout without these clients' examples. All clients keep their numbers."""
-        owners = self.owners_of(self.rows)
-        sizes = self.sizes
-        sizes[clients] = 0
-        return replace(self, rows=self.rows[sizes[owners] > 0], offsets=np.concatenate([[0], sizes.cumsum()]))
+        return self.select(~np.isin(self.owners_of(self.rows), clients))
+
+    def select(self, is_kept: np.ndarray) -> "DataLayout":
+        """Return the layout with only the examples at these positions. All clients keep their numbers."""
+        kept_before = np.concatenate([[0], is_kept.cumsum()])
+        return replace(
+            self,
+            rows=self.rows[is_kept],
+            offsets=kept_before[self.offsets],
+            holders=None if self.holders is None else self.holders[is_kept],
+            owners=None if self.owners is None else self.owners[is_kept],
+            noisy_labels=None if self.noisy_labels is None else self.noisy_labels[is_kept],
+        )
 
     def with_further_windows(self) -> "DataLayout":
         """Return the layout with each text followed by its later windows, which so share its client and its split."""
@@ -221,7 +240,7 @@ class DataLayout:
         if self.noisy_labels is not None:
             key.update(self.noisy_labels.tobytes())
         block_rows = max(1, BLOCK_BYTES // self._row_bytes)
-        return LayoutIndex(key.hexdigest()[:24], block_rows, self.offsets, self.holders, self.owners)
+        return LayoutIndex(key.hexdigest()[:24], block_rows, self.offsets, self.holders, self.owners, self.open_classes)
 
     def block(self, number: int) -> Block:
         """Read one block of examples."""

@@ -53,7 +53,19 @@ def write_client_results(directory: RunDirectory, data: FederatedData, results: 
         for prefix, layout in layouts.items()
         if results[prefix].by_example and TOKENS not in results[prefix].by_example
     }
+    predictions |= {
+        prefix: _collect_predictions(results[prefix], layouts["test"], names["test"])
+        for prefix in _list_further_models(results)
+    }
     directory.write_tensors(directory.predictions_file, encode(predictions))
+
+
+def _list_further_models(results: dict[str, SplitResults]) -> list[str]:
+    """Return the prefixes of the method's further models that have a result for each example of the test data."""
+    others = [
+        prefix for prefix in results if prefix not in ("test", "personal_test") and not prefix.endswith("own_test")
+    ]
+    return [prefix for prefix in others if results[prefix].by_example and TOKENS not in results[prefix].by_example]
 
 
 def _find_scored_layouts(

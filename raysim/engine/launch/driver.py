@@ -98,7 +98,7 @@ class Driver:
                 except OutOfMemoryError:
                     directory.count_event("out_of_memory")
                     raise
-                write_client_results(directory, plan.data, last_report.results)
+                write_client_results(directory, plan.data.in_round(last_report.round), last_report.results)
                 results.write_final_model(directory, plan.experiment, last_report.round)
             self._record_end(last_report)
 

@@ -58,6 +58,8 @@ class DryRun:
     """Whether the client has gone through its data by itself."""
     holds_copies: bool = False
     """Whether a client that waits for its group holds vectors of the model's size."""
+    has_destinations: bool = False
+    """Whether deltas go elsewhere than to the server, so that a group may have a sum for each of its clients."""
     uses_server_worker: bool = False
     """Whether the server computes on a worker."""
     train_calls: int = 0
@@ -134,6 +136,7 @@ class _DryServer(Server):
         """Return the record, with what follows from all the calls."""
         experiment = self._experiment
         record = self.record
+        record.has_destinations = Effect.DESTINATIONS in self.effects
         has_extra_vectors = not all(_needs_no_extra_vector(request) for request in record.requests)
         record.holds_copies |= bool(experiment.client_bytes) or record.uses_module or has_extra_vectors
         if self._plain_call_costs is None:
@@ -144,7 +147,8 @@ class _DryServer(Server):
         # A user's stage may change a client's examples, whatever the method promises.
         has_users_stage = any(is_users_part(stage) for stage in self._parts.stages.values())
         is_one_plain_call = self._calls == 1 and Effect.CUSTOM_CALLS not in self.effects
-        is_exact = self.algorithm.fixed_work and is_one_plain_call and not has_users_stage
+        is_foreseeable = is_one_plain_call or self.algorithm.times_own_round()
+        is_exact = self.algorithm.fixed_work and is_foreseeable and not has_users_stage
         record.costs = replace(self._plain_call_costs, is_exact=is_exact)
         return record
 
@@ -201,6 +205,16 @@ class _DryServer(Server):
             return {}
         _, answer = self._call_client(function, self._choose_version(message, start, number, model), number, model)
         return {number: answer}
+
+    def reply(self, client: int, value: Any) -> None:
+        pass
+
+    def read_reply(self, client: int) -> Any:
+        return None
+
+    def read_state(self, client: int) -> Any:
+        self.effects.append(Effect.GATHERS)
+        return self._client_states.get(self._experiment.trained_model_name)
 
     def gather_pooled(self, function: Callable[[Client], Result]) -> NoReturn:
         self.effects.append(Effect.POOLS_DATA)

@@ -141,7 +141,7 @@ def _write_features(
     log.info("Computing the features of %s examples; later runs read them from the cache.", f"{count:,}")
     starts = range(0, count, _EXAMPLES_A_JOB)
     jobs = [ComputeFeatures(examples.index.span(start, min(start + _EXAMPLES_A_JOB, count))) for start in starts]
-    pooled_data = replace(data, clients=examples, evaluation={}, personal={}, public=None)
+    pooled_data = replace(data, clients=examples, evaluation={}, personal={}, public=None, changes=None)
     array = None
     last_report = time.monotonic()
     with backend.pool(replace(experiment, public=None), pooled_data, len(jobs)) as pool:

@@ -1,5 +1,6 @@
 """From the sums of one call of `Server.train` to its aggregates: the aggregation rule, the stages, and the schedule."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ from raysim.core.deltas import DenseDelta
 from raysim.core.errors import ConfigError
 from raysim.engine.parts import AGGREGATION, SELECTION, without_none
 from raysim.engine.server.client_calls import CallTargets
+from raysim.engine.server.dispatch import Dispatched
 from raysim.engine.server.round_state import RoundState, RunServices, repetition_key
 from raysim.engine.server.spool import Spool
+from raysim.engine.server.sum_memory import SumMemory
 from raysim.engine.work.results import ENGINE, CallResults, UpdateSum
 from raysim.systems.schedule import Outlook, Plan
 from raysim.updates.aggregators.rows import Updates
@@ -63,33 +66,52 @@ class Aggregation:
                 self._current.report(name, context.metrics)
         return without_none(briefings)
 
-    def run(self, results: CallResults, spool: Spool | None, outlook: Outlook) -> dict[Destination, Aggregate]:
+    def run(self, dispatched: Dispatched, spool: Spool | None, outlook: Outlook) -> dict[Destination, Aggregate]:
         """Return each destination's aggregate. There is always one for the server, even if nothing was sent there."""
-        destinations = _sort_destinations(results)
-        sums = {destination: results.update_sums[destination] for destination in destinations}
-        # The server's sum is left out only if all deltas went elsewhere. Otherwise even an empty one needs its noise.
-        active_destinations = [key for key in destinations if key != SERVER or sums[key].clients or len(sums) == 1]
-        updates = {destination: update_sum.into_mean() for destination, update_sum in sums.items()}
-        round_number = self._current.number
-        repetition = repetition_key(self._counts.earlier_calls)
+        results = dispatched.results
+        aggregates = {}
+        selected: set[int] = set()
+        # One destination is finished before the next begins, since all of them together may not fit in memory.
+        for destination in _sort_destinations(results):
+            update_sum = results.update_sums[destination]
+            # The server's sum is left out only if all deltas went elsewhere. Otherwise even an empty one needs noise.
+            is_active = destination != SERVER or bool(update_sum.clients) or len(results.update_sums) == 1
+            update = update_sum.into_mean()
+            with self._running_hook("aggregate", destination):
+                update = self._apply_rule(update, results, spool, destination)
+            selected.update(update.clients)
+            if destination == SERVER:
+                self._report_server_aggregate(update, results)
+            with self._running_hook("stages", destination):
+                if is_active:
+                    update = self._apply_stages(update, results, destination)
+                if destination == SERVER:
+                    update = self._close_schedule(update, results, outlook)
+            aggregates[destination] = self._complete(update, update_sum, dispatched.sum_memory)
+        if self._parts.hostile and self._parts.aggregator.selects:
+            self._current.report(ENGINE, {"adversaries_selected": len(self._parts.hostile & selected)})
+        return aggregates
 
-        with self._services.running_hook(round_number, "aggregate", *repetition):
-            for destination in active_destinations:
-                updates[destination] = self._apply_rule(updates[destination], results, spool, destination)
-        self._report_aggregates(updates, results)
-
-        with self._services.running_hook(round_number, "stages", *repetition):
-            for destination in active_destinations:
-                for name, stage in reversed(self._parts.stages.items()):
-                    context = self._make_context(name, results, destination)
-                    updates[destination] = self._call_part(name, stage, "on_server", updates[destination], context)
-            updates[SERVER] = self._close_schedule(updates[SERVER], results, outlook)
-        return {destination: self._complete(update, sums[destination]) for destination, update in updates.items()}
-
-    def take_plain_means(self, results: CallResults) -> dict[Destination, Aggregate]:
+    def take_plain_means(self, dispatched: Dispatched) -> dict[Destination, Aggregate]:
         """Return the weighted means as they are, for a round that is run only to time it."""
-        sums = {destination: results.update_sums[destination] for destination in _sort_destinations(results)}
-        return {destination: self._complete(total.into_mean(), total) for destination, total in sums.items()}
+        aggregates = {}
+        for destination in _sort_destinations(dispatched.results):
+            update_sum = dispatched.results.update_sums[destination]
+            aggregates[destination] = self._complete(update_sum.into_mean(), update_sum, dispatched.sum_memory)
+        return aggregates
+
+    def _running_hook(self, purpose: str, destination: Destination) -> AbstractContextManager[None]:
+        return self._services.running_hook(self._current.number, purpose, *self._make_call_key(destination))
+
+    def _make_call_key(self, destination: Destination) -> tuple[Any, ...]:
+        """Return what tells the draws of this call and this destination from the round's others."""
+        repetition = repetition_key(self._counts.earlier_calls)
+        return repetition if destination == SERVER else (*repetition, "to", destination)
+
+    def _apply_stages(self, update: Update, results: CallResults, destination: Destination) -> Update:
+        for name, stage in reversed(self._parts.stages.items()):
+            update = self._call_part(name, stage, "on_server", update, self._make_context(name, results, destination))
+        return update
 
     def _apply_rule(self, mean: Update, results: CallResults, spool: Spool | None, destination: Destination) -> Update:
         if not mean.clients:
@@ -113,15 +135,12 @@ class Aggregation:
 
     def _make_context(self, name: str, results: CallResults, destination: Destination) -> Context:
         parts = self._parts
-        seed_key: tuple[Any, ...] = (self._services.experiment.config.seed, name, self._current.number)
-        seed_key += repetition_key(self._counts.earlier_calls)
-        if destination != SERVER:
-            seed_key += ("to", destination)
+        seed = self._services.experiment.config.seed
         return Context(
             round=self._current.number,
             client=None,
             weights=self.sent,
-            seed_key=seed_key,
+            seed_key=(seed, name, self._current.number, *self._make_call_key(destination)),
             notes=results.stage_notes.get(name, {}),
             sums=results.stage_sums.get(name, {}),
             asked=self._counts.asked if parts.may_know_cohort(name) else parts.schedule.federation.cohort,
@@ -132,20 +151,16 @@ class Aggregation:
             is_partial=self._targets.has_client_subset or len(results.update_sums) > 1,
         )
 
-    def _report_aggregates(self, updates: dict[Destination, Update], results: CallResults) -> None:
+    def _report_server_aggregate(self, update: Update, results: CallResults) -> None:
         """Record what the rule has made of the updates, before any stage changes that."""
         current = self._current
-        hostile = self._parts.hostile
-        if hostile and self._parts.aggregator.selects:
-            selected = {client for update in updates.values() for client in update.clients}
-            current.report(ENGINE, {"adversaries_selected": len(hostile & selected)})
         if results.diversity:
-            current.report(ENGINE, results.diversity.metrics(_vector_of(updates[SERVER]), current.previous_aggregate))
+            current.report(ENGINE, results.diversity.metrics(_vector_of(update), current.previous_aggregate))
         if (
             self._services.experiment.config.diagnostics.every
             and self._targets.model == self._services.experiment.trained_model_name
         ):
-            current.aggregate = updates[SERVER].delta.dense()
+            current.aggregate = update.delta.dense()
 
     def _close_schedule(self, update: Update, results: CallResults, outlook: Outlook) -> Update:
         """Let the schedule hear the clients' losses, and change the server's aggregate and its statistics."""
@@ -164,24 +179,28 @@ class Aggregation:
             statistics = old.lerp(statistics, self._plan.statistics_share).where(old.isfinite(), old)
         return replace(update.with_delta(delta), statistics=statistics)
 
-    def _complete(self, update: Update, update_sum: UpdateSum) -> Aggregate:
+    def _complete(self, update: Update, update_sum: UpdateSum, sum_memory: SumMemory) -> Aggregate:
         """Return an aggregate of the whole model, from one of the part that was sent."""
         weights = self._targets.weights
         sends = self._parts.sends
         delta = _vector_of(update)
         if sends:
             delta = sends.place(torch.zeros_like(weights.parameters), delta)
-        aggregate = Aggregate(delta, update.weight, list(update.clients))
+        statistics, counters = self._complete_buffers(update, update_sum)
+        kept_delta = sum_memory.keep_result(delta, update_sum.delta)
+        return Aggregate(kept_delta, update.weight, list(update.clients), statistics, counters)
+
+    def _complete_buffers(self, update: Update, update_sum: UpdateSum) -> tuple[Tensor | None, Tensor | None]:
+        """Return an aggregate's statistics and counters, if it is to have any."""
+        weights = self._targets.weights
+        sends = self._parts.sends
         # Under privacy, the clients' buffers would reach the model without noise.
         if update.statistics is None or not update_sum.clients or self._parts.is_private:
-            return aggregate
+            return None, None
         if not sends:
-            return replace(aggregate, statistics=update.statistics, counters=update_sum.counters)
-        return replace(
-            aggregate,
-            statistics=sends.place(weights.statistics, update.statistics, "statistics"),
-            counters=sends.place(weights.counters, update_sum.counters, "counters"),
-        )
+            return update.statistics, update_sum.counters
+        statistics = sends.place(weights.statistics, update.statistics, "statistics")
+        return statistics, sends.place(weights.counters, update_sum.counters, "counters")
 
 
 def _sort_destinations(results: CallResults) -> list[Destination]:

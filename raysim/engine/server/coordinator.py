@@ -53,9 +53,9 @@ class Coordinator:
         self._config = experiment.config
         self._algorithm = experiment.algorithm
         self._journal = journal
-        self._services = RunServices(experiment, indexes.clients, pool, journal)
-        self._rounds = RoundRunner(self._services)
-        self._evaluator = Evaluator(self._services, indexes)
+        self._pool = pool
+        self._indexes = indexes
+        self._use_data(indexes.in_round(0))
         self._stopping = EarlyStopping(self._config.stopping, self._config.evaluation.every, experiment.watched)
         self._participation = Participation(indexes.clients.clients) if self._config.is_timed else None
         self._evaluated_names: set[str] = set()
@@ -73,7 +73,10 @@ class Coordinator:
         """Continue from the newest checkpoint, or else evaluate the initial model as round 0."""
         self._template = replace(self._template, versions=[(0, None, self._make_template_of_message())])
         checkpoint, problems = self._journal.restore(self._template)
-        if checkpoint is not None:
+        if checkpoint is not None and self._algorithm.replays and checkpoint.round:
+            self._journal.start_over()
+        elif checkpoint is not None:
+            self._enter_round(checkpoint.round)
             return self._resume(checkpoint, problems)
         row: Row = {"round": 0, "seconds": 0.0, "cohort": [], "bytes_up": 0, "bytes_down": 0}
         if self._config.is_timed:
@@ -84,6 +87,7 @@ class Coordinator:
         """Run the next round, again if a node is lost with some of its results."""
         number = self._latest.round + 1
         began = time.perf_counter()
+        self._enter_round(number)
         for _ in range(MAX_ATTEMPTS):
             try:
                 self._latest, finished = self._rounds.run_round(self._latest, self._compares_updates)
@@ -94,6 +98,17 @@ class Coordinator:
                 finished.report(ENGINE, {"seconds": time.perf_counter() - began})
                 return self._finish_round(finished.metrics, finished.notices)
         raise RaysimError(f"The results of round {number} were lost {MAX_ATTEMPTS} times: {cause}")
+
+    def _enter_round(self, number: int) -> None:
+        indexes = self._indexes.in_round(number)
+        if indexes is not self._current_indexes:
+            self._use_data(indexes)
+
+    def _use_data(self, indexes: Indexes) -> None:
+        self._current_indexes = indexes
+        self._services = RunServices(self._experiment, indexes.clients, self._pool, self._journal)
+        self._rounds = RoundRunner(self._services)
+        self._evaluator = Evaluator(self._services, indexes)
 
     def _make_initial_checkpoint(self) -> Checkpoint:
         parts = self._experiment.parts
@@ -134,7 +149,7 @@ class Coordinator:
         if self._participation:
             metrics |= _as_engine_metrics(self._participation.add_cohort(metrics[ENGINE, "cohort"]))
 
-        is_evaluated = ends_budget or self._is_due(config.evaluation.every, number)
+        is_evaluated = ends_budget or self._ends_period() or self._is_due(config.evaluation.every, number)
         if is_evaluated or self._is_due(config.checkpoint.every, number):
             self._prepare_for_evaluation()
         results: dict[str, SplitResults] = {}
@@ -164,6 +179,10 @@ class Coordinator:
             notices.add("The run used up its rounds before stopping.sim_seconds. Raise rounds, for an equal budget.")
         return True
 
+    def _ends_period(self) -> bool:
+        calendar = self._indexes.calendar
+        return calendar is not None and self._latest.round in calendar.last_rounds
+
     def _prepare_for_evaluation(self) -> None:
         number = self._latest.round
         if not self._algorithm.prepares_evaluation():
@@ -175,6 +194,9 @@ class Coordinator:
     def _evaluate(self, may_be_last: bool, notices: set[str]) -> tuple[Row, dict[str, SplitResults]]:
         began = time.perf_counter()
         row, results = self._evaluator.evaluate(self._latest, may_be_last, notices)
+        if self._indexes.calendar and self._ends_period():
+            earlier_rows = self._journal.rows()[: self._latest.round]
+            row |= self._indexes.calendar.summarize([*earlier_rows, row])
         return row | {"evaluation_seconds": time.perf_counter() - began}, results
 
     def _save(self, row: Row, is_checkpoint: bool) -> None:

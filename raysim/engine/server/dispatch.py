@@ -13,11 +13,12 @@ from raysim.core.weights import Weights
 from raysim.engine.server.cohorts import cut_into_groups
 from raysim.engine.server.round_state import RunServices
 from raysim.engine.server.spool import Spool
+from raysim.engine.server.sum_memory import SumMemory
 from raysim.engine.server.sum_tree import SumTree
 from raysim.engine.work.client_jobs import CallGroup
 from raysim.engine.work.messages import ClientCall
 from raysim.engine.work.pool import Outcome, WorkerJob, WorkerPool
-from raysim.engine.work.results import CallResults, GroupOutput
+from raysim.engine.work.results import CallResults, GroupOutput, UpdateSum
 from raysim.runs.client_store import VALUE_KINDS, ValueKind
 from raysim.systems.schedule import Visit
 from raysim.training.workload import Workload, find_most_examples_seen
@@ -37,7 +38,9 @@ Group = list[Visit]
 class ClientStates(Protocol):
     """Where clients' states are read and written. What a round has written is read back in its later jobs."""
 
-    def read_client_values(self, clients: list[int]) -> dict[int, dict[str, np.ndarray]]: ...
+    def read_client_values(
+        self, clients: list[int], kinds: tuple[ValueKind, ...] = VALUE_KINDS
+    ) -> dict[int, dict[str, np.ndarray]]: ...
 
     def write_pending_client_values(self, kind: ValueKind, round_number: int, values: dict[int, Any]) -> None: ...
 
@@ -83,6 +86,7 @@ class Dispatched:
     """What a call's jobs have returned."""
 
     results: CallResults
+    sum_memory: SumMemory
     upload_refs: list[Any] = field(default_factory=list)
 
 
@@ -100,6 +104,7 @@ class Dispatcher:
         self._resources = services.experiment.config.resources
         self._workload = Workload.of(services.experiment.config)
         self._states = states
+        self._open_scratch_file = services.journal.open_scratch_file
         self._is_foreseeable = services.is_foreseeable
         self._newest_version = newest_version
         self._early_jobs = early_jobs
@@ -120,7 +125,7 @@ class Dispatcher:
         """
         waves = self._cut_into_waves(visits)
         tree = SumTree(self._pool, int(self._resources.fan_in)) if self._adds_in_tree(waves) else None
-        collector = _Collector(self._pool, self._states, call, like, spool, tree)
+        collector = _Collector(self._pool, self._states, call, like, spool, tree, SumMemory(self._open_scratch_file))
         detaches_vectors = _is_large(like) or tree is not None
         for wave, groups in waves.items():
             wave_call = replace(_with_versions_of(call, groups), detaches_vectors=detaches_vectors)
@@ -157,7 +162,7 @@ class Dispatcher:
     def gather(self, call: ClientCall, visits: list[Visit]) -> Dispatched:
         """Run a call of `Server.gather`, whose answers come back as uploads."""
         groups = self._cut_into_groups(list({visit.client: visit for visit in visits}.values()))
-        dispatched = Dispatched(CallResults())
+        dispatched = Dispatched(CallResults(), SumMemory(self._open_scratch_file))
         if not groups:
             return dispatched
         jobs = (self._make_job(group, {}, 0, False) for group in groups)
@@ -252,6 +257,7 @@ class _Collector:
         like: Weights,
         spool: Spool | None,
         tree: SumTree | None,
+        sum_memory: SumMemory,
     ) -> None:
         self._pool = pool
         self._states = states
@@ -263,10 +269,11 @@ class _Collector:
         self._like = like.with_parameters(like.parameters[:0]) if tree else like
         self._whole = like
         results = CallResults(UpdateDiversity.like(self._like.parameters) if call.diagnose else None)
-        self.dispatched = Dispatched(results)
+        self.dispatched = Dispatched(results, sum_memory)
 
     def add(self, outcome: Outcome[GroupOutput]) -> None:
         output = outcome.result
+        self._make_room_for_sums(output.results)
         self.dispatched.results.add(output.results, self._like)
         if self._tree:
             self._tree.include(outcome.partial_sum)
@@ -278,6 +285,13 @@ class _Collector:
             self._states.write_pending_client_values(kind, self._round, output.new_states.get(kind, {}))
         while self._spool and output.single_updates:
             self._spool.append(output.single_updates.pop(0))
+
+    def _make_room_for_sums(self, results: CallResults) -> None:
+        update_sums = self.dispatched.results.update_sums
+        for destination in results.update_sums:
+            if destination not in update_sums:
+                delta = self.dispatched.sum_memory.allocate_sum(self._like.parameters)
+                update_sums[destination] = UpdateSum.zero(self._like, delta)
 
     def trim_heap(self) -> None:
         if self._spool and self._is_large:  # the little that is kept of each update would leave holes in the heap

@@ -15,6 +15,7 @@ from raysim.core.metric_names import BUILT_IN
 from raysim.core.trees import tree_leaves
 from raysim.core.weights import Weights
 from raysim.data.clients.layout import ExampleSpan, LayoutIndex
+from raysim.data.periods import Calendar
 from raysim.engine.faults import diverged
 from raysim.engine.server.cohorts import cut_into_groups
 from raysim.engine.server.round_state import RunServices
@@ -58,6 +59,14 @@ class Indexes:
     """The splits on which the global model is scored."""
     personal: dict[str, LayoutIndex]
     """The held-out splits as they are divided among the training clients."""
+    periods: "tuple[Indexes, ...]" = ()
+    """Where the data changes as the run goes on: the indexes of each of its periods."""
+    calendar: Calendar | None = None
+    """Which rounds those periods are."""
+
+    def in_round(self, round_number: int) -> "Indexes":
+        """Return the indexes of the data that a round trains and is evaluated on."""
+        return self.periods[self.calendar.find_period(round_number)] if self.calendar else self
 
 
 class Evaluator:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from raysim.config.effects import Effect
+from raysim.core.timing import Cost
 from raysim.engine.costs import RoundCosts
 from raysim.engine.server.evaluation import evaluate_training_losses
 from raysim.engine.server.round_state import RoundState, RunServices
 from raysim.engine.work.evaluation_jobs import NamedWeights
 from raysim.engine.work.traffic import Traffic
 from raysim.systems.population import Population
-from raysim.systems.schedule import Cost, Outlook, Visit
+from raysim.systems.schedule import Outlook, Visit
 from raysim.training.workload import Workload, count_examples_seen
 
 
@@ -78,7 +79,7 @@ def build_outlook(
         example_losses=example_losses,
         cost=costs.total,
         measure=costs.measure,
-        population=Population(services.clients.offsets),
+        population=Population.of(services.clients),
         wanted=cohort,
         turn=current.number,
     )

@@ -16,6 +16,7 @@ from raysim.core.weights import Weights
 from raysim.engine.faults import diverged
 from raysim.engine.server.aggregation import Aggregation, CallCounts
 from raysim.engine.server.client_calls import CallArguments, CallTargets, choose_targets
+from raysim.engine.server.client_values import ClientValues
 from raysim.engine.server.dispatch import ClientStates, Dispatched, Dispatcher, EarlyJobs
 from raysim.engine.server.public_data import PublicDataOnWorkers
 from raysim.engine.server.round_state import RoundState, RunServices, repetition_key
@@ -63,7 +64,9 @@ class RoundServer(Server):
         declaration = plan.declare(self._parts.schedule.name, current.newest_version)
         if declaration.effects or declaration.refuses:
             self._compatibility = self._compatibility.including(declaration)
-        self._dispatcher = Dispatcher(services, states or services.journal, current.newest_version, early_jobs or {})
+        states = states or services.journal
+        self._dispatcher = Dispatcher(services, states, current.newest_version, early_jobs or {})
+        self.client_values = ClientValues(services, states, current.number, current.weights)
         self._workers = WorkerCalls(services, current.number, current.weights)
         self._public_data = PublicDataOnWorkers(services, current.number)
         self._train_calls = 0
@@ -168,6 +171,18 @@ class RoundServer(Server):
             self._gather_calls += 1
             return answers
 
+    def reply(self, client: int, value: Any) -> None:
+        with self._noting_failure():
+            self.client_values.write_reply(client, value)
+
+    def read_reply(self, client: int) -> Any:
+        with self._noting_failure():
+            return self.client_values.read_reply(client)
+
+    def read_state(self, client: int) -> Any:
+        with self._noting_failure():
+            return self.client_values.read_state(client)
+
     def gather_pooled(self, function: Callable[[Client], Result]) -> list[Result]:
         with self._noting_failure():
             return self._workers.gather_pooled(function)
@@ -186,7 +201,8 @@ class RoundServer(Server):
         may_leave_cohort = is_gather and not experiment.config.is_timed
         targets = choose_targets(experiment, self._current, list(self._plan.visits), arguments, may_leave_cohort)
         self._check(targets.effects)
-        if experiment.costs and experiment.costs.is_exact and (is_gather or self._train_calls or targets.effects):
+        assumes_plain_call = experiment.costs and experiment.costs.is_exact and not self._algorithm.times_own_round()
+        if assumes_plain_call and (is_gather or self._train_calls or targets.effects):
             raise ConfigError(
                 f"{type(self._algorithm).__name__} sets fixed_work, but round {self.round} is more than one plain call "
                 "of server.train. Remove fixed_work, so that the simulated clock measures each call."
@@ -237,7 +253,7 @@ class RoundServer(Server):
             )
         self._check_training_loss(results.reports)
         assert self._outlook is not None
-        return aggregation.run(results, spool, self._outlook)
+        return aggregation.run(dispatched, spool, self._outlook)
 
     def _check_training_loss(self, reports: ClientReports) -> None:
         if self._parts.is_private:  # one client's data must not be able to end the run

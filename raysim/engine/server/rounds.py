@@ -25,7 +25,6 @@ from raysim.engine.server.timing import time_visits
 from raysim.engine.statelessness import AttributeWatch
 from raysim.engine.work.messages import ModelVersion
 from raysim.engine.work.results import ENGINE, ClientReports
-from raysim.runs import codec
 from raysim.runs.checkpoints import Checkpoint
 from raysim.runs.metrics_log import Row
 from raysim.systems.schedule import Outlook, Plan
@@ -69,7 +68,9 @@ class RoundRunner:
             weights = current.weights
             update = ServerUpdate(weights)
         attributes.check_unchanged()
-        self._commit_clients(current.number, update)
+        for client, reply in update.replies.items():
+            server.client_values.write_reply(client, reply)
+        self._services.journal.commit_clients()
 
         self._report_clients(current, plan, outlook, server.reports)
         current.report(METHOD, update.metrics)
@@ -171,14 +172,6 @@ class RoundRunner:
         current.set_part_state(SELECTION, state)
         current.report(SELECTION, ended.metrics)
         return ended.is_cut_off and not plan.is_cut_off
-
-    def _commit_clients(self, round_number: int, update: ServerUpdate) -> None:
-        journal = self._services.journal
-        for client, reply in update.replies.items():
-            journal.write_pending_client_values(
-                "reply", round_number, {int(client): codec.encode(reply, None, "a reply")}
-            )
-        journal.commit_clients()
 
     def _report_clients(self, current: RoundState, plan: Plan, outlook: Outlook, reports: ClientReports) -> None:
         cohort = sorted(visit.client for visit in plan.visits)

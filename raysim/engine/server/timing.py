@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from raysim.algorithms.messages import Aggregate, Destination
+from raysim.core.timing import Cost
 from raysim.engine.server.aggregation import Aggregation
 from raysim.engine.server.client_calls import CallTargets
 from raysim.engine.server.dispatch import Dispatched
@@ -17,9 +18,9 @@ from raysim.engine.server.round_server import RoundServer
 from raysim.engine.server.round_state import RoundState, RunServices
 from raysim.engine.server.spool import Spool
 from raysim.engine.work.results import CallResults
-from raysim.runs.client_store import ValueKind
+from raysim.runs.client_store import VALUE_KINDS, ValueKind
 from raysim.runs.journal import Journal
-from raysim.systems.schedule import Cost, Plan, Visit
+from raysim.systems.schedule import Plan, Visit
 
 _NO_COST = Cost(0, 0, 0)
 
@@ -52,15 +53,17 @@ class _ScratchStates:
         self._journal = journal
         self._newer: dict[int, dict[str, np.ndarray]] = {client: {} for client in called_again}
 
-    def read_client_values(self, clients: list[int]) -> dict[int, dict[str, np.ndarray]]:
-        values = self._journal.read_client_values(clients)
+    def read_client_values(
+        self, clients: list[int], kinds: tuple[ValueKind, ...] = VALUE_KINDS
+    ) -> dict[int, dict[str, np.ndarray]]:
+        values = self._journal.read_client_values(clients, kinds)
         for client in self._newer.keys() & clients:
             values[client] = values.get(client, {}) | self._newer[client]
         return values
 
     def write_pending_client_values(self, kind: ValueKind, round_number: int, values: dict[int, Any]) -> None:
         for client in self._newer.keys() & values.keys():
-            self._newer[client][kind] = values[client]
+            self._newer[client][kind] = np.frombuffer(values[client], np.uint8)
 
 
 class _TimingServer(RoundServer):
@@ -81,4 +84,4 @@ class _TimingServer(RoundServer):
     ) -> dict[Destination, Aggregate]:
         if not self._algorithm.has_own_round():
             raise _TimedError
-        return aggregation.take_plain_means(dispatched.results)
+        return aggregation.take_plain_means(dispatched)

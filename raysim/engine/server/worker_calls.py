@@ -15,6 +15,7 @@ from raysim.core.errors import ConfigError
 from raysim.core.randomness import make_generator
 from raysim.core.weights import Weights
 from raysim.data.clients.layout import ExampleSpans
+from raysim.engine.server.client_values import ClientValues
 from raysim.engine.server.evaluation import BATCHES_A_JOB
 from raysim.engine.server.round_state import RunServices
 from raysim.engine.work.client_jobs import CallPooledShare
@@ -116,6 +117,7 @@ class EvaluationServer(Server):
         self.round = round_number
         self.weights = weights
         self._workers = WorkerCalls(services, round_number, weights)
+        self._client_values = ClientValues(services, services.journal, round_number, weights)
 
     @property
     def cohort(self) -> list[int]:
@@ -126,6 +128,15 @@ class EvaluationServer(Server):
 
     def gather(self, *arguments: Any, **options: Any) -> NoReturn:
         raise ConfigError("before_evaluation has no cohort to ask. Use server.gather_pooled, or ask in run_round.")
+
+    def reply(self, client: int, value: Any) -> NoReturn:
+        raise ConfigError("before_evaluation must leave the clients as they are. Reply in run_round.")
+
+    def read_reply(self, client: int) -> Any:
+        return self._client_values.read_reply(client)
+
+    def read_state(self, client: int) -> Any:
+        return self._client_values.read_state(client)
 
     def gather_pooled(self, function: Callable[[Client], Result]) -> list[Result]:
         return self._workers.gather_pooled(function)

@@ -59,6 +59,8 @@ def collect_indexes(data: FederatedData) -> Indexes:
         data.clients.index,
         {split: layout.index for split, layout in data.evaluation.items()},
         {split: layout.index for split, layout in data.personal.items()},
+        tuple(map(collect_indexes, data.periods)),
+        data.changes.calendar if data.changes else None,
     )
 
 

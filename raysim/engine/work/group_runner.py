@@ -15,6 +15,7 @@ from raysim.algorithms.messages import ClientUpdate
 from raysim.config.effects import Effect
 from raysim.core.deltas import DenseDelta, all_finite
 from raysim.core.errors import ConfigError, error_context
+from raysim.core.timing import Cost
 from raysim.core.trees import nbytes, tree_leaves
 from raysim.data.clients.blocks import Examples
 from raysim.engine.parts import METHOD
@@ -25,7 +26,6 @@ from raysim.engine.work.results import ENGINE, GroupOutput, SingleUpdate, add_su
 from raysim.engine.work.traffic import Traffic
 from raysim.engine.work.worker import Worker
 from raysim.runs import codec
-from raysim.systems.schedule import Cost
 from raysim.training.client import Client
 from raysim.training.kept_optimizers import KeptOptimizers
 from raysim.training.requests import Trained

@@ -12,9 +12,9 @@ from torch import Tensor
 from raysim.algorithms.messages import Destination
 from raysim.core.allocation import allocate_zeros_like
 from raysim.core.deltas import DeltaSum, DenseDelta
+from raysim.core.timing import Cost
 from raysim.core.weights import Weights, widen_half_precision
 from raysim.engine.work.partial_sums import PartialSum
-from raysim.systems.schedule import Cost
 from raysim.updates.diagnostics import UpdateDiversity
 from raysim.updates.update import Update
 
@@ -45,9 +45,10 @@ class UpdateSum:
     buffer_weight: float = 0.0
 
     @classmethod
-    def zero(cls, like: Weights) -> "UpdateSum":
+    def zero(cls, like: Weights, delta: DeltaSum | None = None) -> "UpdateSum":
+        """Return an empty sum. `delta` is a zero sum to use in place of a new one in memory."""
         return cls(
-            delta=DeltaSum(allocate_zeros_like(like.parameters)),
+            delta=DeltaSum(allocate_zeros_like(like.parameters)) if delta is None else delta,
             statistics=torch.zeros_like(like.statistics, dtype=torch.float64),
             counters=torch.full_like(like.counters, torch.iinfo(torch.int64).min),
             statistics_type=like.statistics.dtype,
@@ -64,7 +65,7 @@ class UpdateSum:
 
     def add(self, other: "UpdateSum") -> None:
         if other.delta.vector.numel():  # a large model's vector travels apart
-            self.delta.vector += other.delta.total()
+            self.delta.vector.add_(other.delta.total())
         self.clients += other.clients
         self.weight += other.weight
         self.buffer_weight += other.buffer_weight

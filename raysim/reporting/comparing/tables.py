@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from raysim.config.default_space import find_tunable_values
 from raysim.core.files import format_size
-from raysim.core.metric_names import get_base_metric, is_share
+from raysim.core.metric_names import EDGE_BYTES, get_base_metric, is_share
 from raysim.reporting.comparing.comparison import Comparison
 from raysim.reporting.comparing.differences import Difference
 from raysim.reporting.comparing.entries import Entry
@@ -202,9 +202,12 @@ def build_costs_table(comparison: Comparison) -> Table:
         "worst tenth": _write_column(worst_key, [_collect_worst(comparison, entry, worst_key) for entry in entries]),
         "sent up": [_write_bytes(entry, "bytes_up") for entry in entries],
         "sent down": [_write_bytes(entry, "bytes_down") for entry in entries],
+        "sent above the edges": [_write_bytes(entry, EDGE_BYTES) for entry in entries],
         "real seconds": [seconds_format.write(value) for value in seconds],
         "execution path": [_write_execution_paths(entry) for entry in entries],
     }
+    if not any(_compute_mean_total(entry, EDGE_BYTES) for entry in entries):
+        del columns["sent above the edges"]
     return _build_table(comparison, entries, columns)
 
 
@@ -219,7 +222,7 @@ def _collect_worst(comparison: Comparison, entry: Entry, key: str) -> list[float
 
 def _compute_mean_total(entry: Entry, key: str) -> float | None:
     """Return the sum over the rounds, as a mean over the finished seeds."""
-    return compute_mean([sum(row[key] for row in rows) for rows in entry.finished.values()])
+    return compute_mean([sum(row.get(key, 0) for row in rows) for rows in entry.finished.values()])
 
 
 def _write_bytes(entry: Entry, key: str) -> str:
