@@ -17,7 +17,6 @@ def declare_hierarchy(method_class: Any, settings: HierarchyConfig) -> Declarati
             "server of its own."
         )
     refuses = {
-        Effect.ASYNCHRONY: "an edge server waits for its whole cohort, and under {} nobody waits.",
         Effect.OVER_SELECTION: "an edge server's clients all arrive together, so {} could not take the first.",
         Effect.NO_DELTA: "{} sends no update for an edge server to average.",
     }

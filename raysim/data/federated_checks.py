@@ -14,7 +14,7 @@ from raysim.data.encoding.categories import find_lookalikes
 from raysim.storage.buckets import is_bucket_url
 from raysim.storage.file_formats import infer_format_from_name
 
-_PARTITIONS_WITHOUT_CLASSES = ("iid", "quantity", "natural", "file")
+_PARTITIONS_WITHOUT_CLASSES = ("iid", "quantity", "natural", "file", "vertical")
 _DATA_WITHOUT_CLASSES = {"tags": "multi-label data", "numbers": "a regression"}
 # A larger population has ids, in which letter case may well count.
 _MOST_TYPED_NAMES = 1000

@@ -37,11 +37,18 @@ def find_cut(module: nn.Module, data: Description, layer: str | None, key: str =
         if layer not in layers:
             raise ConfigError(f"{key}: the model has no layer {layer!r}. {suggest_nearest(layer, layers)}")
         return _cut_after(module, data, layer, key)
-    for name, candidate in layers.items():
-        if any(parameter.requires_grad for parameter in candidate.parameters()):
+    for name in _list_inner_layers_first(module):
+        if any(parameter.requires_grad for parameter in module.get_submodule(name).parameters()):
             with suppress(ConfigError):
                 return _cut_after(module, data, name, key)
     raise ConfigError(f"{key}: the model has no layer after which just one tensor passes on to further parameters.")
+
+
+def _list_inner_layers_first(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """Yield the layers' names, with each block after its own layers, since it ends later than they do."""
+    for name, child in module.named_children():
+        yield from _list_inner_layers_first(child, f"{prefix}{name}.")
+        yield prefix + name
 
 
 def _cut_after(module: nn.Module, data: Description, layer: str, key: str) -> Cut:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from raysim.algorithms.shapes._flower_session import Session
 
 _STRATEGY_AGGREGATES = "the strategy gets each client's whole model and aggregates it, so it cannot work with {}."
-_STRATEGY_CHOOSES = "the strategy chooses the clients and waits for them, so it cannot work with {}."
 
 
 class Flower(raysim.Algorithm):
@@ -42,11 +41,8 @@ class Flower(raysim.Algorithm):
             raysim.Effect.READS_SINGLE_UPDATES: _STRATEGY_AGGREGATES,
             raysim.Effect.PRIVATE: _STRATEGY_AGGREGATES,
             raysim.Effect.PRIVATE_EXAMPLES: "the strategy gets each client's loss, which the ε of {} does not cover.",
-            raysim.Effect.CHOSEN_COHORT: _STRATEGY_CHOOSES,
-            raysim.Effect.OVER_SELECTION: _STRATEGY_CHOOSES,
-            raysim.Effect.ASYNCHRONY: _STRATEGY_CHOOSES,
         },
-        features=(raysim.Effect.DESTINATIONS, raysim.Effect.SUMS),
+        features=(raysim.Effect.DESTINATIONS,),
     )
     draws_globally = False
     fixed_work = True

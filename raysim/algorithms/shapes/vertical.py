@@ -33,10 +33,11 @@ class Vertical(raysim.Algorithm):
             *("client.clip", "data.augment", "server.weighting", "evaluation.finetune", "model.lora"),
             *("partition.rotation", "partition.feature_noise", "partition.label_noise", "partition.seed"),
             *("devices.availability", "devices.dropout", "devices.server_seconds_per_example"),
-            *("diagnostics.every", "diagnostics.distance", "heterogeneity.fraction"),
+            "diagnostics.distance",
+            "heterogeneity.fraction",
         ),
         implies={"client.keep_state": True, "model.init": "random", "model.trainable": "all"},
-        requires={"partition.kind": "vertical", "server.cohort": 1.0},
+        requires={"partition.kind": "vertical", "server.cohort": 1.0, "diagnostics.every": 0},
         defaults={"evaluation.every": 1},
         refuses={
             raysim.Effect.COMPRESSES: _NO_UPDATE,

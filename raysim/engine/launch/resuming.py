@@ -24,8 +24,6 @@ from raysim.storage import usercode
 
 log = logging.getLogger("raysim")
 
-# None of these changes the model. The data is held to its fingerprint.
-
 
 def load_config_to_resume(directory: RunDirectory, overrides: Overrides) -> Config:
     """Return a stored run's config with the overrides, and refuse any change that would make it another run."""
@@ -33,6 +31,8 @@ def load_config_to_resume(directory: RunDirectory, overrides: Overrides) -> Conf
     check_method_can_resume(stored, directory.record())
     _refuse_edits(directory)
     config = load_settled_config(stored, add_stored_noise(stored, overrides))
+    # First, since a task that is missing would show as a change to the keys that follow from it.
+    _refuse_missing_objects(config)
     refuse_changed_keys(stored, make_layer(config.to_dict(), directory.path))
     _refuse_other_best_rounds(directory, stored, config)
     reached = directory.find_newest_checkpoint()
@@ -42,6 +42,12 @@ def load_config_to_resume(directory: RunDirectory, overrides: Overrides) -> Conf
     check_same_module(directory, config.model)
     check_same_loss(directory, stored.get("client.loss"), config.client.loss)
     return config
+
+
+def _refuse_missing_objects(config: Config) -> None:
+    for key, value in config.code().items():
+        if isinstance(value, str) and value.startswith(usercode.OBJECT_PREFIX):
+            usercode.load_object(value, key)  # which says how to give it again
 
 
 def _refuse_edits(directory: RunDirectory) -> None:
