@@ -74,7 +74,7 @@ def _build_config_schema(definitions: Schema) -> Schema:
             {"type": ["object", "null"], "properties": keys, "additionalProperties": section in PART_KEYS}
         ]
         if section in MAIN_KEYS:
-            forms.append(_TEXT)
+            forms.append({"type": "integer"} if section == "hierarchy" else _TEXT)
         properties[section] = {"anyOf": forms}
         properties |= {f"{section}.{key}": schema for key, schema in keys.items()}
 

@@ -45,6 +45,7 @@ def list_nested_keys() -> tuple[str, ...]:
     keys = [
         f"{outer_key}.{name}"
         for outer_key in NESTED_KEYS
+        if outer_key in STANDARD_KEYS
         for model in _find_models(STANDARD_KEYS[outer_key].annotation)
         for name in model.model_fields
     ]

@@ -55,7 +55,7 @@ def _cut_after(module: nn.Module, data: Description, layer: str, key: str) -> Cu
     counter = FlopCounterMode(display=False)
     tracker = _CrossingTracker(counter)
     with (
-        module.register_forward_pre_hook(tracker.note_inputs),
+        module.register_forward_pre_hook(tracker.note_inputs, with_kwargs=True),
         module.register_forward_hook(tracker.note_outputs),
         module.get_submodule(layer).register_forward_hook(tracker.note_cut),
         _using_plain_operations(),
@@ -124,8 +124,8 @@ class _CrossingTracker(TorchDispatchMode):
         self.has_second_crossing = False
         self.front_operations = 0
 
-    def note_inputs(self, module: nn.Module, inputs: Any) -> None:
-        tensors = _list_tensors(inputs)
+    def note_inputs(self, module: nn.Module, inputs: Any, named_inputs: Any) -> None:
+        tensors = _list_tensors((inputs, named_inputs))
         self._from_inputs = {id(tensor): tensor for tensor in tensors}
         self.examples = len(tensors[0])
 

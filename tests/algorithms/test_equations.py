@@ -9,6 +9,7 @@ from raysim.config.method_files import method_modules
 from raysim.engine.launch.planning import draft_plan
 from raysim.engine.preparation import prepare_data
 from tests.algorithms import loops
+from tests.methods import SHAPES
 from tests.quadratic import HalfSquare, Point
 from tests.support import MODELS, flat, write_splits
 from tests.user_models import batch_norm64
@@ -23,7 +24,7 @@ SETTINGS = {
     "heterofl": {"widths": [1, 0.25, 0.5]},
 }
 WITH_PUBLIC = ("feddf", "fedmd")
-LOOPED = sorted(method_modules().keys() - {"fedbn"})
+LOOPED = sorted(method_modules().keys() - {"fedbn", *SHAPES})
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,11 @@ import raysim
 from raysim.cli.main import app
 from raysim.config.method_files import method_modules
 from raysim.config.methods import BUILT_IN
+from tests.methods import SHAPES
 from tests.support import MODELS, StopAfter, flat, outcome, vector_clients
 from tests.tuning.plans import plan_of
 
-NAMES = sorted(method_modules())
+NAMES = sorted(method_modules().keys() - set(SHAPES))
 SMALL = {"rounds": 3, "data": {"limit": 90, "public": 0.02}, "partition": {"kind": "dirichlet", "clients": 5}}
 SMALL |= {"server.cohort": 3, "client": {"batch_size": 8, "lr": 0.05}, "evaluation": {"limit": 40, "train_limit": 0}}
 
@@ -129,7 +130,7 @@ def test_a_search_covers_a_selection_and_a_rule_but_no_attack(base, keys):
     assert plan_of({"base": base}).space.keys() - {"client.lr", "server.lr"} == keys
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *SHAPES])
 def test_a_search_with_no_space_covers_valid_ranges(name):
     plan = plan_of({"base": {"algorithm": name, "data.public": 0.1}})
     own = {f"algorithm.{setting}" for setting in TUNED.get(name, "").split()}
@@ -137,7 +138,7 @@ def test_a_search_with_no_space_covers_valid_ranges(name):
     assert "client.lr" in plan.space and not plan.find_unused_keys()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, *SHAPES])
 def test_it_uses_only_what_a_user_can_and_opens_with_its_paper(name):
     module = importlib.import_module(method_modules()[name])
     imports = [node for node in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(node, ast.ImportFrom)]

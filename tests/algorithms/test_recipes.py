@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import raysim
 from raysim.config.default_space import build_default_space
-from raysim.config.methods import BUILT_IN
 from raysim.engine.launch import disk
+from tests.methods import METHODS
 from tests.reference import assign, full_gradient
 from tests.support import flat, outcome
 from tests.training.torch_loops import assert_same_model, small_run, take_steps
@@ -193,7 +193,7 @@ MOMENTUM = {"client.momentum": 0.5}
 ONLY_SGD = {"feddyn", "scaffold", "fedcm", "mime_lite", "apfl", "per_fedavg", "pfedme"}
 NO_MOMENTUM = {"scaffold", "fedcm", "mime_lite"}
 ALWAYS_KEEP = {"local", "centralized", "fedgkt"}
-NO_SERVER_LR = {*ALWAYS_KEEP, "feddyn", "fedexp", "qfedavg", "fedmd", "fedproto", "heterofl"}
+NO_SERVER_LR = {*ALWAYS_KEEP, "feddyn", "fedexp", "qfedavg", "fedmd", "fedproto", "heterofl", "gossip", "split"}
 
 
 def convolutional(input_shape, num_classes):
@@ -202,7 +202,7 @@ def convolutional(input_shape, num_classes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", METHODS)
 def test_each_method_follows_each_setting_or_refuses_it(train, name):
     config = SMALL | {"algorithm": {"name": name} | SETTINGS.get(name, {})}
     if name == "centralized":
@@ -235,7 +235,7 @@ def test_each_method_follows_each_setting_or_refuses_it(train, name):
     if not is_refused("client.cutmix", 1, {"fedgkt", "fedntd", "fedproto"}):
         assert losses({"client.cutmix": 1}) != usual
     if not is_refused("client.optimizer", "adamw", ONLY_SGD):
-        kept = {"client.lr": 0.01, "client.keep_state": True}
+        kept = {"client.lr": 0.01} | ({} if name == "split" else {"client.keep_state": True})
         assert_alike(kept | {"client.optimizer": "adamw"}, kept | {"client.optimizer": "torch.optim.AdamW"})
     if not is_refused("client.nesterov", True, NO_MOMENTUM):
         heavy_ball = losses(MOMENTUM)

@@ -58,7 +58,8 @@ CASES = {
     "resumed": _NOISY | {"algorithm": "feddyn"},
 }
 
-CASES |= {name: {"algorithm": name} for name in BUILT_IN if name not in ("fedopt", *CASES)}
+CASES |= {name: {"algorithm": name} for name in BUILT_IN if name not in ("fedopt", "flower", *CASES)}
+CASES |= {"hierarchy": {"hierarchy": {"edges": 2, "rounds": 2}}, "stream": {"stream": {"kind": "classes", "stages": 2}}}
 CASES |= {name: CASES[name] | {"data.public": 0.1} for name in ("feddf", "fedmd")}
 CASES |= {name: CASES[name] | {"model": "tiny_cnn_bn"} for name in ("fedbn", "heterofl")}
 CASES["feddf"] |= {"algorithm.server_steps": 3}

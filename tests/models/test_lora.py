@@ -121,7 +121,7 @@ def test_a_target_that_matches_nothing_is_refused(train, tmp_path):
 
 
 # These need a network of their own, widths to cut, or norm layers that train.
-NO_PLAIN_MODEL = ("fedgkt", "heterofl", "fedbn")
+NO_PLAIN_MODEL = ("fedgkt", "heterofl", "fedbn", "flower", "vertical")
 PRIVATE = {"privacy.noise_multiplier": 0.1, "privacy.seed": 0, "data.classes": ["no", "yes", "maybe"]}
 PARTS = [
     {

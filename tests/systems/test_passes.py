@@ -9,6 +9,7 @@ from torch.nn import functional
 import raysim
 from raysim.config.methods import BUILT_IN
 from raysim.engine.preparation import prepare_data
+from tests.methods import METHODS
 from tests.support import MODELS, StopAfter, outcome, vector_clients
 
 
@@ -185,13 +186,16 @@ def test_a_server_step_that_ends_after_the_budget_does_not_count(train):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [name for name in BUILT_IN if BUILT_IN[name].load().fixed_work])
+@pytest.mark.parametrize("method", [name for name in METHODS if BUILT_IN[name].load().fixed_work])
 def test_a_baseline_with_fixed_work_keeps_to_its_forecast(train, method):
     """A visit that differed from the forecast would raise an error."""
     config = {"rounds": 2, "algorithm": method, "data": {"limit": 40, "public": 0.01}, "client.batch_size": 4}
     config |= {"partition": {"kind": "quantity", "sizes": [7, 13, 20]}, "heterogeneity.fraction": 0.5}
     config |= {"algorithm.server_model": "resnet11"} if method == "fedgkt" else {"model": "tiny_cnn_bn"}
-    assert train(config, {"devices.seconds_per_example": 1, "evaluation.limit": 10}).final["sim_seconds"] >= 2 * 20
+    least_seconds = 2 if method == "split" else 2 * 20  # a front is only a share of the work
+    assert (
+        train(config, {"devices.seconds_per_example": 1, "evaluation.limit": 10}).final["sim_seconds"] >= least_seconds
+    )
 
 
 def test_a_false_promise_of_fixed_work_is_an_error(timed):

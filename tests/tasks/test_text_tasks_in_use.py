@@ -3,8 +3,8 @@
 import pytest
 
 import raysim
-from raysim.config.methods import BUILT_IN
 from tests import sequences, tiny
+from tests.methods import METHODS
 from tests.support import StopAfter, outcome, write_splits
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,7 @@ def config(request, tmp_path_factory):
     return tiny.config(model, data, task=request.param, partition={})
 
 
-@pytest.mark.parametrize("method", list(BUILT_IN))
+@pytest.mark.parametrize("method", METHODS)
 def test_a_method_trains_or_refuses_the_task(train, config, method):
     if method in UNSUITED_METHODS:
         with pytest.raises(raysim.ConfigError, match=r"^(algorithm|model)\.name: "):

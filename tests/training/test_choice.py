@@ -61,6 +61,7 @@ def test_a_compiled_group_is_smaller_the_more_an_example_costs(multiplications, 
 @pytest.mark.parametrize("path", ["compiled", "low_rank", "stacked"])
 def test_a_trainer_refuses_an_optimizer_setting_that_it_does_not_know(monkeypatch, path):
     monkeypatch.setattr(steps, "_ALL_SETTINGS", steps._ALL_SETTINGS | {"novel"})
+    monkeypatch.setattr(steps, "_list_other_settings", steps._list_other_settings.__wrapped__)  # without its cache
     request = Request([0] * 4, 0, 1, 4, False, None, None, LocalOptimizer(0.1))
     for is_on in (False, True):
         monkeypatch.setattr(LocalOptimizer, "novel", is_on, raising=False)

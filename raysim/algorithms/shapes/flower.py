@@ -50,7 +50,7 @@ class Flower(raysim.Algorithm):
 
     def check_model(self, module: nn.Module) -> None:
         if find_spec("flwr") is None:
-            raise raysim.ConfigError("algorithm.name: flower needs Flower. Install it with `pip install flwr`.")
+            raise raysim.ConfigError("algorithm.name: flower needs Flower. In the checkout, pip install '.[flower]'.")
         config = self.setup.config
         if config.is_timed and (config.stages or not isinstance(config.adversary.kind, str | None)):
             raise raysim.ConfigError(

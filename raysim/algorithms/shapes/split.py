@@ -13,7 +13,6 @@ import math
 from itertools import accumulate
 from typing import Any, Literal
 
-from pydantic import ConfigDict
 from torch import nn
 
 import raysim
@@ -25,9 +24,7 @@ _NUMBER_BYTES = 4
 
 class Split(raysim.Algorithm):
     class Settings(raysim.Settings):
-        model_config = ConfigDict(coerce_numbers_to_str=True)  # the layers of an nn.Sequential are numbered
-
-        cut: str | None = None
+        cut: str | int | None = None
         """The name of the front's last layer. By default the first with parameters after which one tensor crosses."""
         mode: Literal["parallel", "relay", "shared"] = "parallel"
         """SplitFed v1, the original split learning, or SplitFed v2."""
@@ -49,7 +46,8 @@ class Split(raysim.Algorithm):
     def check_model(self, module: nn.Module) -> None:
         if self.settings.shuffle and self.settings.mode == "parallel":
             raise raysim.ConfigError("algorithm.shuffle: it would be ignored, since parallel clients take no turns.")
-        self._cut = raysim.find_cut(module, self.setup.data, self.settings.cut, "algorithm.cut")
+        layer = None if self.settings.cut is None else str(self.settings.cut)  # an nn.Sequential numbers its layers
+        self._cut = raysim.find_cut(module, self.setup.data, layer, "algorithm.cut")
         self._front = raysim.Part(self._cut.front, self.part("all").slots)
         self._front_bytes = self._front.take(raysim.weights_of(module)).nbytes
         raysim.notify(

@@ -5,6 +5,7 @@ import collections
 import numpy as np
 import pytest
 import torch
+from flwr.serverapp.strategy import FedAvg
 from torch import nn
 from torch.nn import functional
 
@@ -27,6 +28,7 @@ SMALL |= {
 COHORT, ON_GPU = {"server.cohort": 7}, {"resources.gpus_per_worker": 1}
 TIMED = {"devices": {"seconds_per_example": {"median": 0.01, "sigma": 1}, "dropout": 0.2}}
 OWN_MODELS = {"fedgkt": {"model": "resnet8", "algorithm.server_model": "resnet11"}}
+OWN_MODELS |= {"flower": {"algorithm.strategy": FedAvg}, "vertical": {"model": "mlp"}}
 
 
 @pytest.fixture
