@@ -39,12 +39,13 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Start: [first-experiment.md, port-a-script.md, come-from-flower-or-pfl.md]
+  - Start: [first-experiment.md, port-a-script.md, come-from-flower-or-pfl.md, run-a-flower-strategy.md]
   - Run: [run-an-experiment.md, read-results.md, stop-and-resume.md, speed-up-a-run.md, use-a-cluster.md]
   - Use data: [load-data.md, load-a-table.md, use-datasets.md, augment-images.md, split-data.md]
   - Use models: [choose-a-model.md, bring-your-model.md, fine-tune.md]
   - Use tasks: [choose-a-task.md, segment-images.md, predict-survival.md, tag-and-generate-text.md]
   - Use methods: [choose-a-method.md, use-modern-recipes.md, run-a-baseline.md, write-a-method.md, write-a-round.md, write-a-part.md]
+  - Change the shape: [add-edge-servers.md, train-by-gossip.md, split-a-model.md, train-vertically.md, change-the-data.md, compare-shapes.md]
   - Model the world: [compress-updates.md, attack-and-defend.md, simulate-devices.md, add-privacy.md, invert-updates.md]
   - Compare: [tune-a-method.md, compare-methods.md, compare-sites.md]
   - See what was measured: [results.md, performance.md]

@@ -56,6 +56,8 @@ def describe_test_metrics(row: Row, main_metric: str = "accuracy") -> str:
     phrases.append("test loss not finite" if row["test_loss"] is None else f"test loss {row['test_loss']:.4g}")
     optional = [name for name in BUILT_IN if row.get(f"test_{name}") is not None]
     phrases += [f"{name} {row[f'test_{name}']:.3f}" for name in optional[:_MAX_OPTIONAL_METRICS]]
+    if row.get("test_forgetting") is not None:
+        phrases.append(f"forgetting {format_number(row['test_forgetting'], 'forgetting')}")
     if row.get("test_perplexity") is not None:
         phrases.append(f"perplexity {row['test_perplexity']:,.1f}")
     return ", ".join([*phrases, *_describe_other_models(row, main_metric)])
@@ -69,6 +71,7 @@ def _describe_other_models(row: Row, metric: str) -> Iterator[str]:
         if model in (key, "own") or value is None:
             continue
         name = "personal models" if model == "personal" else f"{model.replace('_', ' ')} model"
+        name = name.replace(" alone model", " alone")
         yield f"{name} {format_number(value, metric)}"
 
 

@@ -240,4 +240,5 @@ def test_each_method_follows_each_setting_or_refuses_it(train, name):
     if not is_refused("client.nesterov", True, NO_MOMENTUM):
         heavy_ball = losses(MOMENTUM)
         assert losses(MOMENTUM | {"client.nesterov": True}) != heavy_ball
-        assert (losses(MOMENTUM | {"client.keep_state": True}) == heavy_ball) == (name in ALWAYS_KEEP)
+        if not is_refused("client.keep_state", True, {"split"}):
+            assert (losses(MOMENTUM | {"client.keep_state": True}) == heavy_ball) == (name in ALWAYS_KEEP)

@@ -77,5 +77,6 @@ def _collect_facts(experiment: Experiment, config: Config, dry_run: DryRun) -> T
         dry_run=dry_run,
         method_name=type(experiment.algorithm).__name__,
         server_trains=dry_run.uses_server_worker,
-        sends_single_updates=dry_run.has_destinations or not experiment.parts.aggregator.adds,
+        sends_single_updates=not experiment.parts.aggregator.adds,
+        has_destinations=dry_run.has_destinations,
     )

@@ -53,6 +53,8 @@ class TrainingFacts:
     """Whether the method trains a model on the server."""
     sends_single_updates: bool
     """Whether each client's update travels to the aggregator, and not only each group's sum."""
+    has_destinations: bool = False
+    """Whether each client's delta may have a sum of its own, and each client a model of its own to start from."""
     purity_cache: dict[object, Purity] = field(default_factory=dict, init=False, repr=False)
     """By the model's constructor, so that several trainers inspect a model only once."""
 

@@ -13,6 +13,8 @@ from raysim.training.trainers.registry import PREFERRED, REFERENCE, TRAINERS, US
 _MOST_HELD_VALUES = {"cpu": 1 << 26, "cuda": 1 << 28}
 # The same where single updates travel, since several groups' are on their way to the coordinator at once.
 _MOST_SENT_VALUES = 1 << 24
+# There a vector travels each way for every client, and several jobs of each worker are under way.
+_MOST_VALUES_WITH_DESTINATIONS = 1 << 22
 # A tokenized sentence counts as so many examples.
 _SENTENCE_COST = 4
 
@@ -77,7 +79,9 @@ def _limit_group_size(trainer: type[Trainer], prepared: Prepared, facts: Trainin
     if facts.config.data.tokenizer:
         examples //= _SENTENCE_COST
     parameter_count = len(prepared.model.weights.parameters)
-    if facts.sends_single_updates:
+    if facts.has_destinations:
+        clients = min(clients, _MOST_VALUES_WITH_DESTINATIONS // parameter_count)
+    elif facts.sends_single_updates:
         clients = min(clients, _MOST_SENT_VALUES // parameter_count)
     elif trainer.steps_together and facts.dry_run.holds_copies:
         clients = min(clients, _MOST_HELD_VALUES[facts.device] // parameter_count)
