@@ -114,11 +114,15 @@ def label_traffic_axes(axes: Axes, metric: str) -> None:
 
 def label_upload_axes(axes: Axes, metric: str) -> None:
     """Set up the axes for a metric against the bytes that the clients sent, on a log scale."""
-    axes.set_xscale("log", nonpositive="mask")
+    use_log_scale_of_bytes(axes)
     axes.set_xlabel("bytes sent up")
+    format_metric_axis(axes.yaxis, metric)
+
+
+def use_log_scale_of_bytes(axes: Axes) -> None:
+    axes.set_xscale("log", nonpositive="mask")
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    format_metric_axis(axes.yaxis, metric)
 
 
 def label_time_axes(axes: Axes, metric: str) -> None:

@@ -31,6 +31,7 @@ from raysim.reporting.figures import (
     label_traffic_axes,
     label_upload_axes,
     new_axes,
+    use_log_scale_of_bytes,
 )
 from raysim.reporting.formatting import shorten, title_metric
 
@@ -40,6 +41,8 @@ _LABEL_AXES = {
     "uploads": label_upload_axes,
     "time": label_time_axes,
 }
+# Where one method sends so many times what another does, traffic is on a log scale.
+_WIDEST_LINEAR_TRAFFIC = 4
 _MAX_PANELS_IN_ONE_COLUMN = 3
 _MARKERS_PER_CURVE = 6
 _MAX_TICK_LENGTH = 18
@@ -106,7 +109,10 @@ def _draw_panels(
             if curve := curves.get(entry):
                 _draw_curve(axes, curve, _find_method_index(comparison, entry))
         _LABEL_AXES[against](axes, metric)
-        if columns > 1 and against != "uploads":  # a log scale chooses its own ticks
+        ends = [curve.x[-1] for curve in map(curves.get, entries) if curve]
+        if against == "traffic" and ends and max(ends) > _WIDEST_LINEAR_TRAFFIC * min(ends) > 0:
+            use_log_scale_of_bytes(axes)
+        if columns > 1 and axes.get_xscale() != "log":  # a log scale chooses its own ticks
             axes.locator_params(axis="x", nbins=2)
         has_plot_below = index + columns < len(panels)
         if has_plot_below:
