@@ -164,6 +164,8 @@ class Coordinator:
         is_checkpoint = is_last or self._is_due(config.checkpoint.every, number)
         if self._experiment.is_trial and (is_last or number == 0):
             is_checkpoint = False
+        if is_checkpoint and number and not (is_last or self._ends_period()):
+            self._rounds.start_next_round(self._latest, self._compares_updates)
         self._save(row, is_checkpoint)
         return RoundReport(
             number, row, results if is_last else {}, sorted(notices), is_checkpoint, is_last, self._stopping.reason

@@ -141,18 +141,24 @@ class Dispatcher:
                 collector.trim_heap()
         return collector.finish()
 
-    def start_stale_groups(self, call: ClientCall, visits: list[Visit], like: Weights, busy: set[int]) -> EarlyJobs:
-        """Start those jobs of a later `train` that need neither the newest model nor the states of `busy` clients."""
+    def start_groups_early(
+        self, call: ClientCall, visits: list[Visit], like: Weights, busy: set[int], has_newest_version: bool
+    ) -> EarlyJobs:
+        """Start the first jobs of a later `train`, but none that needs a missing model or a `busy` client's state."""
         waves = self._cut_into_waves(visits)
         call = replace(call, detaches_vectors=_is_large(like) or self._adds_in_tree(waves))
         early_jobs = {}
+        last_call: ClientCall | None = None
         for group in waves.get(Wave(has_waited=False, repetition=0), []):
-            if group[-1].version == self._newest_version:
+            if group[-1].version == self._newest_version and not has_newest_version:
                 break
             job = self._make_job(group, {}, 0, True)
             if job.stored and not busy.isdisjoint(job.clients):
                 continue
             group_call = _with_versions_of(call, [group])
+            if last_call and last_call.versions.keys() == group_call.versions.keys():
+                group_call = last_call  # so that the pool packs it only once
+            last_call = group_call
             started = self._pool.start_early(job, group_call)
             if started is None:
                 break

@@ -102,12 +102,18 @@ class RoundServer(Server):
 
     def start_stale_clients(self, busy_clients: set[int]) -> EarlyJobs:
         """Start a plain round's clients with old versions, while the round before it is training `busy_clients`."""
+        return self._start_early(busy_clients, has_newest_version=False)
+
+    def start_first_clients(self) -> EarlyJobs:
+        """Start as many of a plain round's clients as the workers have room for. The round before it has ended."""
+        return self._start_early(set(), has_newest_version=True)
+
+    def _start_early(self, busy_clients: set[int], has_newest_version: bool) -> EarlyJobs:
         experiment = self._services.experiment
         targets = choose_targets(experiment, self._current, list(self._plan.visits), CallArguments(), False)
         call = self._describe_call(self._algorithm.train_client, targets)
-        return self._dispatcher.start_stale_groups(
-            call, targets.visits, self._parts.sent(targets.weights), busy_clients
-        )
+        like = self._parts.sent(targets.weights)
+        return self._dispatcher.start_groups_early(call, targets.visits, like, busy_clients, has_newest_version)
 
     def count_server_examples(self) -> int:
         """Return the examples that the simulated clock charges the server for."""

@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +14,12 @@ from raysim.algorithms.checks import check_server_update
 from raysim.algorithms.messages import GLOBAL_MODEL, ServerUpdate
 from raysim.config.effects import Effect
 from raysim.core.deltas import all_finite
-from raysim.core.errors import ConfigError
+from raysim.core.errors import ConfigError, RaysimError
 from raysim.core.trees import tree_leaves
 from raysim.core.weights import Weights
 from raysim.engine.faults import diverged
 from raysim.engine.parts import METHOD, SELECTION
+from raysim.engine.server.dispatch import EarlyJobs
 from raysim.engine.server.foresight import ForeseenRound, foresee_next_round
 from raysim.engine.server.outlook import build_outlook
 from raysim.engine.server.round_server import RoundServer
@@ -33,6 +36,17 @@ from raysim.systems.schedule import Outlook, Plan
 _ROUNDING = 2e-6
 
 
+class _BegunRound(NamedTuple):
+    """A round that has its plan."""
+
+    before: Checkpoint
+    current: RoundState
+    outlook: Outlook
+    plan: Plan
+    early_jobs: EarlyJobs
+    attributes: AttributeWatch
+
+
 class RoundRunner:
     """Leads from one checkpoint to the next. It changes nothing that lasts until the method has returned."""
 
@@ -44,23 +58,15 @@ class RoundRunner:
         # A buffer may hold infinities on purpose, as an attention mask does.
         self._finite_statistics = services.experiment.model.weights.statistics.isfinite()
         self._foreseen: ForeseenRound | None = None
+        self._begun: _BegunRound | None = None
 
     def run_round(self, before: Checkpoint, is_diagnosed: Callable[[int], bool]) -> tuple[Checkpoint, RoundState]:
         """Return the checkpoint after the next round, and that round's metrics and notices."""
         self._services.journal.discard_staged_clients()  # which an earlier attempt at this round may have left
-        attributes = AttributeWatch([self._algorithm, *self._parts.list_all()])
-
-        with self._services.running_hook(before.round + 1, "broadcast"):
-            current = self._begin_round(before, is_diagnosed(before.round + 1))
-            foreseen = self._foreseen if self._foreseen and self._foreseen.holds_for(current) else None
-            outlook = build_outlook(
-                self._services, current, partial(time_visits, self._services, current, before.state)
-            )
-            plan = self._plan_round(current, outlook, foreseen)
-            self._retain_versions(current, plan)
-            self._foreseen = foresee_next_round(self._services, current, plan, is_diagnosed(current.number + 1))
-
-        server = RoundServer(self._services, current, plan, outlook, early_jobs=foreseen.jobs if foreseen else None)
+        begun = self._begun if self._begun and self._begun.before is before else self._begin(before, is_diagnosed)
+        self._begun = None
+        _, current, outlook, plan, early_jobs, attributes = begun
+        server = RoundServer(self._services, current, plan, outlook, early_jobs=early_jobs)
         update = self._run_method(server, current, plan, before)
         weights = self._make_new_weights(server, current, update)
 
@@ -82,7 +88,30 @@ class RoundRunner:
             current.number, weights, state, current.aggregate, current.part_states, kept_versions
         ), current
 
-    def _begin_round(self, before: Checkpoint, diagnose: bool) -> RoundState:
+    def start_next_round(self, before: Checkpoint, is_diagnosed: Callable[[int], bool]) -> None:
+        """Give the workers the first jobs of the round after `before`, so that they need not wait for a checkpoint."""
+        services = self._services
+        if not services.pool.runs_ahead or services.is_foreseeable or self._algorithm.has_own_round():
+            return
+        with suppress(RaysimError):  # the round itself will meet it again, after the checkpoint
+            begun = self._begin(before, is_diagnosed)
+            server = RoundServer(services, begun.current, begun.plan, begun.outlook)
+            self._begun = begun._replace(early_jobs=server.start_first_clients())
+
+    def _begin(self, before: Checkpoint, is_diagnosed: Callable[[int], bool]) -> _BegunRound:
+        attributes = AttributeWatch([self._algorithm, *self._parts.list_all()])
+        with self._services.running_hook(before.round + 1, "broadcast"):
+            current = self._make_round_state(before, is_diagnosed(before.round + 1))
+            foreseen = self._foreseen if self._foreseen and self._foreseen.holds_for(current) else None
+            outlook = build_outlook(
+                self._services, current, partial(time_visits, self._services, current, before.state)
+            )
+            plan = self._plan_round(current, outlook, foreseen)
+            self._retain_versions(current, plan)
+            self._foreseen = foresee_next_round(self._services, current, plan, is_diagnosed(current.number + 1))
+        return _BegunRound(before, current, outlook, plan, foreseen.jobs if foreseen else {}, attributes)
+
+    def _make_round_state(self, before: Checkpoint, diagnose: bool) -> RoundState:
         weights = self._algorithm.before_round(before.weights)
         # Clients with a model of their own never get the run's.
         is_sent = self._services.experiment.trained_model_name == GLOBAL_MODEL

@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,8 +70,11 @@ class PackedExperiment:
 class PackedOutcome(NamedTuple):
     """A job's `Outcome` as its worker returns it. Ray stores each field as an object of its own."""
 
-    result: Packed | bytes | None
-    """None if the job did not run, because the worker lacks its experiment or a value that it was sent."""
+    answer: tuple[Packed | bytes, float] | None
+    """The result, and the seconds that it took.
+
+    None if the job did not run, because the worker lacks its experiment or a value that it was sent.
+    """
     payload: Packed | bytes | None
     partial_sum: PartialSum | None
 
@@ -133,6 +137,7 @@ class WorkerHost:
             return PackedOutcome(None, None, None)
         worker = self._worker
         assert worker is not None
+        began = time.perf_counter()
         with isolated(worker.config.resources, worker.device):
             if shared_key != self._shared_key:
                 self._drop_shared()  # frees the last round's model first
@@ -142,7 +147,8 @@ class WorkerHost:
         if nbytes(outcome.partial_sum) > _LARGE_SUM_BYTES:
             self._idle_timer = threading.Timer(_IDLE_SECONDS, release_freed_memory)
             self._idle_timer.start()
-        return PackedOutcome(pack_compactly(outcome.result), pack_compactly(outcome.payload_ref), outcome.partial_sum)
+        answer = (pack_compactly(outcome.result), time.perf_counter() - began)
+        return PackedOutcome(answer, pack_compactly(outcome.payload_ref), outcome.partial_sum)
 
     def _drop_shared(self) -> None:
         self._shared_key = None

@@ -22,6 +22,8 @@ log = logging.getLogger("raysim")
 NOTICE_SECONDS = 30
 # After one to two times this long with no new worker on a full cluster, a run gives its workers back.
 DEADLOCK_SECONDS = 60
+# A worker that is still busy with an earlier run's job after so long is restarted.
+_UNLOAD_SECONDS = 3
 
 
 class WorkerGroup:
@@ -30,6 +32,10 @@ class WorkerGroup:
     def __init__(self) -> None:
         self._workers: list[ActorHandle] = []
         self._shape: WorkerShape | None = None
+        self._pings: list[ray.ObjectRef] = []
+        """The last run's first call to each worker."""
+        self._unloads: list[ray.ObjectRef] = []
+        """Its last."""
 
     def request(self, shape: WorkerShape, count: int) -> list[ActorHandle]:
         """Return `count` workers without waiting for them to start. Workers of another shape are released."""
@@ -43,31 +49,45 @@ class WorkerGroup:
 
     def acquire(self, shape: WorkerShape, minimum: int, count: int) -> list[ActorHandle]:
         """Request `count` workers, and return them once `minimum` have started."""
+        self._restart_stuck_workers()
         while True:
             workers = self.request(shape, count)
-            if _wait_for_minimum(workers, shape, minimum):
+            self._pings = [ping_worker(worker) for worker in workers]
+            if _wait_for_minimum(self._pings, shape, minimum):
                 return workers
             log.warning("Other work holds the rest of the cluster. Giving these workers back, to ask again.")
             self.release()
 
     def unload_experiment(self) -> None:
         """Have each worker free its model and data. The workers stay."""
-        for worker in self._workers:
-            worker.unload_experiment.remote()
+        self._unloads = [worker.unload_experiment.remote() for worker in self._workers]
 
     def release(self) -> None:
         """End the workers, which frees their cores and GPUs and withdraws the requests that are still open."""
         kill_actors(self._workers)
         self._workers = []
+        self._pings = []
+        self._unloads = []
+
+    def _restart_stuck_workers(self) -> None:
+        """A run may end while a worker hangs, since another has repeated its job."""
+        if not self._pings:
+            return
+        answered, _ = ray.wait(self._pings, num_returns=len(self._pings), timeout=0)
+        calls = zip(self._workers, self._pings, self._unloads, strict=False)
+        started = {unload: worker for worker, ping, unload in calls if ping in answered}
+        if started:
+            _, stuck = ray.wait(list(started), num_returns=len(started), timeout=_UNLOAD_SECONDS)
+            for unload in stuck:
+                ray.kill(started[unload], no_restart=False)
 
 
-def _wait_for_minimum(workers: list[ActorHandle], shape: WorkerShape, minimum: int) -> bool:
-    """Wait until `minimum` of the workers have started, and return True.
+def _wait_for_minimum(pings: list[ray.ObjectRef], shape: WorkerShape, minimum: int) -> bool:
+    """Wait until `minimum` of the workers have answered their pings, and return True.
 
     Return False where this run holds some of its minimum and a full cluster offers no more, since two such runs would
     wait for each other forever.
     """
-    pings = [ping_worker(worker) for worker in workers]
     # If the live nodes have no room, the user is told at once.
     timeout = 0 if count_live_worker_slots(shape) < minimum else NOTICE_SECONDS
     # Not the run's seeded generator: two equal runs must not give up at the same moment.
@@ -89,7 +109,7 @@ def _wait_for_minimum(workers: list[ActorHandle], shape: WorkerShape, minimum: i
             shape,
             started_count,
             minimum,
-            len(workers),
+            len(pings),
             "The autoscaler has to add nodes." if can_grow else "They are starting, or other work holds the cluster.",
         )
         timeout = NOTICE_SECONDS

@@ -53,6 +53,13 @@ class WorkerMonitor:
         """The calls to workers that are not ready yet. The pool waits for these along with its jobs."""
         return [*self._pings, *self._loads]
 
+    def get_node(self, worker: int) -> str:
+        """Return the node on which a worker last answered."""
+        return self._node_of_worker[worker]
+
+    def list_ready_nodes(self) -> set[str]:
+        return set(map(self.get_node, self.ready))
+
     def handle_reply(self, reference: ray.ObjectRef) -> None:
         """Move a worker on by one step, now that one of `pending_calls` has finished."""
         if reference in self._pings:

@@ -58,7 +58,7 @@ def test_a_hung_worker_and_a_dead_coordinator_and_block_store_change_nothing(war
     overrides = model_that(hang_once) | {"resources.timeout": 2}
     expected = outcome(train(DYN, overrides))
     fuse.touch()
-    run = train(DYN, overrides, workers=2, callback=kill_in_round_three)
+    run = train(DYN, overrides, workers=1, callback=kill_in_round_three)
     assert outcome(run) == expected
     assert seen == [0, 1, 2, 3, 4, 5]
     assert run.events["workers_hung"] >= 1

@@ -1,0 +1,84 @@
+"""The sums and payloads that jobs leave on their nodes. Adding and fetching them never waits for a silent node."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raysim.engine.faults import ResultsLostError
+from raysim.engine.transport.remote_calls import get_own_node_id
+from raysim.engine.work.partial_sums import add_in_order
+
+# After waiting so long for a value, the nodes are asked whether they are there, and have so long to answer. Ray itself
+# takes up to a minute to give a node up.
+_WAIT_SECONDS = 2
+_ANSWER_SECONDS = 5
+
+# They reserve no core. With retries, Ray would keep every argument in the object store until the round's total is gone.
+_add_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(add_in_order)
+_answer_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(get_own_node_id)
+
+
+class RemoteSum(NamedTuple):
+    """A partial sum in the object store."""
+
+    reference: ray.ObjectRef
+    node: str
+
+
+class RemoteValues:
+    """`list_nodes` gives the nodes that may hold values, and `give_up_nodes` is told of those that are silent."""
+
+    def __init__(
+        self, list_nodes: Callable[[], Collection[str]], give_up_nodes: Callable[[Collection[str]], None]
+    ) -> None:
+        self._list_nodes = list_nodes
+        self._give_up_nodes = give_up_nodes
+        self._unfinished_sums: list[ray.ObjectRef] = []
+
+    def add(self, partial_sums: Sequence[RemoteSum], most_unfinished: int) -> RemoteSum:
+        """Start a Ray task that adds these sums, on the node that has the most of them."""
+        # Were sums to fall behind training, their inputs would fill the object store.
+        if len(self._unfinished_sums) > most_unfinished:
+            self._unfinished_sums = self._wait_for_one(self._unfinished_sums, fetch_local=False)
+        ((node, _),) = Counter(partial_sum.node for partial_sum in partial_sums).most_common(1)
+        add = _add_remotely.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
+        total = add.remote(*(partial_sum.reference for partial_sum in partial_sums))
+        self._unfinished_sums.append(total)
+        return RemoteSum(total, node)
+
+    def fetch(self, reference: ray.ObjectRef) -> Any:
+        """Return a value, or raise `ResultsLostError`."""
+        self._unfinished_sums = []
+        self._wait_for_one([reference], fetch_local=True)
+        try:
+            return ray.get(reference)
+        except RayError as error:
+            raise ResultsLostError(str(error)) from None
+
+    def check_nodes_answer(self) -> None:
+        """Raise `ResultsLostError` if a node is silent, since whatever it holds may never come."""
+        calls = {
+            _answer_remotely.options(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
+            ).remote(): node
+            for node in set(self._list_nodes()) - {get_own_node_id()}
+        }
+        if not calls:
+            return
+        _, unanswered = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)
+        if unanswered:
+            self._unfinished_sums = []
+            self._give_up_nodes([calls[call] for call in unanswered])
+            raise ResultsLostError(f"a node gave no answer in {_ANSWER_SECONDS} s.")
+
+    def _wait_for_one(self, references: list[ray.ObjectRef], fetch_local: bool) -> list[ray.ObjectRef]:
+        """Wait until one of the values is ready, and return the others."""
+        while True:
+            ready, others = ray.wait(references, timeout=_WAIT_SECONDS, fetch_local=fetch_local)
+            if ready:
+                return others
+            self.check_nodes_answer()
