@@ -8,10 +8,9 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
-from unittest import mock
+from contextlib import ExitStack, contextmanager
 
-from raysim.cluster import forking
+from raysim.cluster import forking, private_parts
 from raysim.core.addresses import mask_secrets
 from raysim.core.errors import ConfigError
 from raysim.core.signals import preserve_sigterm_handler
@@ -60,20 +59,15 @@ def connect_to_ray(address: str | None, min_cpus: int = 0, imports: Sequence[str
             with set_environment(_PRIVATE_CLUSTER_VARIABLES):
                 fork_socket = stack.enter_context(forking.start_fork_server([*_WORKER_MODULES, *imports]))
         import ray  # only now, so that a wrong address is refused at once
-        from ray._private import ray_constants
 
-        was_cluster_enabled = ray_constants.ENABLE_RAY_CLUSTER
-        try:
-            if address == "local":
-                # This process read the variable of that meaning when it imported Ray, perhaps long ago.
-                ray_constants.ENABLE_RAY_CLUSTER = False
-                _start_private_cluster(min_cpus, fork_socket)
-            else:
-                join(address)
-            yield
-        finally:
-            ray.shutdown()
-            ray_constants.ENABLE_RAY_CLUSTER = was_cluster_enabled
+        if address == "local":
+            stack.enter_context(private_parts.binding_to_loopback())
+        stack.callback(ray.shutdown)
+        if address == "local":
+            _start_private_cluster(min_cpus, fork_socket)
+        else:
+            join(address)
+        yield
 
 
 def _can_fork_workers() -> bool:
@@ -97,44 +91,22 @@ def _is_connected() -> bool:
 def _start_private_cluster(min_cpus: int, fork_socket: str | None) -> None:
     """Start a Ray that only this machine can reach. Its workers come from the fork server, if there is one."""
     import ray
-    from ray._private.utils import get_num_cpus
 
-    cores = get_num_cpus(override_docker_cpu_warning=True)
+    cores = private_parts.count_cores()
     if min_cpus > cores:
         log.warning("The workers ask for %d cores and will share this machine's %d.", min_cpus, cores)
+    variables = dict(_PRIVATE_CLUSTER_VARIABLES)
+    setup_script = private_parts.find_setup_script()
+    if fork_socket and setup_script:
+        variables |= {forking.SOCKET_VARIABLE: fork_socket, forking.SCRIPT_VARIABLE: setup_script}
     with (
-        set_environment(_PRIVATE_CLUSTER_VARIABLES),
+        set_environment(variables),
         preserve_sigterm_handler(),
-        _omit_unused_services(),
-        _use_fork_server(fork_socket) if fork_socket else nullcontext(),
+        private_parts.starting_privately(forks_workers=forking.SOCKET_VARIABLE in variables),
         ThreadPoolExecutor(1) as background,
     ):
         background.submit(importlib.import_module, "torch")  # since `ray.init` mostly waits
-        ray.init("local", num_cpus=max(int(cores), min_cpus), include_dashboard=False, logging_level=logging.ERROR)
-
-
-@contextmanager
-def _use_fork_server(fork_socket: str) -> Iterator[None]:
-    """Have a Ray that starts in this block run `forking.py` in place of its script that sets up a worker."""
-    with (
-        set_environment({forking.SOCKET_VARIABLE: fork_socket}),
-        mock.patch("ray._private.ray_constants.SETUP_WORKER_FILENAME", forking.__file__),
-    ):
-        yield
-
-
-@contextmanager
-def _omit_unused_services() -> Iterator[None]:
-    """Keep Ray from starting the autoscaler and the dashboard. A private cluster needs neither, and Ray has no setting.
-
-    The dashboard's head would ask cloud metadata addresses where it runs, whatever the usage setting. Its agent
-    cannot be left out, but does little where it takes Ray for a minimal install.
-    """
-    with (
-        mock.patch.multiple("ray._private.node.Node", start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT),
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-    ):
-        yield
+        ray.init("local", num_cpus=max(cores, min_cpus), include_dashboard=False, logging_level=logging.ERROR)
 
 
 def join(address: str) -> None:

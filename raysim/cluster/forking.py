@@ -17,10 +17,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SOCKET_VARIABLE = "RAYSIM_FORK_SERVER"
+SCRIPT_VARIABLE = "RAYSIM_SETUP_SCRIPT"
+"""Names Ray's own script, which starts a worker that cannot be forked."""
 _STANDARD_STREAMS = (0, 1, 2)
 # Ray writes a worker's title over the command line, which must have room for it.
 _ROOM_FOR_TITLE = " " * 100
@@ -58,8 +60,10 @@ def serve() -> None:
     listener = socket.socket(fileno=int(listener_descriptor))
     gc.disable()
     for module in modules:
-        importlib.import_module(module)
-    sys.modules["ray"]._raylet.setproctitle("raysim::ForkServer")
+        with suppress(ImportError):  # a worker imports what it needs anyway
+            importlib.import_module(module)
+    with suppress(AttributeError):
+        sys.modules["ray"]._raylet.setproctitle("raysim::ForkServer")
     gc.freeze()  # a collection would write to every object, and so copy its page
     gc.set_threshold(20_000)  # as in raysim's other processes; a small client's round makes hundreds of objects
     gc.enable()
@@ -122,7 +126,7 @@ def _set_up_worker() -> None:
     can_fork = arguments[0].endswith(".py") and not has_runtime_environment
     if can_fork and _run_as_proxy(arguments):
         return
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "ray._private.workers.setup_worker", *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, "-P", os.environ[SCRIPT_VARIABLE], *sys.argv[1:]])
 
 
 if __name__ == "__main__":
