@@ -11,7 +11,7 @@ metadata:
   name: raysim
 spec:
   rayVersion: 2.61.0
-  # The operator makes a token, keeps it in a secret with the cluster's name, and gives it to every pod.
+  # From KubeRay 1.5.1, the operator makes a token, keeps it in a secret with the cluster's name, and gives it to every pod.
   authOptions: {mode: token}
   enableInTreeAutoscaling: true
   autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}

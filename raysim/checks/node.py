@@ -25,10 +25,11 @@ _FAST_PATHS = {
     "cpu": {"compiled": "tiny_cnn_bn", "compiled_low_rank": "mlp"},
     "cuda": {"low_rank": "mlp", "stacked": "tiny_cnn_bn"},
 }
-# Clients take several steps, so that a GPU replays what it has recorded.
+# Clients take several steps, so that a GPU replays what it has recorded. A last batch of one example has products of
+# inner size 1, for which PyTorch builds kernels with a C compiler.
 _SMALL_RUN = {
     "rounds": 1,
-    "data": {"source": "digits", "limit": 128},
+    "data": {"source": "digits", "limit": 132},
     "partition": {"kind": "iid", "clients": 4},
     "server": {"cohort": 4},
     "client": {"lr": 0.02, "batch_size": 8},

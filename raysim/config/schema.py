@@ -146,8 +146,8 @@ class ResourcesConfig(Settings):
     """On the `stacked` path, `group_clients: auto` is as many as train within this memory."""
     fan_in: Literal[0, "auto"] | Annotated[int, Field(ge=2, le=1024)] = "auto"
     """Group sums added at a time on the workers' nodes; 0 adds all on the coordinator. Changes the rounding."""
-    deterministic: bool = False
-    """Use only deterministic kernels, which GPUs need for repeatable bits."""
+    deterministic: bool | Literal["auto"] = "auto"
+    """Use only deterministic kernels. `auto` does on GPUs, which need that for bit-identical results."""
     data_memory_mb: Count = 2048
     """The budget for data blocks in the object store."""
 

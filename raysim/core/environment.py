@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ class Numerics(Protocol):
     def precision(self) -> str: ...
 
     @property
-    def deterministic(self) -> bool: ...
+    def deterministic(self) -> bool | Literal["auto"]: ...
 
 
 def keep_freed_memory() -> None:
@@ -68,6 +68,16 @@ def find_out_of_memory_error(error: BaseException | None) -> BaseException | Non
         is_cpu = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
         if is_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError):
             return error
+        error = error.__cause__
+    return None
+
+
+def find_unrepeatable_operation(error: BaseException | None) -> str | None:
+    """Return the operation that PyTorch has refused as not deterministic, in this exception or its causes, or None."""
+    while error:
+        operation, is_found, _ = str(error).partition(" does not have a deterministic implementation")
+        if is_found and type(error) is RuntimeError:
+            return operation
         error = error.__cause__
     return None
 
@@ -130,6 +140,7 @@ def _save_numpy_state() -> Callable[[], None]:
 def isolated(resources: Numerics, device: torch.device = CPU) -> Iterator[None]:
     """Apply the run's threads and kernels, and leave the caller's settings and generators as they were."""
     restore_generators = save_generator_states(device)
+    is_deterministic = device.type == "cuda" if resources.deterministic == "auto" else resources.deterministic
     saved_threads = torch.get_num_threads()
     saved_dtype = torch.get_default_dtype()
     try:
@@ -137,7 +148,7 @@ def isolated(resources: Numerics, device: torch.device = CPU) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         with (
             torch.enable_grad(),
-            _use_kernels(resources.deterministic, device),
+            _use_kernels(is_deterministic, device),
             float32_precision(tf32=resources.precision == "tf32" and device.type == "cuda"),
             # TorchScript would fuse a graph once it has run often enough, which differs from worker to worker.
             torch.jit.optimized_execution(False),
@@ -153,10 +164,13 @@ def isolated(resources: Numerics, device: torch.device = CPU) -> Iterator[None]:
 def _use_kernels(deterministic: bool, device: torch.device) -> Iterator[None]:
     """Use only deterministic kernels in this block, or else let cuDNN pick the fastest."""
     cudnn = torch.backends.cudnn
+    memory: Any = torch.utils.deterministic
     saved_mode = torch.get_deterministic_debug_mode()
+    saved_filling = memory.fill_uninitialized_memory
     saved_cudnn = {flag: getattr(cudnn, flag) for flag in ("enabled", "benchmark", "deterministic")}
     try:
         torch.set_deterministic_debug_mode("error" if deterministic else "default")
+        memory.fill_uninitialized_memory = False  # which would cost a kernel for each new tensor
         if device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without it, cuBLAS is not deterministic
             cudnn.enabled = True
@@ -165,5 +179,6 @@ def _use_kernels(deterministic: bool, device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(saved_mode)
+        memory.fill_uninitialized_memory = saved_filling
         for flag, value in saved_cudnn.items():
             setattr(cudnn, flag, value)

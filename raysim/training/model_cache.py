@@ -113,6 +113,8 @@ class ModelCache:
     """Reads the examples of `data.public`."""
     micro_batch: int | None = None
     largest_batch: float = math.inf
+    group_bytes: int = 0
+    """The memory for clients that train together, `resources.group_memory_mb`."""
     is_training: bool = False
     """Whether a trainer is in the middle of a request."""
     handovers: Handovers = field(default_factory=Handovers)

@@ -87,6 +87,7 @@ class ModelSpec:
             graph=self.graph,
             largest_batch=self.largest_batch,
             micro_batch=setup.config.client.micro_batch_size,
+            group_bytes=setup.config.resources.group_memory_mb << 20,
         )
 
     def _seed_builder(self, setup: ModelSetting) -> Builder:

@@ -132,6 +132,8 @@ def complete_plan(draft: DraftPlan, backend: Backend) -> RunPlan:
         config = backend.resolve(draft.config)
     if config.resources.precision == "tf32" and config.resources.device == "cpu":
         raise ConfigError("resources.precision: tf32 would be ignored on CPUs. It applies to GPUs.")
+    if config.resources.deterministic == "auto":
+        config = override(config, {"resources.deterministic": config.resources.device == "cuda"})
     if config.resources.fan_in == "auto":
         config = override(config, {"resources.fan_in": _choose_fan_in(draft.experiment)})
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from raysim.config.schema import Config
-from raysim.core.environment import find_out_of_memory_error
+from raysim.core.environment import find_out_of_memory_error, find_unrepeatable_operation
+from raysim.core.errors import ConfigError
 from raysim.core.trees import to_device
 from raysim.core.weights import Weights
 from raysim.engine.work.memory import out_of_memory
@@ -85,6 +86,11 @@ def execute(job: WorkerJob[Result], worker: Worker, shared: Any, payloads: Seque
         cause = find_out_of_memory_error(error)
         if cause:
             raise out_of_memory(str(job), job.memory_setting(worker.config), worker.config, cause) from None
+        if operation := find_unrepeatable_operation(error):
+            raise ConfigError(
+                f"resources.deterministic: PyTorch has no repeatable kernel for {operation}. Use another layer, or set "
+                "resources.deterministic=false and accept that two runs differ in their last digits."
+            ) from None
         raise
     return on_cpu
 

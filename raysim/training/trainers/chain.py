@@ -7,15 +7,19 @@ a method is written for one client, with calls that block, and still trains toge
 import contextvars
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from greenlet import getcurrent, greenlet
+from torch import Tensor
 
 from raysim.core.environment import save_generator_states
+from raysim.training.batches import Batch
 from raysim.training.model_cache import ModelCache
 from raysim.training.requests import Request, Trained
+from raysim.training.steps import OutputLoss
 from raysim.training.trainers.base import Trainer
 from raysim.training.trainers.plain import PlainTrainer
 
@@ -52,6 +56,13 @@ class _WaitingClient(NamedTuple):
     greenlet: greenlet
     trainer: Trainer
     request: Request
+
+
+class _LossCall(NamedTuple):
+    """A trainer's question to a waiting client."""
+
+    outputs: Any
+    batch: Batch
 
 
 class TrainerChain:
@@ -122,13 +133,29 @@ class TrainerChain:
         return has_default_modes and isinstance(getcurrent(), _ClientGreenlet)
 
     def _wait_for_group(self, trainer: Trainer, request: Request) -> Trained:
+        """Suspend the caller until its result is there. Meanwhile its loss runs here, as the client's own code."""
         client = getcurrent()
-        restore_generators = save_generator_states(self._device) if self._restores_generators else None
+        loss = request.loss
+        if isinstance(loss, OutputLoss) and not loss.is_the_tasks:
+            request = replace(request, loss=OutputLoss(lambda outputs, batch: client.switch(_LossCall(outputs, batch))))
         self._waiting.append(_WaitingClient(client, trainer, request))
-        trained: Trained = client.parent.switch()
+        message = self._suspend()
+        while isinstance(message, _LossCall):
+            assert isinstance(loss, OutputLoss)
+            self._model_cache.is_training = True
+            try:
+                value = loss.of_outputs(*message)
+            finally:
+                self._model_cache.is_training = False
+            message = self._suspend(value)
+        return message
+
+    def _suspend(self, answer: Tensor | None = None) -> Trained | _LossCall:
+        restore_generators = save_generator_states(self._device) if self._restores_generators else None
+        message: Trained | _LossCall = getcurrent().parent.switch(answer)
         if restore_generators:
             restore_generators()
-        return trained
+        return message
 
     def _train_waiting_clients(self) -> None:
         """Train the clients that wait, and resume each with its result. One that asks again waits anew."""

@@ -17,7 +17,7 @@ class GroupBatches:
         plans = [request.plan_steps() for request in requests]
         self._preprocessor = preprocessor
         self.seeds = [request.seed for request in requests]
-        self.lengths = _pad_lengths(plans)
+        self.lengths = pad_lengths(plans)
         """[clients, steps]: the examples in each batch, or 0 once a client has finished."""
         self.batch_size = int(self.lengths.max())
         self.step_counts: list[int] = (self.lengths > 0).sum(axis=1).tolist()
@@ -102,7 +102,8 @@ class GroupBatches:
         return raw_inputs, targets
 
 
-def _pad_lengths(plans: Sequence[PlannedSteps]) -> np.ndarray:
+def pad_lengths(plans: Sequence[PlannedSteps]) -> np.ndarray:
+    """Return the examples in each batch, as [clients, steps], with 0 once a client has finished."""
     lengths = np.zeros((len(plans), max(len(plan.lengths) for plan in plans)), np.int64)
     for client, plan in enumerate(plans):
         lengths[client, : len(plan.lengths)] = plan.lengths

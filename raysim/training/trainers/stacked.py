@@ -6,36 +6,30 @@ result, BatchNorm included, is what it would be alone. Nothing waits for the dev
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import groupby
-from typing import Any, ClassVar
+from functools import cached_property, partial
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from raysim.core.environment import CPU, seed_globals
-from raysim.core.parts import Part
-from raysim.core.weights import Moments, Weights
 from raysim.data.clients.blocks import Examples
-from raysim.models.state.snapshots import Attributes, Snapshot
-from raysim.training.delta_views import DeltaViews
-from raysim.training.model_cache import ModelCache, ModelRunner
+from raysim.models.freezing import run_on_sample
+from raysim.training.batches import Batch
+from raysim.training.model_cache import ModelCache
 from raysim.training.model_spec import ModelSpec
-from raysim.training.operators.fast_layers import is_known_convolution
-from raysim.training.operators.im2col import convolve_windows
 from raysim.training.requests import Request, Trained
-from raysim.training.steps import LocalOptimizer, apply_step, compute_direction
+from raysim.training.steps import OutputLoss
 from raysim.training.trainers.base import GroupSize, Prepared, TrainingFacts, Unsupported
-from raysim.training.trainers.group_batches import GroupBatches
-from raysim.training.trainers.replays import Recording, Replays
+from raysim.training.trainers.client_stack import ClientStack, find_equal_runs, using_batchable_layers
+from raysim.training.trainers.group_batches import GroupBatches, pad_lengths
+from raysim.training.trainers.plain import train_module
+from raysim.training.trainers.stacked_optimizer import StackedOptimizer, StackedTorchOptimizer
 from raysim.training.trainers.suitability import FastTrainer
 
-# The settings of `LocalOptimizer` that `_take_steps` applies to rows of clients.
+# The settings of `LocalOptimizer` that `StackedOptimizer` applies to rows of clients.
 _OPTIMIZER_SETTINGS = frozenset(
     {
         "lr",
@@ -49,84 +43,18 @@ _OPTIMIZER_SETTINGS = frozenset(
         "nesterov",
         "decoupled_decay",
         "lr_factors",
+        "torch_class",
     }
 )
 # What steps at once is bounded by these, and not by the free memory, which would change the result.
 _WEIGHTS_AT_ONCE = 1 << 28
 _INPUT_VALUES_AT_ONCE = 1 << 22
-# The fastest products need each client's row to begin at a multiple of so many values.
-_ALIGNMENT = 64
-# A client's vectors of the model's size: its weights, its gradient twice, and two moments.
-_VECTORS_PER_CLIENT = 5
+# A client's vectors of the model's size: its weights, its gradient twice, two moments, and its room in a piece.
+_VECTORS_PER_CLIENT = 7
+# This share of `resources.group_memory_mb` is for the inputs and the dropout draws of CUDA graphs.
+_REPLAYS_SHARE = 0.25
 # A client's activations are measured on so many examples.
 _MEASURED_EXAMPLES = 4
-
-
-class ClientStack:
-    """Rows for several clients. They stay at their addresses from group to group, as a CUDA graph needs."""
-
-    def __init__(self, runner: ModelRunner, capacity: int) -> None:
-        model = runner.model
-        self._model = model
-        self._task = runner.task
-        size = len(model.flat)
-        padded_size = math.ceil(size / _ALIGNMENT) * _ALIGNMENT
-        self.weights = model.flat.new_zeros(capacity, padded_size)[:, :size]
-        self.gradients = model.flat.new_zeros(capacity, padded_size)[:, :size]
-        self.buffers = {
-            name: buffer.new_empty(capacity, *buffer.shape) for name, buffer in model.module.named_buffers()
-        }
-        self.losses = model.flat.new_empty(capacity)
-        self.delta_views = DeltaViews()
-        self._replays = Replays(model.device)
-
-    def fill(self, starts: Sequence[Weights]) -> None:
-        """Give the first rows these weights, one for each."""
-        model = self._model
-        self.delta_views.copy_on_write()
-        for rows, _ in _find_equal_runs([id(start) for start in starts]):
-            model.load(starts[rows.start])
-            self.weights[rows] = model.flat
-            for name, buffer in model.module.named_buffers():
-                self.buffers[name][rows] = buffer
-
-    def differentiate(self, rows: slice, inputs: Tensor, targets: Tensor, mask: Part | None = None) -> None:
-        """Set these rows' `losses` and `gradients` for one batch each, and update their `buffers`."""
-        trained_names = mask.names if mask else None
-        self._replays.run(
-            key=(rows.start, rows.stop, inputs.shape, trained_names),
-            arguments=[inputs, targets],
-            work=partial(self._differentiate, rows),
-            refresh=lambda recording: self._model.dropout.redraw(recording.draws),
-        )
-
-    def _differentiate(self, rows: slice, recording: Recording) -> None:
-        model = self._model
-        pieces = self._split_by_name(self.weights[rows])
-        parameters = {name: piece.detach().requires_grad_() for name, piece in pieces.items()}
-        buffers = {name: buffer[rows] for name, buffer in self.buffers.items()}
-
-        def compute_loss(client: Tensor, tensors: dict[str, Tensor], inputs: Tensor, targets: Tensor) -> Tensor:
-            with model.dropout.under_vmap(client, recording.draws):
-                return self._task.mean_loss(functional_call(model.module, tensors, inputs), targets)
-
-        clients = torch.arange(rows.stop - rows.start, device=model.device)
-        attributes = Snapshot()
-        for name, layer in model.module.named_modules():
-            attributes.add(name, Attributes(layer))
-        with _using_batchable_layers(model.module):
-            losses = vmap(compute_loss, randomness="same")(clients, parameters | buffers, *recording.arguments)
-        # A model that is pure on the CPU may still move a tensor to the GPU and keep it. The next load frees that one.
-        if attributes.find_change() is not None:
-            self._replays.stop_capturing()
-        gradients = torch.autograd.grad(losses.sum(), list(parameters.values()), materialize_grads=True)
-        for piece, gradient in zip(self._split_by_name(self.gradients[rows]).values(), gradients, strict=True):
-            piece.copy_(gradient.detach())
-        self.losses[rows] = losses.detach()
-
-    def _split_by_name(self, rows: Tensor) -> dict[str, Tensor]:
-        model = self._model
-        return {slot.name: piece for slot, piece in zip(model.slots, model.split(rows), strict=False)}
 
 
 class StackedTrainer(FastTrainer):
@@ -137,6 +65,7 @@ class StackedTrainer(FastTrainer):
     steps_together = True
 
     def __init__(self, model_cache: ModelCache) -> None:
+        self._model_cache = model_cache
         self._runner = model_cache.fastest
         self._values_per_example = math.prod(model_cache.data.input_shape)
         self._stack: ClientStack | None = None
@@ -150,7 +79,8 @@ class StackedTrainer(FastTrainer):
         resources = facts.config.resources
         if isinstance(prepared, Unsupported) or resources.group_clients != "auto":
             return prepared
-        clients_in_budget = (resources.group_memory_mb << 20) // _measure_client_bytes(model, facts)
+        budget_bytes = int((1 - _REPLAYS_SHARE) * (resources.group_memory_mb << 20))
+        clients_in_budget = budget_bytes // _measure_client_bytes(model, facts)
         if clients_in_budget < 2 and not cls.is_named(facts):
             budget = f"resources.group_memory_mb, {resources.group_memory_mb:,}"
             return Unsupported(f"has no room for two clients of this model in {budget}", is_notable=True)
@@ -165,15 +95,20 @@ class StackedTrainer(FastTrainer):
 
     @staticmethod
     def accepts(request: Request) -> bool:
-        return (
-            request.optimizer is not None and request.optimizer.uses_only(_OPTIMIZER_SETTINGS) and request.is_standard
-        )
+        if request.optimizer is None or not request.optimizer.uses_only(_OPTIMIZER_SETTINGS):
+            return False
+        has_uneven_moments = request.moments and (request.mask or request.moments.skipped)
+        return not (request.has_module_loss or request.gradient_source or request.alter or has_uneven_moments)
 
     def run(self, requests: Sequence[Request]) -> Iterator[Trained]:
+        if any(request.loss for request in requests) and not self._has_one_output:
+            # A loss might ignore an output, and the layers that lead only there must then sit the step out.
+            yield from (train_module(self._model_cache.plain, request) for request in requests)
+            return
         count = self._count_clients_at_once(requests)
         if self._stack is None or len(self._stack.weights) < count:
             self._stack = None  # This frees the old one first.
-            self._stack = ClientStack(self._runner, count)
+            self._stack = ClientStack(self._runner, count, int(_REPLAYS_SHARE * self._model_cache.group_bytes))
         for first in range(0, len(requests), count):
             with self._runner.model.masked(requests[0].mask):
                 results = list(self._train(self._stack, requests[first : first + count]))
@@ -187,74 +122,69 @@ class StackedTrainer(FastTrainer):
         room_for_inputs = _INPUT_VALUES_AT_ONCE // (largest_batch * self._values_per_example)
         return max(1, min(room_for_weights, room_for_inputs, len(requests)))
 
+    @cached_property
+    def _has_one_output(self) -> bool:
+        return isinstance(run_on_sample(self._model_cache.build(), self._model_cache.data), Tensor)
+
     def _train(self, stack: ClientStack, requests: Sequence[Request]) -> Iterator[Trained]:
         model = self._runner.model
         count = len(requests)
-        optimizers = [request.optimizer for request in requests if request.optimizer]
-        batches = GroupBatches(requests, self._runner.preprocessor)
         stack.fill([request.start for request in requests])
         model.begin_training()
-        moments = optimizers[0].create_moments(stack.weights[:count])
-        losses = self._take_steps(stack, batches, optimizers, moments, requests[0].mask)
-        mean_losses = (losses.double().cpu().numpy() * batches.lengths).sum(axis=1) / batches.lengths.sum(axis=1)
+        has_class = requests[0].optimizer and requests[0].optimizer.torch_class
+        optimizer = (StackedTorchOptimizer if has_class else StackedOptimizer)(stack, requests, model)
+        has_own_losses = any(request.loss for request in requests)
+        take_steps = self._step_on_own_losses if has_own_losses else self._step_on_tasks_loss
+        lengths, losses = take_steps(stack, requests, optimizer)
+        mean_losses = (losses.double().cpu().numpy() * lengths).sum(axis=1) / lengths.sum(axis=1)
         stacked_buffers = {name: buffer[:count] for name, buffer in stack.buffers.items()}
         statistics, counters = model.buffers.join_stacked(stacked_buffers, count)
-        for client, steps in enumerate(batches.step_counts):
+        for client, steps in enumerate(np.count_nonzero(lengths, axis=1).tolist()):
             view = stack.delta_views.create(requests[0].base.parameters, stack.weights[client])
             buffers = requests[client].restore_frozen_buffers(statistics[client].clone(), counters[client].clone())
-            client_moments = Moments() if moments.first is None else _select_moments(moments, client, steps)
-            yield Trained.unread(view.parameters, buffers, view, steps, float(mean_losses[client]), client_moments)
+            moments = optimizer.read_moments(client, steps)
+            yield Trained.unread(view.parameters, buffers, view, steps, float(mean_losses[client]), moments)
 
-    def _take_steps(
-        self,
-        stack: ClientStack,
-        batches: GroupBatches,
-        optimizers: list[LocalOptimizer],
-        moments: Moments,
-        mask: Part | None,
-    ) -> Tensor:
-        """Move the stack's rows and `moments` through all the batches, and return the losses as [clients, steps]."""
-        frozen = ~mask if mask else None
-
-        def clear_frozen(gradients: Tensor) -> Tensor:
-            return frozen.clear(gradients) if frozen else gradients
-
-        # Neighbours with the same proximal term and shift get them in one operation.
-        extra_terms = [(each.mu, id(each.anchor) if each.mu else None, id(each.shift)) for each in optimizers]
+    def _step_on_tasks_loss(
+        self, stack: ClientStack, requests: Sequence[Request], optimizer: StackedOptimizer
+    ) -> tuple[np.ndarray, Tensor]:
+        """Move the stack's rows through all their batches. Return their lengths and losses, as [clients, steps]."""
+        batches = GroupBatches(requests, self._runner.preprocessor)
         losses = stack.weights.new_zeros(batches.lengths.shape)
-        for step, lengths in enumerate(batches.lengths.T):
-            for rows, length in _find_equal_runs(lengths.tolist()):
-                if not length:
-                    continue
-                self._runner.model.dropout.begin_step(batches.seeds[rows], step)
-                inputs, targets = batches.take(rows, step, slice(length))
-                stack.differentiate(rows, inputs, targets, mask)
-                losses[rows, step] = stack.losses[rows]
-                for alike, _ in _find_equal_runs(extra_terms[rows], rows.start):
-                    compute_direction(
-                        clear_frozen(stack.gradients[alike]), stack.weights[alike], optimizers[alike.start]
-                    )
-                direction = clear_frozen(stack.gradients[rows])
-                row_moments = _select_moments(moments, rows, step)
-                apply_step(stack.weights[rows], direction, optimizers[0].at_step(step), row_moments, frozen)
-        return losses
+        for step, rows, length in _iterate_steps(batches.lengths):
+            for piece in stack.cut_into_pieces(rows):
+                self._runner.model.dropout.begin_step(batches.seeds[piece], step)
+                stack.differentiate(piece, *batches.take(piece, step, slice(length)), requests[0].mask)
+            losses[rows, step] = stack.losses[rows]
+            optimizer.step(rows, step)
+        return batches.lengths, losses
+
+    def _step_on_own_losses(
+        self, stack: ClientStack, requests: Sequence[Request], optimizer: StackedOptimizer
+    ) -> tuple[np.ndarray, Tensor]:
+        """Do the same where a loss needs its client's own `Batch`."""
+        lengths = pad_lengths([request.plan_steps() for request in requests])
+        all_batches = [request.batches(self._runner.preprocessor) for request in requests]
+        losses = stack.weights.new_zeros(lengths.shape)
+        for step, rows, _ in _iterate_steps(lengths):
+            batches = list(map(next, all_batches[rows]))
+            self._runner.model.dropout.begin_step([request.seed for request in requests[rows]], step)
+            own_losses = [partial(self._compute_loss, *pair) for pair in zip(requests[rows], batches, strict=True)]
+            stack.differentiate_own_losses(rows, torch.stack([batch.inputs for batch in batches]), own_losses)
+            losses[rows, step] = stack.losses[rows]
+            optimizer.step(rows, step)
+        return lengths, losses
+
+    def _compute_loss(self, request: Request, batch: Batch, outputs: Tensor) -> Tensor:
+        if isinstance(request.loss, OutputLoss):
+            return request.loss.of_outputs(outputs, batch)
+        return self._runner.task.mean_loss(outputs, batch.targets)
 
 
-@contextmanager
-def _using_batchable_layers(module: nn.Module) -> Iterator[None]:
-    """Compute convolutions and attention as matrix products in this block, since `vmap` batches those well.
-
-    It would make a convolution a grouped one, which is slower, and before PyTorch 2.14 it fails on fused attention.
-    """
-    layers = list(filter(is_known_convolution, module.modules()))
-    for layer in layers:
-        layer.forward = partial(convolve_windows, layer)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        for layer in layers:
-            del layer.forward
+def _iterate_steps(lengths: np.ndarray) -> Iterator[tuple[int, slice, int]]:
+    """Yield each step's number with each range of rows whose batches have one length, and that length."""
+    for step, step_lengths in enumerate(lengths.T):
+        yield from ((step, rows, length) for rows, length in find_equal_runs(step_lengths.tolist()) if length)
 
 
 def _measure_client_bytes(model: ModelSpec, facts: TrainingFacts) -> int:
@@ -275,7 +205,7 @@ def _measure_client_bytes(model: ModelSpec, facts: TrainingFacts) -> int:
     batches = runner.preprocessor.batches(Examples([facts.sample]), np.arange(_MEASURED_EXAMPLES), _MEASURED_EXAMPLES)
     batch = next(batches)
     seed_globals(0, CPU)
-    with _using_batchable_layers(module), torch.autograd.graph.saved_tensors_hooks(record_activation, lambda x: x):
+    with using_batchable_layers(module), torch.autograd.graph.saved_tensors_hooks(record_activation, lambda x: x):
         runner.mean_loss(module.train(), batch)
     for parameter in module.parameters():
         activations.pop(parameter.untyped_storage().data_ptr(), None)
@@ -284,21 +214,3 @@ def _measure_client_bytes(model: ModelSpec, facts: TrainingFacts) -> int:
     examples = facts.largest_client if batch_size == "full" else min(batch_size, facts.largest_client)
     activation_bytes = (sum(sizes) + 2 * max(sizes, default=0)) * examples // _MEASURED_EXAMPLES
     return _VECTORS_PER_CLIENT * runner.model.flat.nbytes + activation_bytes
-
-
-def _select_moments(moments: Moments, rows: int | slice, steps: int) -> Moments:
-    """Return views of some clients' moments, as they are after so many steps."""
-    first = None if moments.first is None else moments.first[rows]
-    second = None if moments.second is None else moments.second[rows]
-    return Moments(steps, first, second)
-
-
-def _find_equal_runs(values: Sequence[Any], start: int = 0) -> Iterator[tuple[slice, Any]]:
-    """Yield the rows and the value of each run of equal neighbours, where the first value is that of row `start`.
-
-    A group's clients are in order of size, so the lengths of their batches make few runs.
-    """
-    for value, run in groupby(values):
-        stop = start + len(list(run))
-        yield slice(start, stop), value
-        start = stop

@@ -12,7 +12,7 @@ from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 
 from raysim.core.trees import tree_leaves
-from raysim.training.trainers import replays, stacked
+from raysim.training.trainers import client_stack, replays
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _MAY_MIX = ("copy_", "view_as", "expand_as", "reshape_as", "__set__", "__deepcopy__", "_parse_to")
@@ -121,7 +121,7 @@ def pretend_gpu():
         mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda tensor: False),
         mock.patch.object(torch.accelerator, "current_accelerator", lambda check_available=False: None),
         mock.patch.object(torch, "Generator", Generator),
-        mock.patch.object(stacked, "Replays", lambda device: replays.Replays(CPU)),
+        mock.patch.object(client_stack, "Replays", lambda device, most_bytes: replays.Replays(CPU, most_bytes)),
         _Mode(),
     ):
         yield shares

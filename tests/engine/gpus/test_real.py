@@ -11,7 +11,7 @@ from tests.training.equal_runs import ALL_TERMS, UNEQUAL, Mixed, assert_equal_ru
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 SHORT = {"base": "quickstart", "rounds": 2, "data.augment": True, "client.lr": 0.01}
-ON_GPU = {"resources.gpus_per_worker": 1, "resources.deterministic": True}
+ON_GPU = {"resources.gpus_per_worker": 1}
 CASES = [
     {},
     {"model.name": "resnet8", "resources.path": "plain"},

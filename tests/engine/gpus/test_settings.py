@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch import nn
 
+import raysim
 from raysim.config.loading import load_config
 from raysim.core import gpus
 from raysim.core.precision import float32_precision
 from raysim.engine.transport.backend import TrialBackend
 from tests.engine.gpus.pretend import pretend_gpu
 
+PLAIN_ON_GPU = {"resources.gpus_per_worker": 1, "resources.path": "plain"}
 _WITH_A_COUNTED_GPU = """
 import sys, ray, raysim
 ray.init("local", num_cpus=1, num_gpus=1, include_dashboard=False)
@@ -97,7 +99,35 @@ def test_a_stacked_group_fits_its_activations_into_the_budget(train):
             resources = train("quickstart", settings).settings["resources"]
         return resources["path"], resources["group_clients"]
 
-    # Those 2 MiB, and two gradients of that size.
-    assert chosen(64, 32) == ("stacked", 10)
-    assert chosen(64, 16) == ("stacked", 20)
+    # Those 2 MiB, and two gradients of that size, in the three quarters of the budget that graphs leave.
+    assert chosen(64, 32) == ("stacked", 7)
+    assert chosen(64, 16) == ("stacked", 15)
     assert chosen(8, 32)[0] == "plain"
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("auto", True), (False, False)])
+def test_a_gpu_uses_deterministic_kernels_unless_they_are_turned_off(train, setting, expected):
+    seen = set()
+
+    class Looking(nn.Linear):
+        def forward(self, x):
+            if x.is_cuda:
+                seen.add((torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark))
+            return super().forward(x.flatten(1))
+
+    config = ["quickstart", {} if setting == "auto" else {"resources.deterministic": setting}]
+    with pretend_gpu():
+        run = train(config, PLAIN_ON_GPU | {"rounds": 1, "model.name": lambda: Looking(64, 10)})
+    assert seen == {(expected, not expected)}
+    assert run.config.resources.deterministic is expected
+
+
+def test_a_layer_without_a_deterministic_kernel_is_refused_with_the_setting(train):
+    class Putting(nn.Linear):
+        def forward(self, x):
+            x.new_zeros(2).put_(x.new_zeros(1).long(), x.new_ones(1))
+            return super().forward(x.flatten(1))
+
+    overrides = PLAIN_ON_GPU | {"model.name": lambda: Putting(64, 10)}
+    with pretend_gpu(), pytest.raises(raysim.ConfigError, match=r"put_\. .*resources\.deterministic=false"):
+        train("quickstart", overrides)
