@@ -10,6 +10,7 @@ from raysim.config.loading import load_settled_config
 from raysim.config.schema import Config
 from raysim.config.tasks import find_task_traits
 from raysim.core.errors import DivergedError
+from raysim.core.outages import waiting_out_outages
 from raysim.engine.launch.sessions import open_backend, start_cluster_early
 from raysim.reporting.progress import RoundProgress, showing_notices
 from raysim.results.run import Run
@@ -123,9 +124,10 @@ def _train(driver: "Driver", address: str | None, progress: bool, report: bool, 
         if report:
             _write_report(Run(driver.directory.path))
         raise DivergedError(f"{error} Its metrics and last good checkpoint are in {driver.directory.path}.") from None
-    finished = Run(driver.directory.path, config=driver.config)
-    if report:
-        _write_report(finished)
+    with waiting_out_outages():
+        finished = Run(driver.directory.path, config=driver.config)
+        if report:
+            _write_report(finished)
     return finished
 
 

@@ -52,12 +52,19 @@ class JobsApi:
         self._check_same_version("Ray", version("ray"), self._ray_version, components=3)
         self._check_same_version("Python", platform.python_version(), python_version, components=2)
 
-    def submit(self, job_id: str, entrypoint: str, package: bytes, metadata: dict[str, str]) -> None:
-        """Upload a zip archive, and start a job that can import what is in it."""
+    def submit(
+        self,
+        job_id: str,
+        entrypoint: str,
+        package: bytes,
+        metadata: dict[str, str],
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        """Upload a zip archive, and start a job that can import what is in it and has these environment variables."""
         name = f"_ray_pkg_{hashlib.sha256(package).hexdigest()[:32]}.zip"
         self._call("PUT", f"/api/packages/gcs/{name}", data=package)
         # Each node would unpack a `working_dir` afresh, under the feet of other nodes that share its disk.
-        environment = {"py_modules": [f"gcs://{name}"], "env_vars": {"PYTHONUNBUFFERED": "1"}}
+        environment = {"py_modules": [f"gcs://{name}"], "env_vars": {"PYTHONUNBUFFERED": "1", **(variables or {})}}
         job = {"submission_id": job_id, "entrypoint": entrypoint, "runtime_env": environment, "metadata": metadata}
         self._call("POST", "/api/jobs/", json=job)
 

@@ -16,6 +16,7 @@ from raysim.core.errors import ConfigError, DataError
 from raysim.core.files import format_size
 from raysim.core.notices import silence_notices
 from raysim.runs.directory import RunDirectory, SearchDirectory, StudyDirectory
+from raysim.runs.tracking.job_settings import check_mlflow_has_address
 from raysim.storage import uploads
 from raysim.storage.buckets import Remote, is_bucket_url, local_path
 from raysim.storage.dataset_source import get_item_reader
@@ -61,6 +62,8 @@ class JobRequest:
     unsent_inputs: list[UnsentInput] = field(default_factory=list)
     resources: list[dict[str, Any]] = field(default_factory=list)
     """Each distinct `resources` section of the work."""
+    needs_mlflow_address: bool = False
+    """Whether it logs to MLflow, and leaves the address to the environment."""
 
     def serialize(self) -> dict[str, bytes]:
         """Return the request's files by name: YAML, and a pickle of any Python objects in the work."""
@@ -115,6 +118,8 @@ def accept_request() -> JobRequest:
     objects_file = Path.cwd() / OBJECTS_FILE
     for unsent_input in request.unsent_inputs:
         _check_input(**unsent_input)
+    if request.needs_mlflow_address:
+        check_mlflow_has_address()
     out = resolve_out_on_head(request.out or f"~/raysim-jobs/{request.job_id}")
     if directory_class := DIRECTORY_CLASSES.get(request.command):
         may_grow = directory_class is StudyDirectory

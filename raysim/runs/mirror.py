@@ -2,14 +2,22 @@
 
 A bucket has no rename, so order does the work: a checkpoint's files go first, then its manifest, then the
 record, and only then is anything deleted. Wherever an upload stops, the newest manifest is whole.
+
+While training goes on, a thread uploads a snapshot of the files. If that falls behind, only the newest is kept.
 """
 
+import os
 import re
+import shutil
+import tempfile
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from raysim.core.errors import RaysimError
+from raysim.core.outages import BackgroundSender
 from raysim.runs import ownership
 from raysim.storage.buckets import Remote, Stamp
 
@@ -21,6 +29,16 @@ _MANIFEST = re.compile(r"checkpoints/round-\d+\.json")
 
 def _is_tensor_file(name: str) -> bool:
     return name.endswith(".safetensors")
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A directory's files at one moment."""
+
+    stamps: dict[str, Stamp | None]
+    prune: bool
+    folder: tempfile.TemporaryDirectory[str]
+    """It holds the files that had not been uploaded, and is deleted with this object."""
 
 
 class Mirror:
@@ -35,6 +53,9 @@ class Mirror:
         self._top_names = top_names
         self._uploaded: dict[str, Stamp | None] | None = None  # listed at the first push
         self._token: bytes | None = None
+        self._sender: BackgroundSender | None = None
+        self._unsent: _Snapshot | None = None
+        self._lock = threading.Lock()
 
     def claim(self) -> None:
         """Take the bucket over. A driver on another machine that still writes there stops at its next upload."""
@@ -57,19 +78,63 @@ class Mirror:
 
         `prune` also deletes what the copy lacks, so it is only for a copy that was pulled with its tensors.
         """
+        self._stop_sender()
+        self._upload(self._stamp_local_files(), prune, self.remote.copy)
+
+    def push_in_background(self, prune: bool = False) -> None:
+        """Begin to upload the files as they are now, and raise any error that has ended an earlier upload.
+
+        Nothing may write to the directory during this call. A `push` must follow in the end.
+        """
+        if self._sender and self._sender.error:
+            self._stop_sender()
+        stamps = self._stamp_local_files()
+        folder = tempfile.TemporaryDirectory(dir=self.remote.copy, prefix=".uploading-", ignore_cleanup_errors=True)
+        with self._lock:
+            for name in (*self._list_changed(stamps), self._record_name):
+                _keep_as_it_is(self.remote.copy / name, Path(folder.name, name))
+            self._unsent = _Snapshot(stamps, prune, folder)
+        self._sender = self._sender or BackgroundSender(self._send_snapshot)
+        self._sender.wake()
+
+    def _send_snapshot(self) -> None:
+        with self._lock:
+            snapshot = self._unsent
+        if snapshot:
+            self._upload(snapshot.stamps, snapshot.prune, Path(snapshot.folder.name))
+            with self._lock:
+                if self._unsent is snapshot:
+                    self._unsent = None
+
+    def _stop_sender(self) -> None:
+        sender = self._sender
+        if sender:
+            sender.stop()
+            self._sender = None
+            self._unsent = None
+            if sender.error:
+                raise sender.error
+
+    def _upload(self, stamps: dict[str, Stamp | None], prune: bool, folder: Path) -> None:
         if self._token and self.remote.read(ownership.GENERATION) != self._token:
             raise RaysimError(f"another raysim process has taken over {self.remote}.")
         if self._uploaded is None:
             self._uploaded = self._list_remote_files(self._top_names)
-        local = {path.relative_to(self.remote.copy).as_posix(): Stamp.of(path) for path in self._list_local_files()}
-        changed = [name for name, stamp in local.items() if self._uploaded.get(name) != stamp]
-        self.remote.upload(name for name in changed if not _MANIFEST.fullmatch(name))
-        self.remote.upload(name for name in changed if _MANIFEST.fullmatch(name))
-        self.remote.upload([self._record_name])
-        self._uploaded |= local
+        changed = [name for name in self._list_changed(stamps) if name != self._record_name]
+        self.remote.upload((name for name in changed if not _MANIFEST.fullmatch(name)), folder)
+        self.remote.upload((name for name in changed if _MANIFEST.fullmatch(name)), folder)
+        self.remote.upload([self._record_name], folder)
+        self._uploaded = self._uploaded | stamps
         if prune:
-            self._delete(list(self._uploaded.keys() - local.keys()))
-            self._uploaded = local
+            self._delete(list(self._uploaded.keys() - stamps.keys()))
+            self._uploaded = stamps
+
+    def _stamp_local_files(self) -> dict[str, Stamp | None]:
+        return {path.relative_to(self.remote.copy).as_posix(): Stamp.of(path) for path in self._list_local_files()}
+
+    def _list_changed(self, stamps: dict[str, Stamp | None]) -> list[str]:
+        uploaded = self._uploaded or {}
+        return [name for name, stamp in stamps.items() if uploaded.get(name) != stamp]
 
     def fetch(self, path: Path) -> None:
         """Download one file of tensors that `pull` left out."""
@@ -96,6 +161,13 @@ class Mirror:
         for name in self._top_names:
             top = self.remote.copy / name
             yield from (path for path in (top, *top.rglob("*")) if path.is_file() and not path.name.startswith("."))
+
+
+def _keep_as_it_is(source: Path, target: Path) -> None:
+    """A file of tensors is only ever replaced or deleted, so a link keeps it. Others may change in place."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not target.exists():
+        (os.link if _is_tensor_file(source.name) else shutil.copyfile)(source, target)
 
 
 def pull(remote: Remote, with_tensors: bool) -> None:

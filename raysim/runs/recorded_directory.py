@@ -13,6 +13,7 @@ from typing import Any
 from raysim.config import yaml_io
 from raysim.core.errors import ConfigError, DataError, DivergedError, RaysimError
 from raysim.core.files import write_atomically
+from raysim.core.outages import is_patient, waiting_out_outages
 from raysim.runs import mirror, ownership
 from raysim.runs.migrations.records import migrate_record
 from raysim.runs.migrations.specs import migrate_spec
@@ -43,6 +44,8 @@ class RecordedDirectory:
         """The local folder, which for a bucket is its working copy."""
         self.record_file = self.path / f"{self.KIND}.json"
         self.report = self.path / "report.html"
+        self._is_claimed = False
+        """Whether this process has begun work here, which an outage of the bucket must not lose."""
         remote = Remote.of(self.path)
         uploaded_names = [name for name in self.FILES if name not in self.NESTED]
         self.mirror = mirror.Mirror(remote, self.record_file.name, uploaded_names) if remote else None
@@ -55,7 +58,13 @@ class RecordedDirectory:
     def push(self, prune: bool = False) -> None:
         """Upload what has changed, if this is a bucket. `prune` also deletes there what is gone here."""
         if self.mirror:
-            self.mirror.push(prune)
+            with waiting_out_outages(is_patient() or self._is_claimed):
+                self.mirror.push(prune)
+
+    def push_in_background(self, prune: bool = False) -> None:
+        """Begin a `push`, and go on. Another must follow in the end."""
+        if self.mirror:
+            self.mirror.push_in_background(prune)
 
     def pull_tensors(self) -> None:
         """Download the files of tensors too, if this is a bucket. Opening one leaves them out."""
@@ -125,6 +134,7 @@ class RecordedDirectory:
         with ownership.holding_driver_lock(self.path), self._record_failure():
             if self.mirror:
                 self.mirror.claim()
+            self._is_claimed = True
             self.update_record(status="running", error=None)
             yield
 
@@ -134,7 +144,9 @@ class RecordedDirectory:
             yield
         except BaseException as error:
             status = _classify_failure(error)
-            with contextlib.suppress(OSError, RaysimError):  # the disk or the bucket may be what failed
+            self._is_claimed = False
+            # The disk or the bucket may be what failed.
+            with contextlib.suppress(OSError, RaysimError), waiting_out_outages(False):
                 self.update_record(status=status, error=None if status == "interrupted" else str(error))
                 self.push()
             if isinstance(error, OSError) and error.errno in _DISK_FULL_ERRORS:

@@ -3,14 +3,15 @@
 import functools
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
 from filelock import FileLock
@@ -18,11 +19,19 @@ from filelock import FileLock
 from raysim.core.addresses import mask_secrets
 from raysim.core.errors import ConfigError, DataError, StorageError
 from raysim.core.files import BUCKET_PREFIXES, PARTIAL_SUFFIX, bucket_copies_folder, write_atomically
+from raysim.core.outages import OutageError, call_patiently
+
+Result = TypeVar("Result")
 
 TRANSFERS_AT_ONCE = 8
 _CHUNK_BYTES = 8 << 20
 # Google's client would otherwise keep trying for 15 minutes.
 _GCS_RETRIES = "retry_limit_seconds=10"
+# pyarrow gives the cause only as text: Amazon's names for it, Google's, or the status.
+_OUTAGE = re.compile(
+    r"NETWORK_CONNECTION|SLOW_DOWN|THROTTLING|REQUEST_TIMEOUT|INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED"
+    r"|HTTP status (5\d\d|429)"
+)
 _RECORDS = ("/run.json", "/search.json", "/study.json")
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 _FORWARDED_VARIABLES = ("AWS_", "GOOGLE_", "RAYSIM_CACHE", "XDG_CACHE_HOME")  # prefixes of names
@@ -138,37 +147,44 @@ class Remote:
         """Return the stamp of each object, by name."""
         from pyarrow import fs
 
-        with self._connect("read") as file_system:
+        def list_objects(file_system: Any) -> dict[str, Stamp]:
             if "/" in self.key:  # a bucket itself is no object
                 info = file_system.get_file_info(self.key)
                 if info.is_file:
                     return {"": Stamp(info.size, info.mtime_ns)}
             entries = file_system.get_file_info(fs.FileSelector(self.key, allow_not_found=True, recursive=True))
-        stamps = {info.path[len(self.key) + 1 :]: Stamp(info.size, info.mtime_ns) for info in entries if info.is_file}
-        return {name: stamp for name, stamp in stamps.items() if _is_safe_key(name)}
+            stamps = {
+                info.path[len(self.key) + 1 :]: Stamp(info.size, info.mtime_ns) for info in entries if info.is_file
+            }
+            return {name: stamp for name, stamp in stamps.items() if _is_safe_key(name)}
+
+        return self._call("read", list_objects)
 
     def read(self, name: str) -> bytes | None:
         """Return an object's content, or None if there is no such object."""
-        with self._connect("read") as file_system:
+
+        def read_object(file_system: Any) -> bytes | None:
             try:
                 with file_system.open_input_stream(self._make_key(name), compression=None) as stream:
                     return bytes(stream.read())
             except FileNotFoundError:
                 return None
 
-    def write(self, name: str, content: bytes) -> None:
-        with (
-            self._connect("write to") as file_system,
-            file_system.open_output_stream(self._make_key(name), None) as stream,
-        ):
-            stream.write(content)
+        return self._call("read", read_object)
 
-    def upload(self, names: Iterable[str]) -> None:
-        """Upload these files of the working copy."""
+    def write(self, name: str, content: bytes) -> None:
+        def write_object(file_system: Any) -> None:
+            with file_system.open_output_stream(self._make_key(name), None) as stream:
+                stream.write(content)
+
+        self._call("write to", write_object)
+
+    def upload(self, names: Iterable[str], folder: Path | None = None) -> None:
+        """Upload these files of the working copy, or of another folder."""
 
         def send(file_system: Any, name: str) -> None:
             with (
-                (self.copy / name).open("rb") as file,
+                ((folder or self.copy) / name).open("rb") as file,
                 file_system.open_output_stream(self._make_key(name), None) as stream,
             ):
                 shutil.copyfileobj(file, stream, _CHUNK_BYTES)
@@ -197,7 +213,11 @@ class Remote:
         self._each("read", receive, stamps)
 
     def delete(self, names: Iterable[str]) -> None:
-        self._each("write to", lambda file_system, name: file_system.delete_file(self._make_key(name)), names)
+        def delete_object(file_system: Any, name: str) -> None:
+            with suppress(FileNotFoundError):  # an attempt that seemed to fail may have deleted it
+                file_system.delete_file(self._make_key(name))
+
+        self._each("write to", delete_object, names)
 
     def update_copy(self, listing: dict[str, Stamp], is_wanted: Callable[[str], bool] = lambda name: True) -> None:
         """Drop the local files that differ from the listing, then download the wanted ones that are lacking."""
@@ -218,22 +238,30 @@ class Remote:
 
     def _each(self, verb: str, action: Callable[[Any, str], None], names: Iterable[str]) -> None:
         """Act on each name in threads, where Ctrl-C cannot close a stream early and so publish half an object."""
-        with self._connect(verb) as file_system, ThreadPoolExecutor(TRANSFERS_AT_ONCE) as threads:
-            list(threads.map(functools.partial(action, file_system), names))
+        names = list(names)
 
-    @contextmanager
-    def _connect(self, verb: str) -> Iterator[Any]:
-        """Yield pyarrow's file system, and turn its errors into one that says "cannot VERB" of this address."""
+        def act_on_all(file_system: Any) -> None:
+            with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as threads:
+                list(threads.map(functools.partial(action, file_system), names))
+
+        self._call(verb, act_on_all)
+
+    def _call(self, verb: str, action: Callable[[Any], Result]) -> Result:
+        """Run an action on pyarrow's file system. Its errors become one that says "cannot VERB" of this address."""
         import pyarrow as pa
 
-        try:
-            variables = tuple(collect_credentials().items())
-            yield _open_file_system(self.scheme, self.key.partition("/")[0], self.options, variables)
-        except (OSError, pa.ArrowException) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise StorageError(
-                f"cannot {verb} {self}: {reason}. Check the bucket's name, the keys and their rights."
-            ) from None
+        def attempt() -> Result:
+            try:
+                variables = tuple(collect_credentials().items())
+                return action(_open_file_system(self.scheme, self.key.partition("/")[0], self.options, variables))
+            except (OSError, pa.ArrowException) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                problem = f"cannot {verb} {self}: {reason}."
+                if _OUTAGE.search(reason):
+                    raise OutageError(f"{problem} The service is down, or out of reach at that address.") from None
+                raise StorageError(f"{problem} Check the bucket's name, the keys and their rights.") from None
+
+        return call_patiently(attempt)
 
 
 @functools.lru_cache(maxsize=8)

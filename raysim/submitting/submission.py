@@ -15,6 +15,7 @@ from raysim.config.schema import Config
 from raysim.core.errors import CONFIG_ERROR_STATUS, ConfigError, RaysimError
 from raysim.core.notices import notify
 from raysim.data.readers.sources import list_source_files
+from raysim.runs.tracking.job_settings import collect_tracker_variables
 from raysim.storage import uploads, usercode
 from raysim.storage.buckets import is_bucket_url
 from raysim.storage.hub_files import list_model_files
@@ -52,11 +53,13 @@ def submit_request(request: JobRequest, configs: Sequence[Config], address: str 
         job_id=f"raysim-{uuid.uuid4().hex[:10]}",
         unsent_inputs=inputs.unsent,
         resources=[section.model_dump() for section in distinct_resources],
+        needs_mlflow_address=any(config.logging.mlflow and not config.logging.mlflow.uri for config in configs),
     )
     package = build_package(request, inputs.sent)
     api = JobsApi(address)
     api.check_versions()
-    api.submit(request.job_id, ENTRYPOINT, package, {"raysim": VERSION, "title": title, "out": request.out})
+    metadata = {"raysim": VERSION, "title": title, "out": request.out}
+    api.submit(request.job_id, ENTRYPOINT, package, metadata, collect_tracker_variables())
     job = Job(api, request.job_id)
     _await_acceptance(api, job)
     return job

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from raysim.config.schema import Config
+from raysim.core.outages import waiting_out_outages
 from raysim.engine.launch.sessions import open_ray_backend
 from raysim.runs.guarantee import UNCOVERED_SEARCH
 from raysim.runs.recorded_directory import RecordedDirectory
@@ -35,7 +36,7 @@ def connect_to_cluster(
 @contextlib.contextmanager
 def hold_directory(directory: RecordedDirectory) -> Iterator[None]:
     """Be the only process that writes to the directory, and upload it to its bucket at the end."""
-    with directory.holding_as_driver():
+    with directory.holding_as_driver(), waiting_out_outages():
         yield
         directory.push()
 

@@ -195,7 +195,7 @@ class SearchCampaign:
             config = self.plan.best_config(self._decode_parameters(best))
             write_atomically(self.directory.best_file, yaml_io.dump(config.to_dict()))
             self._written_best = best.number
-        self.directory.push()
+        self.directory.push_in_background()
 
     def _write_trials_csv(self) -> None:
         keys = list(self.plan.space)

@@ -188,7 +188,7 @@ class _LivePage:
         ended_runs = self._count_ended_runs()
         _write_results(self._campaign, self._directory)
         write_study_report(Study(self._directory.path), is_interim=True)
-        self._directory.push()
+        self._directory.push_in_background()
         self._shown_runs = ended_runs
 
     def _count_ended_runs(self) -> int:

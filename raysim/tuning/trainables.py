@@ -24,6 +24,8 @@ from raysim.config.overriding import override
 from raysim.config.schema import Config
 from raysim.core.environment import keep_freed_memory
 from raysim.core.notices import silence_notices
+from raysim.core.outages import set_patient
+from raysim.data.readers.hub import keep_to_downloads
 from raysim.engine.transport.backend import Backend, TrialBackend
 from raysim.engine.transport.ray_backend import RayBackend, SharedDataBackend
 from raysim.engine.transport.serialization import Packed, StoredDatasets, pack, unpack
@@ -104,6 +106,8 @@ class TrialCoordinator(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         logging.getLogger("raysim").setLevel(logging.ERROR)  # the driver has given the notices once
         keep_freed_memory()
+        set_patient(True)  # the driver has reached any bucket already
+        keep_to_downloads()
         packed: PackedAssignment = config["assignment"]
         os.chdir(packed.working_directory)
         os.environ.update(ray.get(packed.credentials))
@@ -116,6 +120,7 @@ class TrialCoordinator(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._work_reports.close()
+        self._free_last_models()
         packed: PackedAssignment = new_config["assignment"]
         self._work_reports = execute_assignment(unpack(packed.assignment), self._backend, self._data_cache)
         return True
@@ -130,6 +135,11 @@ class TrialCoordinator(tune.Trainable):
             self._backend.close()
         # Ray signals the process soon after, and its handler's SystemExit is printed if it lands in a finaliser.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _free_last_models(self) -> None:
+        """A worker's model refers to itself, and Python's collector does not see how much memory waits for it."""
+        if not isinstance(self._backend, RayBackend):
+            gc.collect()
 
 
 def trainable(base: ConfigLike, overrides: Overrides = None) -> type[tune.Trainable]:

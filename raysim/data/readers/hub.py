@@ -27,6 +27,14 @@ _CONVERTED_BRANCH = "refs/convert/parquet"
 _SHARD_NAME = re.compile(r"(train|validation|test|valid|val|dev)(?:[-_].*)?")
 _SHARD_SUFFIX = re.compile(r"-\d+-of-\d+.*")
 
+_keeps_to_downloads = False
+
+
+def keep_to_downloads() -> None:
+    """From now on, ask the Hub only for data that is not on the disk. So a search's trials read its driver's copy."""
+    global _keeps_to_downloads
+    _keeps_to_downloads = True
+
 
 def read_hub(address: str) -> DataSource:
     """Download a data set and return it as a source.
@@ -52,6 +60,8 @@ def read_hub(address: str) -> DataSource:
 
 def _fetch_files(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath]]:
     """Return a local folder and the data's files in it, from an earlier download if the Hub does not answer."""
+    if _keeps_to_downloads and (downloaded := _read_receipt(repository, subfolder)):
+        return downloaded
     try:
         return _download(repository, subfolder)
     except DataError:
@@ -124,20 +134,26 @@ def _drop_other_splits(files: list[PurePosixPath], repository: str) -> list[Pure
     return kept
 
 
-def _find_earlier_download(repository: str, subfolder: str, cause: Exception) -> tuple[Path, list[PurePosixPath]]:
+def _read_receipt(repository: str, subfolder: str) -> tuple[Path, list[PurePosixPath]] | None:
+    """Return the folder and the files of an earlier download, if all of it is still there."""
     receipt = _locate_receipt(repository, subfolder)
-    folder = ""
-    names: list[str] = []
-    if receipt.exists():
-        folder, *names = json.loads(receipt.read_bytes())
-    if not names or not all(Path(folder, name).exists() for name in names):
+    if not receipt.exists():
+        return None
+    folder, *names = json.loads(receipt.read_bytes())
+    is_whole = names and all(Path(folder, name).exists() for name in names)
+    return (Path(folder), list(map(PurePosixPath, names))) if is_whole else None
+
+
+def _find_earlier_download(repository: str, subfolder: str, cause: Exception) -> tuple[Path, list[PurePosixPath]]:
+    downloaded = _read_receipt(repository, subfolder)
+    if not downloaded:
         reason = str(cause).strip().partition("\n")[0]
         raise DataError(
             f"data.source: cannot download {repository} from the Hugging Face Hub ({reason}). "
             "Check the connection, or set data.source to a folder with its Parquet files."
         ) from None
     log.warning("The Hub did not answer. Using the copy of %s that was downloaded before.", repository)
-    return Path(folder), list(map(PurePosixPath, names))
+    return downloaded
 
 
 def _locate_receipt(repository: str, subfolder: str) -> Path:

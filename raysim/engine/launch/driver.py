@@ -169,7 +169,7 @@ class Driver:
                 while True:
                     self._give_notices(report.notices)
                     if report.is_checkpoint:
-                        self.directory.push(prune=True)
+                        self.directory.push_in_background(prune=True)
                     yield report
                     if report.is_last:
                         return

@@ -1,6 +1,10 @@
-"""Sending each round to the trackers once, across resumes. A tracker that fails midway does not end the run."""
+"""Sending each round to the trackers once, across resumes.
+
+Each tracker has a thread, so one that is slow or down does not hold the run up. One that fails does not end it.
+"""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -8,14 +12,18 @@ from typing import Any
 
 from raysim.config.layers import flatten_keys
 from raysim.config.schema import Config
+from raysim.core import outages
 from raysim.core.addresses import is_masked, mask_secrets
 from raysim.core.errors import ConfigError, shorten_message
+from raysim.core.outages import BackgroundSender, OutageError, call_patiently
 from raysim.runs.directory import RunDirectory, StudyDirectory
 from raysim.runs.metrics_log import Row
 from raysim.runs.tracking.trackers import MLflowTracker, RunSummary, Tracker, WandbTracker, restore_mlflow_secret
 
 log = logging.getLogger("raysim")
 
+# After Ctrl-C or an error, a tracker has so long for the call that is under way.
+_SECONDS_AFTER_A_STOP = 10
 _TRACKER_CLASSES: dict[str, Callable[[Any, RunSummary, dict[str, Any]], Tracker]] = {
     "mlflow": MLflowTracker,
     "wandb": WandbTracker,
@@ -61,39 +69,39 @@ class _Relay:
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
-        self._trackers: dict[str, Tracker] = {}
+        self._queues: dict[str, _TrackerQueue] = {}
         self._has_begun = False
 
     def open(self, name: str, tracker_class: Callable[..., Tracker], settings: Any, summary: RunSummary) -> None:
         try:
             resume_state = self._directory.record().get("tracked", {}).get(name, {})
-            self._trackers[name] = tracker_class(settings, summary, resume_state)
+            tracker = call_patiently(lambda: tracker_class(settings, summary, resume_state))
         except ConfigError:
             raise
         except Exception as error:  # each library has many kinds
             raise ConfigError(f"logging.{name}: cannot start a tracked run: {shorten_message(str(error))}") from None
+        self._queues[name] = _TrackerQueue(tracker)
         self._save_resume_state(name)
 
     def send(self, new_row: Row | None) -> None:
         """Send a new round. At the first call, and without a new round, catch up with `metrics.jsonl`."""
-        if not self._trackers:
+        if not self._queues:
             return
         rows = [new_row] if new_row and self._has_begun else self._directory.metrics.read()
         self._has_begun = True
-        for name, tracker in list(self._trackers.items()):
+        for name, queue in list(self._queues.items()):
             with self._drop_on_failure(name):
-                _send_unsent_rounds(tracker, rows)
+                queue.add(rows)
 
     def close(self, status: str) -> None:
-        for name, tracker in list(self._trackers.items()):
+        for name, queue in list(self._queues.items()):
             with self._drop_on_failure(name):
-                tracker.close(status)
+                queue.close(status)
                 self._save_resume_state(name)
 
     def _save_resume_state(self, name: str) -> None:
-        self._directory.update_record(
-            tracked=self._directory.record().get("tracked", {}) | {name: self._trackers[name].resume_state}
-        )
+        tracked = self._directory.record().get("tracked", {})
+        self._directory.update_record(tracked=tracked | {name: self._queues[name].tracker.resume_state})
 
     @contextmanager
     def _drop_on_failure(self, name: str) -> Iterator[None]:
@@ -101,18 +109,46 @@ class _Relay:
         try:
             yield
         except Exception as error:
-            last_round = self._trackers.pop(name).resume_state["round"]
+            last_round = self._queues.pop(name).tracker.resume_state["round"]
             notice = mask_secrets(f"logging.{name} failed after round {last_round}: {shorten_message(str(error))}")
             log.warning("%s", notice)
             self._directory.keep_notice(notice)
 
 
-def _send_unsent_rounds(tracker: Tracker, rows: list[Row]) -> None:
-    for row in rows:
-        if row["round"] > tracker.resume_state["round"]:
+class _TrackerQueue:
+    """The rounds that one tracker has yet to get."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+        self._unsent: deque[tuple[int, dict[str, float]]] = deque()
+        self._sender = BackgroundSender(self._send_all)
+
+    def add(self, rows: list[Row]) -> None:
+        if self._sender.error:
+            raise self._sender.error
+        for row in rows:
             numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}
-            tracker.send(row["round"], numbers)
-            tracker.resume_state["round"] = row["round"]
+            self._unsent.append((row["round"], numbers))
+        self._sender.wake()
+
+    def close(self, status: str) -> None:
+        """Send the rest, and end the tracked run. Only a finished run waits out an outage: a resume sends the rest."""
+        is_finished = status == "finished"
+        if not self._sender.stop(outages.PATIENCE_SECONDS if is_finished else _SECONDS_AFTER_A_STOP):
+            raise OutageError("it gives no answer.")
+        if self._sender.error:
+            raise self._sender.error
+        with outages.waiting_out_outages(is_finished):
+            call_patiently(self._send_all)
+            call_patiently(lambda: self.tracker.close(status))
+
+    def _send_all(self) -> None:
+        while self._unsent:
+            round_number, numbers = self._unsent[0]
+            if round_number > self.tracker.resume_state["round"]:
+                self.tracker.send(round_number, numbers)
+                self.tracker.resume_state["round"] = round_number
+            self._unsent.popleft()
 
 
 def _summarize_run(directory: RunDirectory, config: Config) -> RunSummary:

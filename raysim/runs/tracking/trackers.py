@@ -4,7 +4,10 @@ import os
 import re
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, Protocol
 
 from filelock import FileLock
@@ -13,6 +16,7 @@ from raysim.config.results_schema import MLflowSettings, WandbSettings
 from raysim.core.addresses import MASK, is_masked, mask_secrets
 from raysim.core.errors import ConfigError
 from raysim.core.files import cache_folder
+from raysim.core.outages import OutageError
 
 DEFAULT_PROJECT = "raysim"
 _MAX_PARAMETER_LENGTH = 6000
@@ -51,10 +55,17 @@ class MLflowTracker:
     def __init__(self, settings: MLflowSettings, summary: RunSummary, resume_state: dict[str, Any]) -> None:
         import mlflow
 
+        self._uri = settings.uri or resume_state.get("uri") or mlflow.get_tracking_uri()
+        with self._noticing_outages():
+            self._open(settings, summary, resume_state)
+
+    def _open(self, settings: MLflowSettings, summary: RunSummary, resume_state: dict[str, Any]) -> None:
+        import mlflow
+
         cache_folder().mkdir(parents=True, exist_ok=True)
         # A study's runs would race to create a local store's tables, and the experiment.
         with FileLock(cache_folder() / "mlflow.lock"):
-            uri = settings.uri or resume_state.get("uri") or mlflow.get_tracking_uri()
+            uri = self._uri
             self._client: Any = mlflow.MlflowClient(restore_mlflow_secret(uri))
             is_same_server = mask_secrets(resume_state.get("uri", "")) == mask_secrets(uri)
             self._run_id = resume_state["id"] if is_same_server else self._create_run(settings, summary)
@@ -86,13 +97,27 @@ class MLflowTracker:
         from mlflow.entities import Metric
 
         milliseconds = int(1000 * time.time())
-        self._client.log_batch(
-            self._run_id,
-            [Metric(_sanitize_name(name), value, milliseconds, round_number) for name, value in values.items()],
-        )
+        metrics = [Metric(_sanitize_name(name), value, milliseconds, round_number) for name, value in values.items()]
+        with self._noticing_outages():
+            self._client.log_batch(self._run_id, metrics)
 
     def close(self, status: str) -> None:
-        self._client.set_terminated(self._run_id, _MLFLOW_STATUSES[status])
+        with self._noticing_outages():
+            self._client.set_terminated(self._run_id, _MLFLOW_STATUSES[status])
+
+    @contextmanager
+    def _noticing_outages(self) -> Iterator[None]:
+        """MLflow reports a server that does not answer as an internal error."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            yield
+        except MlflowException as error:
+            status = error.get_http_status_code()
+            is_unavailable = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
+            if is_unavailable and is_server_address(self._uri):
+                raise OutageError(f"logging.mlflow: the server at {mask_secrets(self._uri)} is down.") from None
+            raise
 
 
 class WandbTracker:
@@ -122,6 +147,11 @@ class WandbTracker:
 
     def close(self, status: str) -> None:
         self._run.finish(exit_code=0 if status == "finished" else 1)
+
+
+def is_server_address(uri: str) -> bool:
+    """Tell whether MLflow reaches this address through a tracking server, and not as a file or a database."""
+    return uri.startswith(("http://", "https://", "databricks"))
 
 
 def restore_mlflow_secret(uri: str) -> str:
