@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from raysim.algorithms.messages import GLOBAL_MODEL, ClientUpdate, Round
+from raysim.core.notices import notify
 from raysim.core.weights import Moments, Weights
 from raysim.training.batches import Batch
 from raysim.training.client import Client
@@ -88,6 +89,10 @@ class Server(ABC):
     @abstractmethod
     def read_state(self, client: int) -> Any:
         """Return a client's present state. This costs no bytes, and is refused under privacy."""
+
+    def notify(self, message: str) -> None:
+        """Tell the user something once, and keep it in the run's notices."""
+        notify(message)
 
     @abstractmethod
     def gather_pooled(self, function: Callable[[Client], Result]) -> list[Result]:

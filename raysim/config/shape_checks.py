@@ -14,7 +14,7 @@ def declare_hierarchy(method_class: Any, settings: HierarchyConfig) -> Declarati
     if method_class.has_own_server() or has_own_protocol:
         raise ConfigError(
             f"hierarchy: an edge server takes the mean of its clients' updates, and {method_class.__name__} has a "
-            "server of its own."
+            "round or a server step of its own."
         )
     refuses = {
         Effect.OVER_SELECTION: "an edge server's clients all arrive together, so {} could not take the first.",

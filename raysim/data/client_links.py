@@ -82,9 +82,15 @@ def _read_pairs(location: str, clients: DataLayout) -> list[list[int]]:
             raise DataError(
                 f"{table.describe_row(row)}: there is no client {unknown[0]!r}. The clients are {join_names(known)}."
             )
+        if pair[0] == pair[1]:
+            raise DataError(f"{table.describe_row(row)}: it pairs the client {pair[0]!r} with itself.")
     first_row = tuple(respell_as_known(normalise_names(table.columns).to_pylist(), known))
-    if number_by_name.keys() & first_row:  # so the file has no header
+    is_like_the_names = all(name.isdecimal() for name in (*first_row, *known))
+    if number_by_name.keys() & first_row or is_like_the_names:  # so the file has no header
         if not number_by_name.keys() >= set(first_row):
-            raise DataError(f"{TOPOLOGY_KEY}: {table.origin} begins with {first_row}, of which only one is a client.")
+            raise DataError(f"{TOPOLOGY_KEY}: {table.origin} begins with {first_row}, which is no pair of clients.")
         pairs.insert(0, first_row)
+    paired = {name for pair in pairs for name in pair}
+    if len(known) > 1 and (alone := [name for name in known if name not in paired]):
+        raise DataError(f"{TOPOLOGY_KEY}: {table.origin} gives these clients no neighbour: {join_names(alone)}.")
     return [[number_by_name[name] for name in pair] for pair in pairs]

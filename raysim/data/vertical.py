@@ -1,5 +1,6 @@
 """A vertical partition: which of the model's inputs each party holds."""
 
+from collections import defaultdict
 from itertools import groupby
 
 import numpy as np
@@ -22,7 +23,7 @@ def cut_among_parties(config: Config, data: Description) -> Parties:
         columns = [feature.column for feature in data.features]
         holdings = config.partition.columns or _cut_evenly(list(dict.fromkeys(columns)), config, "columns")
         _check_holdings(holdings, columns)
-        positions = [np.flatnonzero(np.isin(columns, held)).tolist() for held in holdings]
+        positions = [_find_positions(held, columns) for held in holdings]
         titles = [", ".join(held) for held in holdings]
     else:
         unit = "columns of pixels" if data.is_image else "values"
@@ -51,16 +52,30 @@ def _check_holdings(holdings: list[list[str]], columns: list[str]) -> None:
     held: set[str] = set()
     for column in (column for party in holdings for column in party):
         if column not in columns:
-            raise ConfigError(f"partition.columns: {column!r} is no feature. {suggest_nearest(column, set(columns))}")
+            raise ConfigError(
+                f"partition.columns: {column!r} is no feature, as neither the label nor an excluded column is. "
+                f"{suggest_nearest(column, set(columns))}"
+            )
         if column in held:
             raise ConfigError(f"partition.columns: {column!r} is listed twice, and a column has one holder.")
         held.add(column)
     if unheld := [column for column in dict.fromkeys(columns) if column not in held]:
-        notify(f"partition.columns gives no party these columns, so the model does not see them: {join_names(unheld)}.")
+        notify(
+            f"partition.columns gives no party these columns, so the model does not see them: {join_names(unheld)}. "
+            "`predict` still reads them, unless data.exclude lists them."
+        )
+
+
+def _find_positions(held: list[str], columns: list[str]) -> list[int]:
+    """Return where the inputs of these columns are, in the order in which the columns are listed."""
+    positions = defaultdict(list)
+    for position, column in enumerate(columns):
+        positions[column].append(position)
+    return [position for column in held for position in positions[column]]
 
 
 def _find_runs(positions: list[int]) -> list[list[int]]:
-    """Return ascending positions as the start and the stop of each unbroken run."""
+    """Return positions as the start and the stop of each unbroken, ascending run."""
     runs = []
     for _, pairs in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
         run = [position for _, position in pairs]

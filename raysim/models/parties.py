@@ -25,14 +25,15 @@ class PartyAlone:
 
 
 class JoinedNetwork(nn.Module):
-    """head(ReLU([f₁(party 1's inputs), f₂(party 2's inputs), ...]))"""
+    """head([f₁(party 1's inputs), f₂(party 2's inputs), ...])"""
 
     def __init__(
         self, networks: Sequence[nn.Module], runs: Sequence[list[list[int]]], width: int, outputs: int
     ) -> None:
         super().__init__()
         self.parties = nn.ModuleList(networks)
-        self.head = nn.Linear(len(networks) * width, outputs, dtype=get_input_dtype(networks[0]))
+        output_layer = nn.Linear(len(networks) * width, outputs, dtype=get_input_dtype(networks[0]))
+        self.head = nn.Sequential(nn.ReLU(), output_layer)
         self.runs = tuple(tuple((start, stop) for start, stop in party_runs) for party_runs in runs)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ class JoinedNetwork(nn.Module):
         for network, runs in zip(self.parties, self.runs, strict=True):
             pieces = [inputs[..., start:stop] for start, stop in runs]
             embeddings.append(network(torch.cat(pieces, dim=-1)))
-        logits: Tensor = self.head(torch.cat(embeddings, dim=1).relu())
+        logits: Tensor = self.head(torch.cat(embeddings, dim=1))
         return logits
 
 

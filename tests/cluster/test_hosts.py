@@ -1,7 +1,6 @@
 """Jobs on a head and two workers that share no network, disk or cache."""
 
 import re
-import time
 
 import pytest
 import yaml
@@ -19,15 +18,23 @@ from torch import nn
 def make(input_shape, num_classes):
     return nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, num_classes))
 """
-# Its rounds are slow enough on the cluster for a link to be cut in the middle of one.
+# In round 4, the second worker stops in its second job and says so. By then it holds the sum of its first.
 SLEEPING = """
-import socket, time
+import os, pathlib, socket, time
 import raysim
 
 class Sleeping(raysim.Algorithm):
     def train_client(self, client, state):
-        if socket.gethostname().startswith("worker"):
-            time.sleep(0.15)
+        host = socket.gethostname()
+        if host.startswith("worker"):
+            time.sleep(0.1)
+        if host == "worker1" and client.round == 4:
+            log = pathlib.Path.home() / f"jobs-of-{os.getpid()}"
+            with log.open("a") as file:
+                file.write("a job\\n")
+            if len(log.read_text().splitlines()) == 2:
+                (pathlib.Path.home() / "cut-now").touch()
+                time.sleep(3)
         return raysim.ClientUpdate(client.train())
 """
 GROUPS = {"resources": {"workers": 2, "group_clients": 1}}
@@ -77,28 +84,28 @@ def test_a_search(hosts, train, tmp_path):
     assert search.status == "finished" and search.trials.score.nunique() > 1
 
 
-@pytest.mark.parametrize("fan_in", [0, 2])
+@pytest.mark.parametrize("fan_in", [0, 4])
 def test_a_cut_link_holds_no_round_up_and_changes_no_bit(hosts, train, tmp_path, fan_in):
     """With `fan_in`, the cut node holds sums that the round needs."""
     (tmp_path / "method.py").write_text(SLEEPING)
-    config = {"base": "quickstart", "rounds": 20, "model": "linear", "algorithm": f"{tmp_path}/method.py:Sleeping"}
+    config = {"base": "quickstart", "rounds": 12, "algorithm": f"{tmp_path}/method.py:Sleeping"}
     config |= {"server.cohort": 8, "resources": GROUPS["resources"] | {"path": "plain", "fan_in": fan_in}}
     out = hosts.disk / f"cut-{fan_in}"
     job = submit(hosts, tmp_path, "run", config, "--out", out)
     metrics = hosts.head.see(out / "metrics.jsonl")
     worker = hosts.workers[1]
 
-    wait_until(lambda: lines_in(metrics) >= 4)
-    time.sleep(0.4)
+    wait_until(worker.see(hosts.disk / "cut-now").exists)
     hosts.cut(worker)
+    worker.see(hosts.disk / "cut-now").unlink()
     rounds_before = lines_in(metrics)
     wait_until(lambda: lines_in(metrics) >= rounds_before + 3, seconds=100)
     hosts.mend(worker)
-    wait_until(lambda: lines_in(metrics) == 21)
+    wait_until(lambda: lines_in(metrics) == 13)
     wait_until(lambda: "succeeded" in hosts.raysim("jobs", "status", job))
 
     run = fetch(hosts, job, tmp_path)
     print(f"The longest round took {run.metrics.seconds[3:].max():.1f} s.", run.events)
     assert outcome(run) == outcome(train(config))
-    assert run.events.get("jobs_repeated") or run.events.get("workers_silent")
+    assert run.events["jobs_repeated"] and run.events["rounds_repeated"] == (1 if fan_in else 0)
     assert not run.events.get("workers_lost"), "the rounds waited until Ray gave the node up"

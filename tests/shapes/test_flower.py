@@ -18,7 +18,7 @@ def flower(make, **options):
     ("make", "options", "ours"),
     [
         (strategy.FedAvg, {}, {}),
-        (strategy.FedMedian, {}, {"aggregation": "median"}),
+        ("FedMedian", {}, {"aggregation": "median"}),
         (strategy.FedProx, {"proximal_mu": 0.5}, {"client.optimizer": "proximal", "client.mu": 0.5}),
         (strategy.FedAvgM, {"server_momentum": 0.9}, {"server.optimizer": "momentum"}),
     ],
@@ -58,6 +58,7 @@ class Halving(strategy.FedAvg):
 def test_a_strategy_sets_the_learning_rate_and_may_leave_the_model(train, quadratic):
     run = train(quadratic([0, 1]) | flower(Halving), {"rounds": 3})
     assert [run.model(number).x.item() for number in (1, 2, 3)] == pytest.approx([1.25, 1.25, 1.125])
+    assert "the strategy returned no model" in " ".join(run.notices)
     assert run.metrics.flower_train_loss[1] == pytest.approx(1.25)
 
 

@@ -170,7 +170,9 @@ def test_a_file_of_pairs_is_stored_with_the_run(train, quadratic, tmp_path, head
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("a,b\n0,1\n", "No path leads from 0 to 2"),
+        ("a,b\n0,1\n", "no neighbour: '?2"),
+        ("3,4\n0,1\n1,2\n", "no pair of clients"),
+        ("a,b\n1,1\n", "with itself"),
         ("a,b\n0,1\n1,7\n", "no client '7'"),
         ("a,b,c\n0,1,2\n", "two columns"),
     ],
@@ -209,6 +211,8 @@ def test_the_step_is_tuned_only_under_compression():
         ({"algorithm.topology": "torus"}, "a torus needs 9"),
         ({"algorithm.topology": "rnig"}, "is none of ring"),
         ({"algorithm.topology": "regular", "algorithm.degree": 6}, "algorithm.degree"),
+        ({"algorithm.topology": [[0, 1], [2, 3], [4, 5]]}, "not connected"),
+        ({"algorithm.topology": [["ann", "bo"]]}, "takes the clients' numbers"),
         ({"algorithm.degree": 3}, "would be ignored"),
         ({"algorithm.step": 0.5}, "would be ignored"),
         ({"compression": "sign", "algorithm.topology": "exponential"}, "cannot change"),

@@ -105,9 +105,9 @@ def test_noise_at_the_clients_is_accounted_for_each_edge_round(train, vectors):
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [
-        ({"algorithm": "scaffold"}, "has a server of its own"),
-        ({"algorithm": "gossip"}, "has a server of its own"),
-        ({"client.optimizer": "nova"}, "has a server of its own"),
+        ({"algorithm": "scaffold"}, "a server step of its own"),
+        ({"algorithm": "gossip"}, "a server step of its own"),
+        ({"client.optimizer": "nova"}, "a server step of its own"),
         ({"asynchrony": "fedasync"}, "hierarchy needs its whole cohort"),
         ({"privacy": {"noise_multiplier": 1, "clip": 1, "assume_public": True}}, "hierarchy"),
         ({"secure": True}, "hierarchy"),

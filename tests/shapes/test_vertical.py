@@ -60,7 +60,7 @@ def test_it_equals_the_protocol_with_optimizers_that_keep_their_state(train, vec
             model.zero_grad()
             sent = [network(data[0][rows][:, held]) for network, held in zip(model.parties, columns, strict=True)]
             received = [embedding.detach().requires_grad_() for embedding in sent]
-            functional.cross_entropy(model.head(torch.cat(received, dim=1).relu()), data[1][rows]).backward()
+            functional.cross_entropy(model.head(torch.cat(received, dim=1)), data[1][rows]).backward()
             torch.autograd.backward(sent, [embedding.grad for embedding in received])
             for optimizer in optimizers:
                 optimizer.step()
@@ -101,6 +101,20 @@ def test_one_hot_columns_stay_together_and_images_are_cut_into_strips(train, pat
     model.parties[1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(image + torch.arange(8))
     assert seen[0][0, 0].tolist() == [[3, 4, 5]] * 8
+
+
+def test_a_party_gets_its_columns_in_the_order_of_its_list(train, patients):
+    model = train(patients, {"partition.columns": [["weight", "dose"], ["ward"]]}).model()
+    seen = []
+    model.parties[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
+    model(torch.arange(5.0)[None])
+    assert seen == [[[4, 0]]]
+
+
+def test_a_regression_has_its_gains_in_the_report_too(train, patients):
+    run = train(patients, {"task": "regression", "data.label": "weight"}, report=True)
+    report = (run.path / "report.html").read_text()
+    assert "together minus alone" in report and f"{run.final['party_1_alone_test_loss']:.3g}" in report
 
 
 def test_a_step_takes_as_long_as_the_slowest_party(train, patients, tmp_path):

@@ -33,7 +33,9 @@ def link_clients(topology: Any, clients: int, degree: int, rng: np.random.Genera
         graph.add_edges_from(_list_torus_pairs(clients) if topology == "torus" else _check_pairs(topology, clients))
     if not networkx.is_connected(graph):
         apart = min(graph.nodes - networkx.node_connected_component(graph, 0))
-        raise raysim.ConfigError(f"algorithm.topology: the graph is not connected. No path leads from 0 to {apart}.")
+        raise raysim.ConfigError(
+            f"algorithm.topology: the graph is not connected. No path leads from client number 0 to number {apart}."
+        )
     return [set(graph[client]) for client in range(clients)]
 
 

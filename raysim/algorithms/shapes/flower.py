@@ -22,7 +22,7 @@ _STRATEGY_AGGREGATES = "the strategy gets each client's whole model and aggregat
 class Flower(raysim.Algorithm):
     class Settings(raysim.Settings):
         strategy: Any = None
-        """A class or a function that makes a `flwr.serverapp` strategy, as file.py:name or from Python."""
+        """One of Flower's strategies by name; or a class or a function that makes one, as file.py:name or an object."""
         options: dict[str, Any] = {}
         """Its arguments, such as `fraction_train`. A search can tune them."""
 
@@ -56,7 +56,7 @@ class Flower(raysim.Algorithm):
             raise raysim.ConfigError(
                 "devices: to time a stage of your own, the round runs twice, and the strategy would aggregate twice."
             )
-        self._make_strategy = config.load_code("algorithm.strategy")
+        self._make_strategy = _load_strategy(config)
         self._shapes = {name: tensor.shape for name, tensor in (*module.named_parameters(), *module.named_buffers())}
         self._slots = self.part("all").slots
         self._session: Session | None = None
@@ -89,6 +89,8 @@ class Flower(raysim.Algorithm):
             examples = results.sums[f"examples of {client}"]
             self._session.add_reply(client, trained, examples, results.sums[f"loss of {client}"])
         weights, metrics = self._session.aggregate(server.round, server.weights)
+        if weights is server.weights:
+            server.notify("In some rounds the strategy returned no model, so those rounds changed nothing.")
         return raysim.ServerUpdate(weights, metrics=metrics)
 
     def traffic(self, client: int, examples: int) -> tuple[int, int]:
@@ -103,3 +105,16 @@ class Flower(raysim.Algorithm):
 
         shapes = {slot: self._shapes[slot.name] for slot in self._slots}
         return Session(self._make_strategy, self.settings.options, shapes, self.setup)
+
+
+def _load_strategy(config: Any) -> Any:
+    from flwr.serverapp import strategy
+
+    name = config.algorithm.strategy
+    if "algorithm.strategy" in config.code():
+        return config.load_code("algorithm.strategy")
+    if name not in strategy.__all__:
+        raise raysim.ConfigError(
+            f"algorithm.strategy: should be file.py:name, an object, or one of {', '.join(strategy.__all__)}."
+        )
+    return getattr(strategy, name)

@@ -27,7 +27,7 @@ _CACHED_OFFERS = 8
 
 class Gossip(raysim.Algorithm):
     class Settings(raysim.Settings):
-        topology: str | list[tuple[int, int]] = "ring"
+        topology: str | list[tuple[int | str, int | str]] = "ring"
         """`ring`, `torus`, `complete`, `regular`, `exponential`, a CSV file of pairs of clients, or a list of pairs."""
         degree: raysim.Count | None = None
         """Each client's neighbours on a `regular` graph. By default 4."""
@@ -178,6 +178,10 @@ class Gossip(raysim.Algorithm):
             raise raysim.ConfigError(
                 f"algorithm.topology: {settings.topology!r} is none of {', '.join(_graphs.TOPOLOGIES)}, "
                 "and is no .csv file."
+            )
+        if any(isinstance(client, str) for pair in settings.topology if isinstance(pair, tuple) for client in pair):
+            raise raysim.ConfigError(
+                "algorithm.topology: a list takes the clients' numbers. A CSV file takes their names."
             )
         if settings.topology != "regular" and (settings.degree or settings.redraw):
             key = "algorithm.degree" if settings.degree else "algorithm.redraw"

@@ -181,6 +181,9 @@ class RoundServer(Server):
         with self._noting_failure():
             self.client_values.write_reply(client, value)
 
+    def notify(self, message: str) -> None:
+        self._current.notices.add(message)
+
     def read_reply(self, client: int) -> Any:
         with self._noting_failure():
             return self.client_values.read_reply(client)
