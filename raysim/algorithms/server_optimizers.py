@@ -21,6 +21,8 @@ _CACHED_VALUES = 1 << 17
 _LEAST_SQUARE = 1e-37
 _LEAST_EPS_FOR_FLOOR = 1e-10
 
+Direction = tuple[Tensor, Moments]
+
 
 def step(
     server: ServerConfig, parameters: Tensor, gradient: Tensor, moments: Moments, lr: float | None = None
@@ -32,14 +34,11 @@ def step(
     if lr is not None:
         server = server.model_copy(update={"lr": lr})
     is_cpu_vector = parameters.is_cpu and parameters.ndim == 1 and parameters.shape == gradient.shape
-    if server.optimizer == "sgd" or not is_cpu_vector or not len(parameters):
-        return _step_whole(server, parameters, gradient, moments)
+    is_plain = parameters.dtype == gradient.dtype and not (parameters.requires_grad or gradient.requires_grad)
+    if server.optimizer == "sgd" or not (is_cpu_vector and is_plain) or len(parameters) <= _CACHED_VALUES:
+        direction, moments = _DIRECTIONS[server.optimizer](server, gradient, moments, Moments())
+        return torch.add(parameters, direction, alpha=-server.lr, out=_allocate_result(parameters, direction)), moments
     return _step_in_pieces(server, parameters, gradient, moments)
-
-
-def _step_whole(server: ServerConfig, parameters: Tensor, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    direction, moments = _DIRECTIONS[server.optimizer](server, gradient, moments)
-    return torch.add(parameters, direction, alpha=-server.lr, out=_allocate_result(parameters, direction)), moments
 
 
 def _allocate_result(parameters: Tensor, direction: Tensor) -> Tensor | None:
@@ -53,65 +52,65 @@ def _allocate_result(parameters: Tensor, direction: Tensor) -> Tensor | None:
 def _step_in_pieces(
     server: ServerConfig, parameters: Tensor, gradient: Tensor, moments: Moments
 ) -> tuple[Tensor, Moments]:
-    size = len(parameters)
-    stepped = first = second = None
-    for start in range(0, size, _CACHED_VALUES):
+    stepped = allocate_empty(parameters.shape, parameters.dtype)
+    first = None if server.optimizer == "adagrad" else allocate_empty(parameters.shape, parameters.dtype)
+    second = (
+        None if server.optimizer in ("momentum", "nesterov") else allocate_empty(parameters.shape, parameters.dtype)
+    )
+    new_moments = Moments(moments.steps + 1, first, second)
+    for start in range(0, len(parameters), _CACHED_VALUES):
         rows = slice(start, start + _CACHED_VALUES)
-        old_moments = Moments(moments.steps, _read_piece(moments.first, rows), _read_piece(moments.second, rows))
-        piece, new_moments = _step_whole(server, parameters[rows], gradient[rows], old_moments)
-        stepped = _write_piece(stepped, rows, piece, size)
-        first = _write_piece(first, rows, new_moments.first, size)
-        second = _write_piece(second, rows, new_moments.second, size)
-    assert stepped is not None
-    return stepped, Moments(new_moments.steps, first, second)
+        old = _select_piece(moments, rows)
+        new = _select_piece(new_moments, rows)
+        direction, _ = _DIRECTIONS[server.optimizer](server, gradient[rows], old, new)
+        torch.add(parameters[rows], direction, alpha=-server.lr, out=stepped[rows])
+    return stepped, new_moments
 
 
-def _read_piece(vector: Tensor | None, rows: slice) -> Tensor | None:
-    return None if vector is None else vector[rows]
+def _select_piece(moments: Moments, rows: slice) -> Moments:
+    first = None if moments.first is None else moments.first[rows]
+    second = None if moments.second is None else moments.second[rows]
+    return Moments(moments.steps, first, second)
 
 
-def _write_piece(vector: Tensor | None, rows: slice, piece: Tensor | None, size: int) -> Tensor | None:
-    """Return the vector with the piece in it. The first piece allocates it, and a moment that is unused has none."""
-    if piece is None:
-        return None
-    if vector is None:
-        vector = piece.new_empty(size)
-    vector[rows] = piece
-    return vector
+# Each of these returns the direction and the new moments. It writes those into the vectors of `out`, if that has any.
 
 
-def _compute_sgd_direction(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+def _compute_sgd_direction(server: ServerConfig, gradient: Tensor, moments: Moments, out: Moments) -> Direction:
     return gradient, moments
 
 
-def _compute_momentum_direction(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    velocity = gradient if moments.first is None else gradient.add(moments.first, alpha=server.momentum)
+def _compute_momentum_direction(server: ServerConfig, gradient: Tensor, moments: Moments, out: Moments) -> Direction:
+    if moments.first is not None:
+        velocity = torch.add(gradient, moments.first, alpha=server.momentum, out=out.first)
+    else:
+        velocity = gradient if out.first is None else out.first.copy_(gradient)
     return velocity, Moments(moments.steps + 1, velocity)
 
 
-def _compute_nesterov_direction(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    velocity, moments = _compute_momentum_direction(server, gradient, moments)
+def _compute_nesterov_direction(server: ServerConfig, gradient: Tensor, moments: Moments, out: Moments) -> Direction:
+    velocity, moments = _compute_momentum_direction(server, gradient, moments, out)
     return gradient.add(velocity, alpha=server.momentum), moments
 
 
-def _compute_adam_direction(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
+def _compute_adam_direction(server: ServerConfig, gradient: Tensor, moments: Moments, out: Moments) -> Direction:
     steps = moments.steps + 1
     first = torch.zeros_like(gradient) if moments.first is None else moments.first
-    first = first.lerp(gradient, 1 - server.beta1)
-    square = gradient.square()
+    first = torch.lerp(first, gradient, 1 - server.beta1, out=out.first)
+    square = gradient * gradient
     second = _get_second_moment(server, gradient, moments)
     if server.optimizer == "yogi":
-        second = second.addcmul(square, (second - square).sign_(), value=server.beta2 - 1)
+        second = torch.addcmul(second, square, (second - square).sign_(), value=server.beta2 - 1, out=out.second)
     else:
-        second = second.lerp(square, 1 - server.beta2)
+        second = torch.lerp(second, square, 1 - server.beta2, out=out.second)
     bias1 = 1 - server.beta1**steps if server.bias_correction else 1
     bias2 = 1 - server.beta2**steps if server.bias_correction else 1
     direction = (first / bias1).div_(_sqrt_plus_eps(second / bias2, server.eps))
     return direction, Moments(steps, first, second)
 
 
-def _compute_adagrad_direction(server: ServerConfig, gradient: Tensor, moments: Moments) -> tuple[Tensor, Moments]:
-    second = _get_second_moment(server, gradient, moments).addcmul(gradient, gradient)
+def _compute_adagrad_direction(server: ServerConfig, gradient: Tensor, moments: Moments, out: Moments) -> Direction:
+    second = torch.addcmul(_get_second_moment(server, gradient, moments), gradient, gradient, out=out.second)
     return gradient / _sqrt_plus_eps(second.clone(), server.eps), Moments(moments.steps + 1, second=second)
 
 

@@ -154,6 +154,9 @@ class RayPool:
 
     def _find_worker(self, longest_queue: int) -> int | None:
         """Return the least busy worker, unless even that has so many jobs. No job waits its turn at a slow one."""
+        for worker in self._monitor.ready:
+            if not (self._queues[worker] or self._pace.is_slow(worker)):
+                return worker
         ranks = {worker: (len(self._queues[worker]), self._pace.is_slow(worker)) for worker in self._monitor.ready}
         free = [worker for worker, (jobs, is_slow) in ranks.items() if jobs < (1 if is_slow else longest_queue)]
         return min(free, key=ranks.__getitem__, default=None)
