@@ -58,7 +58,9 @@ def measure_round(workers: int) -> Seconds:
     readings = []
 
     def read_clocks(row: dict[str, Any]) -> None:
-        processes = [each for each in psutil.Process().children(recursive=True) if "ray::Worker" in each.name()]
+        own_processes = {each.pid for each in psutil.Process().children(recursive=True)}
+        named = psutil.process_iter(["name"])
+        processes = [each for each in named if each.pid in own_processes and "ray::Worker" in each.info["name"]]
         worker_seconds = sum(sum(process.cpu_times()[:2]) for process in processes) / len(processes)
         readings.append((time.perf_counter(), sum(actor_process("Coordinator").cpu_times()[:2]), worker_seconds))
         if row["round"] == ROUNDS:

@@ -8,7 +8,7 @@ import pytest
 import raysim
 from raysim.checks import node, output_locations
 from raysim.checks.cluster import compare_versions
-from raysim.training.trainers import stacked
+from raysim.training.trainers import stacked_optimizer
 from raysim.tuning import estimates
 from tests.engine.gpus.pretend import pretend_gpu
 from tests.support import command
@@ -31,8 +31,10 @@ def test_a_sound_machine_passes_and_a_folder_that_cannot_be_made_fails(tmp_path)
 def test_on_a_gpu_each_fast_path_is_held_to_the_plain_one(monkeypatch):
     with pretend_gpu():
         sound = statuses(node.examine_node(1, trains=False).findings)
-        move = stacked.apply_step
-        monkeypatch.setattr(stacked, "apply_step", lambda *given, **more: [move(*given, **more) for _ in range(2)])
+        move = stacked_optimizer.apply_step
+        monkeypatch.setattr(
+            stacked_optimizer, "apply_step", lambda *given, **more: [move(*given, **more) for _ in range(2)]
+        )
         broken = statuses(node.examine_node(2, trains=False).findings)
     checks = ("GPUs", "low_rank path", "stacked path")
     assert [sound[check] for check in checks] == ["ok", "ok", "ok"]

@@ -90,6 +90,7 @@ def test_a_run_trains_on_while_its_bucket_is_down(train, bucket, s3_proxy, lose_
     assert keys_under(bucket) == files
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_up_as_it_was_although_the_run_has_moved_on(train, bucket, lose_working_copies, monkeypatch):
     """The machine is lost just after a slow upload of round 2, by when its files have been replaced here."""
     from raysim.runs.mirror import Mirror

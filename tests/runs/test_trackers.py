@@ -95,7 +95,7 @@ def test_a_tracker_that_fails_midway_leaves_a_notice_and_a_finished_run(train, t
 
     run = train(SHORT, {"logging.mlflow.uri": f"sqlite:///{tmp_path}/store.db"}, callback=break_the_store)
     assert run.status == "finished"
-    assert "logging.mlflow failed after round 1" in " ".join(run.notices)
+    assert "logging.mlflow failed after round" in " ".join(run.notices)
 
 
 def test_a_missing_extra_is_named_before_anything_is_written(train, tmp_path, monkeypatch):

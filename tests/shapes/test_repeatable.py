@@ -25,6 +25,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_workers_and_a_stop_change_no_bit(warm_ray, train, tmp_path, shape):
     config = [BASE, SHAPES[shape]]
     with pytest.raises(KeyboardInterrupt):

@@ -1,5 +1,7 @@
 """The stacked path under a stand-in for CUDA graphs, which repeats operations at their addresses and runs no Python."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,11 +41,14 @@ def record_on_tapes(monkeypatch):
     def begin():
         tapes, init = [], replays.Replays.__init__
         monkeypatch.setattr(
-            replays.Replays, "__init__", lambda it, at: init(it, at) or setattr(it, "_may_capture", True)
+            replays.Replays, "__init__", lambda it, *given: init(it, *given) or setattr(it, "_may_capture", True)
         )
         monkeypatch.setattr(replays, "_waits_for_device", lambda work: work())
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: tapes.append(Tape()) or tapes[-1])
         monkeypatch.setattr(torch.cuda, "graph", lambda tape, pool: tape)
+        monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+        for name in ("current_stream", "graph_pool_handle"):
+            monkeypatch.setattr(torch.cuda, name, lambda: None)
         return tapes
 
     return begin

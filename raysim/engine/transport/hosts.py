@@ -206,4 +206,5 @@ class CoordinatorHost:
 
     def unload_run(self, run_key: str) -> None:
         self._runs.pop(run_key, None)
+        gc.collect()  # its pool refers to itself, and holds actors and objects of Ray's
         release_freed_memory()

@@ -118,7 +118,7 @@ class RayPool:
         return unpack(self._remote_values.fetch(payload_ref))
 
     def add(self, partial_sums: Sequence[RemoteSum]) -> RemoteSum:
-        """Start a Ray task that adds these partial sums, and return a reference to its result."""
+        """Have these partial sums added on a worker's node, and return a reference to the total."""
         return self._remote_values.add(partial_sums, len(self._monitor.ready))
 
     def open_sum(self, partial_sum: RemoteSum) -> PartialSum:

@@ -5,20 +5,22 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysim.engine.faults import ResultsLostError
 from raysim.engine.transport.remote_calls import get_own_node_id
-from raysim.engine.work.partial_sums import add_in_order
+from raysim.engine.work.partial_sums import SumAdder
 
 # After waiting so long for a value, the nodes are asked whether they are there, and have so long to answer. Ray itself
 # takes up to a minute to give a node up.
 _WAIT_SECONDS = 2
 _ANSWER_SECONDS = 5
 
-# They reserve no core. With retries, Ray would keep every argument in the object store until the round's total is gone.
-_add_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(add_in_order)
+# Sums are added by an actor and not by tasks, since Ray ends the idle processes of a node whose cores are all reserved,
+# and each round would wait for new ones. With retries, Ray would keep every argument until the round's total is gone.
+_adder_class: Any = ray.remote(num_cpus=0, max_concurrency=4)(SumAdder)
 _answer_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(get_own_node_id)
 
 
@@ -38,15 +40,19 @@ class RemoteValues:
         self._list_nodes = list_nodes
         self._give_up_nodes = give_up_nodes
         self._unfinished_sums: list[ray.ObjectRef] = []
+        self._adders: dict[str, ActorHandle] = {}
+        """By node. Each ends once its handle is dropped."""
 
     def add(self, partial_sums: Sequence[RemoteSum], most_unfinished: int) -> RemoteSum:
-        """Start a Ray task that adds these sums, on the node that has the most of them."""
+        """Have these sums added, on the node that has the most of them."""
         # Were sums to fall behind training, their inputs would fill the object store.
         if len(self._unfinished_sums) > most_unfinished:
             self._unfinished_sums = self._wait_for_one(self._unfinished_sums, fetch_local=False)
         ((node, _),) = Counter(partial_sum.node for partial_sum in partial_sums).most_common(1)
-        add = _add_remotely.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True))
-        total = add.remote(*(partial_sum.reference for partial_sum in partial_sums))
+        if node not in self._adders:
+            on_node = NodeAffinitySchedulingStrategy(node, soft=True)
+            self._adders[node] = _adder_class.options(scheduling_strategy=on_node).remote()
+        total: Any = self._adders[node].add.remote(*(partial_sum.reference for partial_sum in partial_sums))
         self._unfinished_sums.append(total)
         return RemoteSum(total, node)
 
@@ -57,6 +63,7 @@ class RemoteValues:
         try:
             return ray.get(reference)
         except RayError as error:
+            self._adders = {}  # one may have died
             raise ResultsLostError(str(error)) from None
 
     def check_nodes_answer(self) -> None:
@@ -72,6 +79,7 @@ class RemoteValues:
         _, unanswered = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)
         if unanswered:
             self._unfinished_sums = []
+            self._adders = {}
             self._give_up_nodes([calls[call] for call in unanswered])
             raise ResultsLostError(f"a node gave no answer in {_ANSWER_SECONDS} s.")
 

@@ -1,4 +1,4 @@
-"""Adding the model-sized parts of groups' results. Tasks that run this import NumPy and not PyTorch."""
+"""Adding the model-sized parts of groups' results. The actors that run this import NumPy and not PyTorch."""
 
 from typing import Any
 
@@ -17,3 +17,10 @@ def add_in_order(*partial_sums: PartialSum) -> PartialSum:
             else:
                 total[key] = values.copy()
     return total
+
+
+class SumAdder:
+    """The class of the actor that adds sums on one node."""
+
+    def add(self, *partial_sums: PartialSum) -> PartialSum:
+        return add_in_order(*partial_sums)

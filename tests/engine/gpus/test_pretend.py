@@ -138,7 +138,7 @@ def test_every_schedule(compare, layer):
         ({"model": "mlp", "algorithm": "scaffold", "client.weight_decay": 0.01}, "low_rank"),
         ({"model": "small_cnn", "data.augment": True, "client.momentum": 0.9, "client.clip": 1}, "stacked"),
         ({"client.optimizer": "gd", "server.optimizer": "momentum"}, "plain"),
-        ({"client.class_weights": "balanced", "evaluation.metrics": ["auc", "f1", "ece", "top5"]}, "plain"),
+        ({"client.class_weights": "balanced", "evaluation.metrics": ["auc", "f1", "ece", "top5"]}, "stacked"),
         ({"data.test": 0.3, "evaluation.finetune": {"epochs": 1}, "data.resize": 12}, "stacked"),
         ({"model.lora": True, "client.micro_batch_size": 2}, "plain"),
         ({"partition.rotation": 4}, "stacked"),
@@ -251,7 +251,7 @@ def test_attention_is_stacked_without_its_fused_kernels(compare, monkeypatch):
         fused.append(torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
         return torch.func.functional_call(*given)
 
-    monkeypatch.setattr("raysim.training.trainers.stacked.functional_call", note_kernels)
+    monkeypatch.setattr("raysim.training.trainers.client_stack.functional_call", note_kernels)
     assert compare({"model": Attending}).settings["resources"]["path"] == "stacked"
     assert fused and not any(fused)
 

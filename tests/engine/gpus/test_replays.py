@@ -18,6 +18,7 @@ def with_dropout(input_shape, num_classes):
     return nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Dropout(0.5), nn.Linear(64, num_classes))
 
 
+@pytest.mark.slow
 def test_with_femnists_sizes_nine_steps_in_ten_are_replayed_within_the_budget(train, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     sizes = rng.lognormal(5.35, 0.38, 400).clip(16, 580).astype(int)  # FEMNIST's writers have 227 ± 89 examples

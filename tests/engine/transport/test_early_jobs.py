@@ -47,12 +47,12 @@ def test_early_results_are_taken_unless_a_state_has_changed(train, monkeypatch, 
         started.append(Finished(execute(job, pool._worker, shared, []), taken))
         return started[-1]
 
-    start_stale_groups = dispatch.Dispatcher.start_stale_groups
+    start_groups_early = dispatch.Dispatcher.start_groups_early
     monkeypatch.setattr(LocalPool, "runs_ahead", True)
     monkeypatch.setattr(LocalPool, "start_early", start_early)
     # Even the clients that are still training start early, so that some results must be thrown away.
     monkeypatch.setattr(
-        dispatch.Dispatcher, "start_stale_groups", lambda *arguments: start_stale_groups(*arguments[:-1], set())
+        dispatch.Dispatcher, "start_groups_early", lambda *arguments: start_groups_early(*arguments[:-2], set(), False)
     )
     assert outcome(train(FEDBUFF, overrides)) == expected
     assert len(taken) >= 8
