@@ -17,10 +17,11 @@ from raysim.engine.work.partial_sums import SumAdder
 # takes up to a minute to give a node up.
 _WAIT_SECONDS = 2
 _ANSWER_SECONDS = 5
+_SUMS_AT_ONCE = 4
 
 # Sums are added by an actor and not by tasks, since Ray ends the idle processes of a node whose cores are all reserved,
 # and each round would wait for new ones. With retries, Ray would keep every argument until the round's total is gone.
-_adder_class: Any = ray.remote(num_cpus=0, max_concurrency=4)(SumAdder)
+_adder_class: Any = ray.remote(num_cpus=0)(SumAdder)
 _answer_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(get_own_node_id)
 
 
@@ -51,7 +52,9 @@ class RemoteValues:
         ((node, _),) = Counter(partial_sum.node for partial_sum in partial_sums).most_common(1)
         if node not in self._adders:
             on_node = NodeAffinitySchedulingStrategy(node, soft=True)
-            self._adders[node] = _adder_class.options(scheduling_strategy=on_node).remote()
+            self._adders[node] = _adder_class.options(
+                scheduling_strategy=on_node, max_concurrency=_SUMS_AT_ONCE
+            ).remote()
         total: Any = self._adders[node].add.remote(*(partial_sum.reference for partial_sum in partial_sums))
         self._unfinished_sums.append(total)
         return RemoteSum(total, node)
