@@ -121,6 +121,8 @@ class Mirror:
         if self._uploaded is None:
             self._uploaded = self._list_remote_files(self._top_names)
         changed = [name for name in self._list_changed(stamps) if name != self._record_name]
+        # An upload that breaks off may leave any of these there, to be deleted later.
+        self._uploaded = self._uploaded | dict.fromkeys(changed)
         self.remote.upload((name for name in changed if not _MANIFEST.fullmatch(name)), folder)
         self.remote.upload((name for name in changed if _MANIFEST.fullmatch(name)), folder)
         self.remote.upload([self._record_name], folder)

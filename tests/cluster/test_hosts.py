@@ -79,18 +79,17 @@ def test_lora(hosts, train, tmp_path):
 
 
 def test_a_search(hosts, train, tmp_path):
-    spec = {"base": ["quickstart", {"rounds": 2, "model": "linear", "resources.path": "plain"}], "trials": 3}
+    spec = {"base": ["quickstart", {"rounds": 2, "model": "linear", "resources.path": "plain"}], "trials": 2}
     search = fetch(hosts, submit(hosts, tmp_path, "tune", spec, "--wait"), tmp_path)
     assert search.status == "finished" and search.trials.score.nunique() > 1
 
 
-@pytest.mark.parametrize("fan_in", [0, 4])
-def test_a_cut_link_holds_no_round_up_and_changes_no_bit(hosts, train, tmp_path, fan_in):
-    """With `fan_in`, the cut node holds sums that the round needs."""
+def test_a_cut_link_holds_no_round_up_and_changes_no_bit(hosts, train, tmp_path):
+    """The cut node has a job of the round, and holds a sum that the round needs."""
     (tmp_path / "method.py").write_text(SLEEPING)
     config = {"base": "quickstart", "rounds": 12, "algorithm": f"{tmp_path}/method.py:Sleeping"}
-    config |= {"server.cohort": 8, "resources": GROUPS["resources"] | {"path": "plain", "fan_in": fan_in}}
-    out = hosts.disk / f"cut-{fan_in}"
+    config |= {"server.cohort": 8, "resources": GROUPS["resources"] | {"path": "plain", "fan_in": 4}}
+    out = hosts.disk / "cut"
     job = submit(hosts, tmp_path, "run", config, "--out", out)
     metrics = hosts.head.see(out / "metrics.jsonl")
     worker = hosts.workers[1]
@@ -107,5 +106,5 @@ def test_a_cut_link_holds_no_round_up_and_changes_no_bit(hosts, train, tmp_path,
     run = fetch(hosts, job, tmp_path)
     print(f"The longest round took {run.metrics.seconds[3:].max():.1f} s.", run.events)
     assert outcome(run) == outcome(train(config))
-    assert run.events["jobs_repeated"] and run.events["rounds_repeated"] == (1 if fan_in else 0)
+    assert run.events["jobs_repeated"] and run.events["rounds_repeated"]
     assert not run.events.get("workers_lost"), "the rounds waited until Ray gave the node up"

@@ -1,10 +1,12 @@
 """A bucket or a tracker that is down neither ends nor stalls a run, and loses nothing."""
 
 import contextlib
-import http.client
 import http.server
 import json
 import os
+import select
+import socket
+import socketserver
 import threading
 from urllib.parse import urlparse
 
@@ -32,7 +34,7 @@ def serving(answer):
             self.end_headers()
             self.wfile.write(content)
 
-        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = handle_any
+        do_GET = do_POST = handle_any
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.is_down, server.refusals, server.url = threading.Event(), 0, f"http://127.0.0.1:{server.server_port}"
@@ -48,17 +50,29 @@ def short_pauses(monkeypatch):
 
 @pytest.fixture
 def s3_proxy(s3, monkeypatch):
-    def forward(request, body):
-        with contextlib.closing(http.client.HTTPConnection(urlparse(s3["AWS_ENDPOINT_URL"]).netloc)) as connection:
-            headers = {name: value for name, value in request.headers.items() if name.lower() != "expect"}
-            connection.request(request.command, request.path, body, headers)
-            response = connection.getresponse()
-            kept = {name: value for name, value in response.getheaders() if name.lower() != "transfer-encoding"}
-            return response.status, kept, response.read()
+    """Passes connections on to the S3 server, or answers 503 while its `is_down` is set."""
+    endpoint = urlparse(s3["AWS_ENDPOINT_URL"])
 
-    with serving(forward) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError), socket.create_connection((endpoint.hostname, endpoint.port)) as store:
+                while True:
+                    (source, *_), _, _ = select.select([self.request, store], [], [])
+                    data = source.recv(1 << 20)
+                    if not data:
+                        return
+                    if source is self.request and server.is_down.is_set():
+                        server.refusals += 1
+                        source.sendall(b"HTTP/1.1 503 Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                        return
+                    (store if source is self.request else self.request).sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads, server.is_down, server.refusals = True, threading.Event(), 0
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_address[1]}")
         yield server
+        server.shutdown()
 
 
 def down_from_round_one(server, last_round, caplog):

@@ -26,6 +26,10 @@ def config(request, tmp_path_factory):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_trains_or_refuses_the_task(train, config, method):
+    if method == "split" and config["task"] == "seq2seq":  # the decoder reads the targets, so two tensors would cross
+        with pytest.raises(raysim.ConfigError, match=r"^algorithm\.cut: "):
+            train(config, {"algorithm": method})
+        return
     if method in UNSUITED_METHODS:
         with pytest.raises(raysim.ConfigError, match=r"^(algorithm|model)\.name: "):
             train(config, {"algorithm": method, "data.public": 0.2})

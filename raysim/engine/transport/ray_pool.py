@@ -65,7 +65,7 @@ class RayPool:
         self._early_shared: tuple[Any, SharedValue] | None = None
         """What the last early job shares with any that follow it, and its packed form."""
         self._pace = Pace()
-        self._remote_values = RemoteValues(self._monitor.list_ready_nodes, self._give_up_nodes)
+        self._remote_values = RemoteValues(self._monitor.list_ready_by_node, self._give_up_nodes)
         self._unsent: deque[PendingJob] = deque()
         """The jobs that wait for a worker, with those to retry first."""
         self._queues: defaultdict[int, deque[Attempt]] = defaultdict(deque)

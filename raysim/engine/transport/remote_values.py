@@ -1,5 +1,6 @@
 """The sums and payloads that jobs leave on their nodes. Adding and fetching them never waits for a silent node."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raysim.engine.faults import ResultsLostError
-from raysim.engine.transport.remote_calls import get_own_node_id
+from raysim.engine.transport.remote_calls import get_own_node_id, ping_worker
 from raysim.engine.work.partial_sums import SumAdder
 
 # After waiting so long for a value, the nodes are asked whether they are there, and have so long to answer. Ray itself
@@ -33,12 +34,12 @@ class RemoteSum(NamedTuple):
 
 
 class RemoteValues:
-    """`list_nodes` gives the nodes that may hold values, and `give_up_nodes` is told of those that are silent."""
+    """`list_workers` gives the ready workers by node, and `give_up_nodes` is told of those that are silent."""
 
     def __init__(
-        self, list_nodes: Callable[[], Collection[str]], give_up_nodes: Callable[[Collection[str]], None]
+        self, list_workers: Callable[[], dict[str, list[ActorHandle]]], give_up_nodes: Callable[[Collection[str]], None]
     ) -> None:
-        self._list_nodes = list_nodes
+        self._list_workers = list_workers
         self._give_up_nodes = give_up_nodes
         self._unfinished_sums: list[ray.ObjectRef] = []
         self._adders: dict[str, ActorHandle] = {}
@@ -71,20 +72,23 @@ class RemoteValues:
 
     def check_nodes_answer(self) -> None:
         """Raise `ResultsLostError` if a node is silent, since whatever it holds may never come."""
-        calls = {
-            _answer_remotely.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-            ).remote(): node
-            for node in set(self._list_nodes()) - {get_own_node_id()}
-        }
-        if not calls:
-            return
-        _, unanswered = ray.wait(list(calls), num_returns=len(calls), timeout=_ANSWER_SECONDS)
-        if unanswered:
-            self._unfinished_sums = []
-            self._adders = {}
-            self._give_up_nodes([calls[call] for call in unanswered])
-            raise ResultsLostError(f"a node gave no answer in {_ANSWER_SECONDS} s.")
+        workers_by_node = self._list_workers()
+        workers_by_node.pop(get_own_node_id(), None)
+        # A worker answers at once unless it is busy, and a task may need a new process. Either will do.
+        calls = {ping_worker(worker): node for node, workers in workers_by_node.items() for worker in workers}
+        for node in workers_by_node:
+            on_node = NodeAffinitySchedulingStrategy(node, soft=False)
+            calls[_answer_remotely.options(scheduling_strategy=on_node).remote()] = node
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while calls:
+            answered, _ = ray.wait(list(calls), timeout=max(0, deadline - time.monotonic()))
+            if not answered:
+                self._unfinished_sums = []
+                self._adders = {}
+                self._give_up_nodes(set(calls.values()))
+                raise ResultsLostError(f"a node gave no answer in {_ANSWER_SECONDS} s.")
+            answering_node = calls[answered[0]]
+            calls = {call: node for call, node in calls.items() if node != answering_node}
 
     def _wait_for_one(self, references: list[ray.ObjectRef], fetch_local: bool) -> list[ray.ObjectRef]:
         """Wait until one of the values is ready, and return the others."""

@@ -57,8 +57,11 @@ class WorkerMonitor:
         """Return the node on which a worker last answered."""
         return self._node_of_worker[worker]
 
-    def list_ready_nodes(self) -> set[str]:
-        return set(map(self.get_node, self.ready))
+    def list_ready_by_node(self) -> dict[str, list[ActorHandle]]:
+        workers: dict[str, list[ActorHandle]] = {}
+        for worker in self.ready:
+            workers.setdefault(self.get_node(worker), []).append(self._handles.actors[worker])
+        return workers
 
     def handle_reply(self, reference: ray.ObjectRef) -> None:
         """Move a worker on by one step, now that one of `pending_calls` has finished."""
