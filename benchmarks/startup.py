@@ -1,5 +1,6 @@
 """What the fork server gains: the time and the memory of a short run, with it and with Ray's own workers."""
 
+import argparse
 import statistics
 import sys
 import tempfile
@@ -23,6 +24,7 @@ def measure(workers: str) -> Measured:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
     pairs = [(measure("forked"), measure("plain")) for _ in range(PASSES)]
     for name, results in zip(("forked", "plain"), zip(*pairs, strict=True), strict=True):

@@ -1,5 +1,6 @@
 """A round with one of four workers ten times as slow, against three good workers; and what a healthy run repeats."""
 
+import argparse
 import logging
 import os
 import statistics
@@ -62,6 +63,7 @@ def run(workers: int, groups: int, has_slow_worker: bool) -> tuple[list[float], 
 
 def main() -> int:
     logging.getLogger("raysim").setLevel(logging.ERROR)
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
     met = []
     with connect_to_ray(None, min_cpus=4), raysim.session():

@@ -6,7 +6,7 @@ from local_cluster import autoscaling_cluster
 
 from tests import sequences, tiny
 from tests.manual.pages import PAGES, blocks, commands_of, file_named_by
-from tests.manual.reader import ON_DIGITS, Reader
+from tests.manual.reader import ON_DIGITS, SHORTER, Reader
 from tests.support import ROOT, cached_model
 
 HAS_ITS_OWN_TEST = (
@@ -60,7 +60,13 @@ def with_a_cluster(reader, request):
     reader.instead["quickstart"] = "short.yaml"
 
 
+def with_digits_for_femnist(reader, request):
+    data = ["data.label=label", "data.client=null", "data.max_clients=null"]
+    reader.settings["topologies"] = [*SHORTER["study"], *data, "axes.method={flat: {}, gossip: {algorithm: gossip}}"]
+
+
 PREPARED = {
+    "docs/compare-shapes.md": with_digits_for_femnist,
     "docs/choose-a-model.md": with_language_models,
     "docs/fine-tune.md": with_tiny_hub_models,
     "docs/tag-and-generate-text.md": with_tiny_sequence_models,
