@@ -53,7 +53,7 @@ def _check_holdings(holdings: list[list[str]], columns: list[str]) -> None:
     for column in (column for party in holdings for column in party):
         if column not in columns:
             raise ConfigError(
-                f"partition.columns: {column!r} is no feature, as neither the label nor an excluded column is. "
+                f"partition.columns: {column!r} is no feature. The label and excluded columns cannot be listed. "
                 f"{suggest_nearest(column, set(columns))}"
             )
         if column in held:

@@ -168,8 +168,12 @@ class Mirror:
 def _keep_as_it_is(source: Path, target: Path) -> None:
     """A file of tensors is only ever replaced or deleted, so a link keeps it. Others may change in place."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if not target.exists():
-        (os.link if _is_tensor_file(source.name) else shutil.copyfile)(source, target)
+    if target.exists():
+        return
+    if _is_tensor_file(source.name):
+        os.link(source, target)
+    else:
+        shutil.copyfile(source, target)
 
 
 def pull(remote: Remote, with_tensors: bool) -> None:

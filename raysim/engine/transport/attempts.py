@@ -35,6 +35,8 @@ class PendingJob:
     """Whether no outcome will come, because it has failed while it was not wanted, or its outcome was taken."""
     failures: int = 0
     needs_experiment: bool = False
+    """Whether a worker has answered that it has not loaded this run. Only then is the experiment's reference sent
+    along, since Ray's accounting for a reference in every call would cost as much as the call."""
     outcome: Outcome[Any] | None = None
     """The first answer. Its result is still packed."""
     workers: list[int] = field(default_factory=list)

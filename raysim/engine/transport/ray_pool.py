@@ -258,10 +258,11 @@ class RayPool:
 
     def _receive_result(self, worker: int) -> None:
         """Take the result of the job that a worker has just ended, or retry its jobs if the worker died."""
-        pending = self._queues[worker][0].pending
+        attempt = self._queues[worker][0]
+        pending = attempt.pending
         job = pending.job
         try:
-            answer = get_result(self._queues[worker][0].refs.result)
+            answer = get_result(attempt.refs.result)
         except OutOfMemoryError as error:
             final_error = out_of_memory(str(job), job.memory_setting(self._config), self._config, error)
             self._handle_failure(worker, "out_of_memory", final_error)

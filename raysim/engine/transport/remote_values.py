@@ -21,7 +21,7 @@ _ANSWER_SECONDS = 5
 _SUMS_AT_ONCE = 4
 
 # Sums are added by an actor and not by tasks, since Ray ends the idle processes of a node whose cores are all reserved,
-# and each round would wait for new ones. With retries, Ray would keep every argument until the round's total is gone.
+# and each round would wait for new ones.
 _adder_class: Any = ray.remote(num_cpus=0)(SumAdder)
 _answer_remotely: Any = ray.remote(num_cpus=0, max_retries=0)(get_own_node_id)
 

@@ -35,7 +35,7 @@ class WorkerGroup:
         self._pings: list[ray.ObjectRef] = []
         """The last run's first call to each worker."""
         self._unloads: list[ray.ObjectRef] = []
-        """Its last."""
+        """The last run's final call to each worker."""
 
     def request(self, shape: WorkerShape, count: int) -> list[ActorHandle]:
         """Return `count` workers without waiting for them to start. Workers of another shape are released."""
